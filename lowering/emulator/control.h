@@ -1,0 +1,75 @@
+// The emulator's control panel: what a test can set, break and inspect. CANN has none of this.
+// Every function is thread-safe. Returned strings live until the thread's next such call.
+//
+// Where CANN's releases differ, the emulator takes the strictest rule:
+//  - aclInit comes first, and each thread sets a device or a context.
+//  - aclrtMalloc is 64-byte aligned and no more. Tensors need 32 bytes; workspaces and both ends of
+//    aclrtMemcpyAsync need 64. Pieces of one allocation in one launch need aclrtMalloc's padding.
+//  - Queued work runs only when something waits for it. A pending event or stream reads as not
+//    ready when first polled, and completes when polled again.
+//  - New memory, and a kernel's workspace and outputs just before it runs, are filled with 0xFF.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
+
+// Drops every resource, queued task, record and planned failure, and turns determinism off. The SoC
+// and device count return to JAX_ACLNN_EMULATOR_SOC (Ascend910B1) and JAX_ACLNN_EMULATOR_DEVICES
+// (1), and memory to 32 GiB a device. aclInit and each thread's device stay in force.
+void jax_aclnn_emulator_reset(void);
+void jax_aclnn_emulator_set_soc(const char* name);
+void jax_aclnn_emulator_set_device_count(uint32_t count);
+void jax_aclnn_emulator_set_memory(uint64_t bytes_per_device);
+// JSON: {"soc", "devices", "memory"}
+const char* jax_aclnn_emulator_configuration(void);
+
+// Planned failures; each fires once. Creators then return NULL. Calls that free, destroy or wait
+// still do so, and phase 2 still frees its executor. aclGetRecentErrMsg never fails or counts.
+void jax_aclnn_emulator_fail_call(uint64_t nth_from_now /* 1 is the next */, int status);
+void jax_aclnn_emulator_fail_next(const char* function, int status);
+// Returns how many had not fired.
+uint64_t jax_aclnn_emulator_cancel_failures(void);
+
+// Calls of `function` (NULL: of all) since the records were last cleared.
+uint64_t jax_aclnn_emulator_call_count(const char* function);
+// JSON: {function: count}
+const char* jax_aclnn_emulator_call_counts(void);
+// JSON: the names of the last 65,536 calls, oldest first.
+const char* jax_aclnn_emulator_calls(void);
+// JSON: the last 4,096 accepted launches, with the options as phase 1 saw them:
+// [{"kernel", "device", "workspace_bytes", "process_deterministic", "context_deterministic"}]
+const char* jax_aclnn_emulator_launches(void);
+uint64_t jax_aclnn_emulator_violation_count(void);
+// JSON: the first 1,024 breaches of the calling protocol: [{"kind", "function", "message"}]
+const char* jax_aclnn_emulator_violations(void);
+// Forgets calls, launches and violations.
+void jax_aclnn_emulator_clear_records(void);
+
+// `kind` is one of allocations, device_bytes, host_allocations, descriptors, executors, streams,
+// events, contexts and queued_tasks. Any other gives -1.
+int64_t jax_aclnn_emulator_live(const char* kind);
+// JSON: {kind: count}
+const char* jax_aclnn_emulator_resources(void);
+// Records a "leak" violation for each kind of resource still held, and returns how many are held.
+// The last aclFinalize does the same.
+uint64_t jax_aclnn_emulator_check_leaks(void);
+
+// Device memory as it is now: uncounted, and waiting for no stream. They return 0 on success.
+int jax_aclnn_emulator_read(void* host, const void* device, size_t bytes);
+int jax_aclnn_emulator_write(void* device, const void* host, size_t bytes);
+// Runs all queued work, as time passing would. Uncounted; faults wait for a synchronisation.
+void jax_aclnn_emulator_drain(void);
+
+// JSON: {kernel: [[C type, name], ...]} for phase 1 without its last two parameters. The compiler
+// derives the types from the prototypes, so `int` reads "int32_t".
+const char* jax_aclnn_emulator_kernels(void);
+
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+#endif
