@@ -1,0 +1,123 @@
+// Phase 2: checking a launch and queueing it.
+#include <algorithm>
+#include <cstring>
+
+#include "emulator/machine.h"
+
+namespace emulator {
+namespace {
+
+constexpr size_t kLaunchesKept = 4096;
+constexpr uint64_t kWorkspaceAlignment = 64;
+
+bool overlap(const Range& a, const Range& b) { return a.begin < b.end() && b.begin < a.end(); }
+
+void check_workspace(const Executor& executor, uintptr_t address, uint64_t size) {
+  const uint64_t needed = executor.launch.workspace_bytes;
+  if (size > 0 && address == 0) violate("short_workspace", kParamNull, "workspace is NULL");
+  if (size < needed) {
+    violate("short_workspace", kParamInvalid,
+            "workspaceSize is " + std::to_string(size) + ", but phase 1 asked for " +
+                std::to_string(needed));
+  }
+  if (size == 0) return;
+  if (address % kWorkspaceAlignment) {
+    violate("misaligned", kParamInvalid, "workspace must be 64-byte aligned");
+  }
+  const auto& [base, allocation] = find_allocation(address, 1, kParamInvalid);
+  if (allocation.bytes - (address - base) < size) {
+    violate("short_workspace", kParamInvalid, "less than workspaceSize is allocated");
+  }
+  for (const Range& tensor : executor.ranges) {
+    if (overlap(tensor, {address, size, true})) {
+      violate("overlap", kParamInvalid, "workspace overlaps a tensor");
+    }
+  }
+}
+
+// Real kernels move whole 32-byte blocks, and may run one block past a tensor's end.
+void check_padding(std::vector<Range> ranges) {
+  std::sort(ranges.begin(), ranges.end(),
+            [](const Range& a, const Range& b) { return a.begin < b.begin; });
+  uintptr_t end = 0, padded_end = 0;
+  for (const Range& range : ranges) {
+    if (is_device_address(range.begin) && range.begin >= end && range.begin < padded_end) {
+      violate("missing_padding", kParamInvalid,
+              hex(range.begin) + " lies in the padding of the piece before it");
+    }
+    end = std::max(end, range.end());
+    padded_end = std::max(padded_end, range.begin + padded_size(range.bytes));
+  }
+}
+
+// Pooled memory may still hold an earlier call's answer, which would hide an unwritten output.
+void poison_outputs(const std::vector<Range>& ranges) {
+  for (const Range& range : ranges) {
+    unsigned char* bytes = task_bytes(range.begin, range.bytes);
+    const auto is_read = [&](const Range& other) {
+      return !other.written && overlap(range, other);
+    };
+    if (range.written && std::none_of(ranges.begin(), ranges.end(), is_read)) {
+      std::memset(bytes, kPoison, range.bytes);
+    }
+  }
+}
+
+void launch(const char* kernel, Executor executor, uintptr_t workspace, uint64_t size,
+            aclrtStream stream) {
+  Machine& m = machine();
+  if (executor.phase1 != kernel + std::string("GetWorkspaceSize")) {
+    violate("bad_argument", kParamInvalid, "the executor is from " + std::string(executor.phase1));
+  }
+  Stream& queue = *find_stream(stream);
+  if (queue.device != executor.launch.device) {
+    violate("wrong_device", kParamInvalid, "phase 1 ran on another device");
+  }
+  for (const auto& [handle, kind] : executor.descriptors) {
+    find_live(m.descriptors, handle, kind, kParamInvalid);
+  }
+  check_workspace(executor, workspace, size);
+  std::vector<Range>& ranges = executor.ranges;
+  if (size > 0) ranges.push_back({workspace, size, true});
+  check_padding(ranges);
+  enqueue(queue, {kernel, ranges, [ranges, work = std::move(executor.work)] {
+                    poison_outputs(ranges);
+                    if (work) work();
+                  }});
+  executor.launch.kernel = kernel;
+  if (m.records.launches.size() == kLaunchesKept) m.records.launches.pop_front();
+  m.records.launches.push_back(executor.launch);
+}
+
+}  // namespace
+
+aclnnStatus detail::phase2(const char* kernel, void* workspace, uint64_t workspace_size,
+                           aclOpExecutor* handle, aclrtStream stream) {
+  auto& executors = machine().executors;
+  const Lock lock(machine().mutex);
+  bool survives = false;
+  const aclnnStatus status = call(kernel, [&] {
+    require_pointer(handle, "executor", kParamNull);
+    Executor& executor =
+        find_live(executors, handle, Kind::kExecutor, kInnerError, "executor_reuse");
+    const auto address = reinterpret_cast<uintptr_t>(workspace);
+    // CANN does not release a generated executor when it rejects the workspace.
+    survives = executor.generated;
+    if (survives) check_workspace(executor, address, workspace_size);
+    survives = false;
+    launch(kernel, std::move(executor), address, workspace_size, stream);
+  });
+  if (!survives) executors.erase(handle);
+  return status;
+}
+
+}  // namespace emulator
+
+aclnnStatus aclDestroyAclOpExecutor(aclOpExecutor* executor) {
+  using namespace emulator;
+  return call_regardless(__func__, [&] {
+    require_pointer(executor, "executor", kInnerNull);
+    find_live(machine().executors, executor, Kind::kExecutor, kInnerError, "double_destroy");
+    machine().executors.erase(executor);
+  });
+}

@@ -1,0 +1,208 @@
+// The emulated machine's state. One lock guards all of it, device work included.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string_view>
+
+#include "emulator/kernel.h"
+
+namespace emulator {
+
+// Thrown inside the emulator, and turned into a status at the C boundary.
+struct Error {
+  int status;
+  std::string message;
+  const char* violation = nullptr;  // the kind, when the caller broke the protocol
+};
+[[noreturn]] void violate(const char* kind, int status, const std::string& message);
+void require_pointer(const void* pointer, const char* name, int status = kBadParameter);
+
+// Handles are serial numbers, never reused, so a stale one is recognised every time.
+using Handle = const void*;
+enum class Kind {
+  kTensor,
+  kScalar,
+  kIntArray,
+  kBoolArray,
+  kTensorList,
+  kScalarList,
+  kExecutor,
+  kStream,
+  kEvent,
+  kContext,
+};
+void* new_handle(Kind kind);
+bool has_kind(Handle handle, Kind kind);
+// Reports a handle that is not live: as `if_stale` if it once was, else as unknown_handle.
+[[noreturn]] void bad_handle(Handle handle, Kind kind, const char* if_stale, int status);
+
+template <class Table>
+auto& find_live(Table& table, Handle handle, Kind kind, int status,
+                const char* if_stale = "use_after_destroy") {
+  const auto found = table.find(handle);
+  if (found == table.end() || !has_kind(handle, kind)) bad_handle(handle, kind, if_stale, status);
+  return found->second;
+}
+
+struct Range {
+  uintptr_t begin;
+  uint64_t bytes;
+  bool written;
+  uintptr_t end() const { return begin + bytes; }
+};
+
+struct Task {
+  const char* function;
+  std::vector<Range> ranges;
+  std::function<void()> work;
+};
+
+struct Stream {
+  Handle context = nullptr;
+  int32_t device = 0;
+  std::deque<Task> queue;
+  uint64_t queued = 0, finished = 0;
+  uint64_t polled_at = 0;  // `queued` when it last read as not ready
+  std::optional<Error> fault;
+};
+
+struct Event {
+  bool can_be_waited_on;
+  std::shared_ptr<Stream> stream = nullptr;
+  uint64_t position = 0;
+  bool polled = false;
+};
+
+struct Context {
+  int32_t device = 0;
+  uint64_t references = 0;  // by aclrtSetDevice; a created context has none
+  std::optional<int64_t> deterministic;
+};
+
+struct Allocation {
+  int32_t device;
+  uint64_t bytes, charged;
+  std::vector<unsigned char> contents;  // filled on first use
+};
+
+struct PinnedBlock {
+  uint64_t bytes;
+  std::unique_ptr<void, void (*)(void*)> memory;
+};
+
+struct Descriptor {
+  Tensor tensor;
+  Scalar scalar;
+  std::vector<int64_t> numbers;
+  std::vector<Handle> members;
+};
+
+struct Launch {
+  const char* kernel = nullptr;
+  int32_t device = 0;
+  uint64_t workspace_bytes = 0;
+  int64_t process_deterministic = 0, context_deterministic = 0;
+};
+
+struct Executor {
+  Launch launch;
+  std::string_view phase1;
+  bool generated = false, missing = false;
+  std::vector<std::pair<Handle, Kind>> descriptors;
+  std::vector<Range> ranges;
+  std::function<void()> work;
+};
+
+struct Violation {
+  std::string kind, function, message;
+};
+
+struct PlannedFailure {
+  std::string function;  // empty: any
+  uint64_t calls_left;
+  int status;
+};
+
+struct Records {
+  std::map<std::string_view, uint64_t> counts;
+  std::deque<const char*> calls;
+  std::deque<Launch> launches;
+  std::vector<Violation> violations;
+  uint64_t violation_count = 0;
+};
+
+struct Machine {
+  Machine() { configure_from_environment(); }
+  void configure_from_environment();
+  void set_soc(const std::string& name);
+
+  std::recursive_mutex mutex;
+  const char* soc;
+  Chip chip;
+  uint32_t device_count;
+  uint64_t memory_per_device;
+  uint64_t init_count = 0;
+  int64_t deterministic = 0;
+
+  std::map<Handle, Context> contexts;
+  std::map<Handle, std::shared_ptr<Stream>> streams;  // a default stream has its context's handle
+  std::map<Handle, Event> events;
+  std::map<uintptr_t, Allocation> allocations;
+  std::map<int32_t, uint64_t> memory_in_use;
+  std::map<uintptr_t, PinnedBlock> pinned;
+  std::map<Handle, Descriptor> descriptors;
+  std::map<Handle, Executor> executors;
+
+  std::vector<PlannedFailure> planned_failures;
+  Records records;
+  std::map<std::string, std::vector<std::pair<std::string, std::string>>> signatures;
+};
+Machine& machine();
+using Lock = std::lock_guard<std::recursive_mutex>;
+
+// Runs one CANN function: locks, logs, applies planned failures, and turns errors into a status.
+int call(const char* function, const std::function<void()>& body);
+// The same for a function that must free or wait even when it is made to fail.
+int call_regardless(const char* function, const std::function<void()>& body);
+void record_violation(const char* kind, const char* function, const std::string& message);
+std::vector<std::pair<const char*, uint64_t>> live_resources();
+uint64_t report_leaks(const char* function);
+
+// The calling thread's context. Throws if it has none.
+Handle current_context();
+int32_t current_device();
+
+// A stream of the current context; NULL is its default stream.
+const std::shared_ptr<Stream>& find_stream(aclrtStream handle);
+void enqueue(Stream& stream, Task task);
+void run_until(Stream& stream, uint64_t position);
+// The queued task, if any, that conflicts with this access.
+const Task* conflicting_task(const Range& access);
+// The device whose task this thread is running, if any.
+std::optional<int32_t> running_device();
+
+constexpr unsigned char kPoison = 0xFF;  // NaN in every floating dtype
+constexpr uint64_t round_up(uint64_t n, uint64_t step) { return (n + step - 1) / step * step; }
+uint64_t padded_size(uint64_t bytes);
+bool is_device_address(uintptr_t address);
+// The allocation that holds the whole range. Any other range is a violation with this status.
+std::pair<const uintptr_t, Allocation>& find_allocation(uintptr_t address, uint64_t bytes,
+                                                        int status);
+unsigned char* device_bytes(uintptr_t address, uint64_t bytes, int status);
+// The same from device work, which can reach only its own device.
+unsigned char* task_bytes(uintptr_t address, uint64_t bytes);
+void free_allocation(uintptr_t address);
+std::string hex(uintptr_t address);
+
+double load(aclDataType dtype, const void* element);
+// The bytes from a tensor's first element to the end of its last.
+uint64_t extent(const Tensor& tensor);
+
+// XLA's threads flush subnormals to zero; the emulator's arithmetic must not inherit that.
+void with_default_float_mode(const std::function<void()>& body);
+
+}  // namespace emulator

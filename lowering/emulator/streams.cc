@@ -1,0 +1,207 @@
+// Streams and events. Work runs as late as it can, so a missing wait fails every time.
+#include <utility>
+
+#include "emulator/machine.h"
+
+namespace emulator {
+namespace {
+
+// A full queue makes the caller wait for its oldest task, which also bounds the emulator's memory.
+constexpr size_t kQueueDepth = 2048;
+constexpr size_t kStreamsPerDevice = 1984;
+
+thread_local const Stream* running_stream = nullptr;
+
+std::optional<Error> run_task(const Task& task) {
+  try {
+    with_default_float_mode(task.work);
+    return std::nullopt;
+  } catch (const Error& error) {
+    return error;
+  } catch (const std::exception& error) {
+    return Error{kDeviceFault, error.what()};
+  }
+}
+
+void report_fault(Stream& stream) {
+  if (const auto fault = std::exchange(stream.fault, std::nullopt)) throw *fault;
+}
+
+std::shared_ptr<Stream> new_stream() {
+  auto stream = std::make_shared<Stream>();
+  stream->context = current_context();
+  stream->device = current_device();
+  return stream;
+}
+
+Event& find_event(aclrtEvent handle, const char* if_stale = "use_after_destroy") {
+  current_context();
+  return find_live(machine().events, handle, Kind::kEvent, kBadRuntimeParameter, if_stale);
+}
+
+void create_event(aclrtEvent* handle, bool can_be_waited_on) {
+  current_context();
+  require_pointer(handle, "event");
+  *handle = new_handle(Kind::kEvent);
+  machine().events.emplace(*handle, Event{can_be_waited_on});
+}
+
+}  // namespace
+
+const std::shared_ptr<Stream>& find_stream(aclrtStream handle) {
+  const Handle context = current_context();
+  auto& streams = machine().streams;
+  if (!handle) {
+    auto& stream = streams[context];
+    if (!stream) stream = new_stream();
+    return stream;
+  }
+  const auto& stream = find_live(streams, handle, Kind::kStream, kBadRuntimeParameter);
+  if (stream->context != context) {
+    violate("wrong_context", kStreamOfOtherContext, "the stream belongs to another context");
+  }
+  return stream;
+}
+
+void enqueue(Stream& stream, Task task) {
+  if (stream.queue.size() == kQueueDepth) run_until(stream, stream.finished + 1);
+  stream.queue.push_back(std::move(task));
+  ++stream.queued;
+}
+
+// A stream carries on after a fault, and keeps the first one for the next synchronisation.
+void run_until(Stream& stream, uint64_t position) {
+  while (stream.finished < position && !stream.queue.empty()) {
+    const Task task = std::move(stream.queue.front());
+    stream.queue.pop_front();
+    const Stream* outer = std::exchange(running_stream, &stream);
+    const std::optional<Error> error = run_task(task);
+    running_stream = outer;
+    ++stream.finished;
+    if (!error) continue;
+    record_violation(error->violation ? error->violation : "device_fault", task.function,
+                     error->message);
+    if (stream.fault) continue;
+    stream.fault = Error{kDeviceFault, std::string(task.function) + " faulted: " + error->message};
+  }
+}
+
+const Task* conflicting_task(const Range& access) {
+  for (const auto& entry : machine().streams) {
+    for (const Task& task : entry.second->queue) {
+      for (const Range& range : task.ranges) {
+        const bool overlap = range.begin < access.end() && access.begin < range.end();
+        if (overlap && (range.written || access.written)) return &task;
+      }
+    }
+  }
+  return nullptr;
+}
+
+std::optional<int32_t> running_device() {
+  if (!running_stream) return std::nullopt;
+  return running_stream->device;
+}
+
+}  // namespace emulator
+
+using namespace emulator;
+
+aclError aclrtCreateStream(aclrtStream* stream) {
+  return call(__func__, [&] {
+    auto created = new_stream();
+    require_pointer(stream, "stream");
+    size_t count = 0;
+    for (const auto& entry : machine().streams) count += entry.second->device == created->device;
+    require(count < kStreamsPerDevice, "the device has no stream left", kOutOfMemory);
+    *stream = new_handle(Kind::kStream);
+    machine().streams.emplace(*stream, std::move(created));
+  });
+}
+
+aclError aclrtDestroyStream(aclrtStream stream) {
+  return call_regardless(__func__, [&] {
+    find_live(machine().streams, stream, Kind::kStream, kBadRuntimeParameter, "double_destroy");
+    const std::shared_ptr<Stream> destroyed = find_stream(stream);
+    const bool busy = !destroyed->queue.empty();
+    run_until(*destroyed, destroyed->queued);
+    machine().streams.erase(stream);
+    if (busy) violate("missing_synchronisation", kBadRuntimeParameter, "work was still queued");
+  });
+}
+
+aclError aclrtSynchronizeStream(aclrtStream stream) {
+  return call_regardless(__func__, [&] {
+    Stream& queue = *find_stream(stream);
+    run_until(queue, queue.queued);
+    report_fault(queue);
+  });
+}
+
+aclError aclrtStreamQuery(aclrtStream stream, aclrtStreamStatus* status) {
+  return call(__func__, [&] {
+    require_pointer(status, "status");
+    Stream& queue = *find_stream(stream);
+    run_until(queue, std::exchange(queue.polled_at, queue.queued));
+    *status = queue.queue.empty() ? ACL_STREAM_STATUS_COMPLETE : ACL_STREAM_STATUS_NOT_READY;
+  });
+}
+
+aclError aclrtCreateEvent(aclrtEvent* event) {
+  return call(__func__, [&] { create_event(event, true); });
+}
+
+aclError aclrtCreateEventExWithFlag(aclrtEvent* event, uint32_t flag) {
+  return call(__func__, [&] { create_event(event, flag & ACL_EVENT_SYNC); });
+}
+
+aclError aclrtRecordEvent(aclrtEvent event, aclrtStream stream) {
+  return call(__func__, [&] {
+    Event& recorded = find_event(event);
+    recorded.stream = find_stream(stream);
+    recorded.position = recorded.stream->queued;
+    recorded.polled = false;
+  });
+}
+
+aclError aclrtQueryEventStatus(aclrtEvent event, aclrtEventRecordedStatus* status) {
+  return call(__func__, [&] {
+    require_pointer(status, "status");
+    Event& polled = find_event(event);
+    if (polled.stream && std::exchange(polled.polled, true)) {
+      run_until(*polled.stream, polled.position);
+    }
+    const bool complete = !polled.stream || polled.stream->finished >= polled.position;
+    *status = complete ? ACL_EVENT_RECORDED_STATUS_COMPLETE : ACL_EVENT_RECORDED_STATUS_NOT_READY;
+  });
+}
+
+aclError aclrtSynchronizeEvent(aclrtEvent event) {
+  return call_regardless(__func__, [&] {
+    const Event& awaited = find_event(event);
+    if (!awaited.stream) return;
+    run_until(*awaited.stream, awaited.position);
+    report_fault(*awaited.stream);
+  });
+}
+
+aclError aclrtStreamWaitEvent(aclrtStream stream, aclrtEvent event) {
+  return call(__func__, [&] {
+    const Event& awaited = find_event(event);
+    if (!awaited.can_be_waited_on) {
+      violate("bad_argument", kBadRuntimeParameter, "the event lacks ACL_EVENT_SYNC");
+    }
+    const std::weak_ptr<Stream> source = awaited.stream;
+    const uint64_t position = awaited.position;
+    enqueue(*find_stream(stream), {"aclrtStreamWaitEvent", {}, [=] {
+                                     if (auto live = source.lock()) run_until(*live, position);
+                                   }});
+  });
+}
+
+aclError aclrtDestroyEvent(aclrtEvent event) {
+  return call_regardless(__func__, [&] {
+    find_event(event, "double_destroy");
+    machine().events.erase(event);
+  });
+}
