@@ -1,0 +1,245 @@
+#include "handler/parameters.h"
+
+#include <locale.h>
+#include <stdlib.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "handler/c_call.h"
+#include "handler/error.h"
+#include "handler/text.h"
+
+namespace jax_aclnn {
+namespace {
+
+constexpr size_t kMaxParameters = CCall::kMaxArguments - 2;
+
+[[noreturn]] void Reject(std::string problem) {
+  throw Error(Error::kMalformed, std::move(problem));
+}
+
+// Removes and returns the text before `separator`, and removes the separator.
+std::string_view TakeUntil(std::string_view& text, char separator) {
+  const size_t end = text.find(separator);
+  if (end == text.npos) Reject(std::string("expected '") + separator + "' in " + Quoted(text));
+  const std::string_view head = text.substr(0, end);
+  text.remove_prefix(end + 1);
+  return head;
+}
+
+template <typename T>
+T Integer(std::string_view text) {
+  if (const auto value = ParseInteger<T>(text)) return *value;
+  Reject(Quoted(text) + " is not an integer that fits its type");
+}
+
+template <typename T>
+uint64_t Register(std::string_view text) {
+  return static_cast<uint64_t>(Integer<T>(text));
+}
+
+bool Boolean(std::string_view text) {
+  if (text != "0" && text != "1") Reject(Quoted(text) + " is not 0 or 1");
+  return text == "1";
+}
+
+// std::from_chars reads floats only from GCC 11 on, which many Ascend hosts lack.
+double Real(std::string_view text) {
+  static const locale_t c_locale = newlocale(LC_ALL_MASK, "C", nullptr);
+  const bool decimal = !text.empty() && text.find_first_not_of("0123456789.e-") == text.npos;
+  if (decimal || text == "inf" || text == "-inf" || text == "nan") {
+    const std::string terminated(text);
+    char* end = nullptr;
+    const double value = strtod_l(terminated.c_str(), &end, c_locale);
+    if (*end == '\0') return value;
+  }
+  Reject(Quoted(text) + " is not a number");
+}
+
+std::string PercentDecoded(std::string_view text) {
+  std::string bytes;
+  for (size_t i = 0; i < text.size(); ++i) {
+    if (text[i] != '%') {
+      bytes += text[i];
+      continue;
+    }
+    const auto byte = ParseInteger<uint8_t>(text.substr(i + 1, 2), 16);
+    if (!byte || i + 2 >= text.size()) Reject("'%' is not followed by two hexadecimal digits");
+    bytes += static_cast<char>(*byte);
+    i += 2;
+  }
+  if (bytes.find('\0') != bytes.npos) Reject("a C string cannot hold a zero byte");
+  return bytes;
+}
+
+template <typename T>
+Scalar Literal(XLA_FFI_DataType dtype, T value) {
+  Scalar scalar{FindDtype(dtype), nullptr, {}};
+  std::memcpy(scalar.literal.data(), &value, sizeof value);
+  return scalar;
+}
+
+template <typename Parse>
+auto List(std::string_view text, Parse parse) {
+  std::vector<decltype(parse(text))> members;
+  ForEachPiece(text, '+', [&](std::string_view member) { members.push_back(parse(member)); });
+  return members;
+}
+
+int64_t Product(const int64_t* dims, size_t count, int64_t product = 1) {
+  if (std::count(dims, dims + count, 0)) return 0;
+  for (size_t i = 0; i < count; ++i) {
+    if (__builtin_mul_overflow(product, dims[i], &product)) Reject("its size overflows 64 bits");
+  }
+  return product;
+}
+
+class Parser {
+ public:
+  Parser(Call& call, bool launches) : call_(call), launches_(launches) {}
+
+  Parameter ParseEntry(std::string_view text) {
+    const std::string_view name = TakeUntil(text, ':');
+    if (!IsIdentifier(name)) Reject(Quoted(name) + " is not a parameter's name");
+    const std::string_view type = TakeUntil(text, '=');
+    return {name, text, ParseValue(type, text)};
+  }
+
+ private:
+  struct View {
+    Buffer* buffer;
+    std::vector<int64_t> shape;
+  };
+
+  Parameter::Value ParseValue(std::string_view type, std::string_view text) {
+    if (type == "i64") return Register<int64_t>(text);
+    if (type == "i32" || type == "dtype") return Register<int32_t>(text);
+    if (type == "i8") return Register<int8_t>(text);
+    if (type == "u64") return Register<uint64_t>(text);
+    if (type == "bool") return uint64_t{Boolean(text)};
+    if (type == "f32") return static_cast<float>(Real(text));
+    if (type == "f64") return Real(text);
+
+    const auto unless_null = [&](auto parse) {
+      return text == "null" ? Parameter::Value(uint64_t{0}) : Parameter::Value(parse(text));
+    };
+    const auto list_of = [&](auto parse) {
+      return unless_null([&](std::string_view members) { return List(members, parse); });
+    };
+    const auto tensor = [this](std::string_view member) { return ParseTensor(member); };
+    const auto scalar = [this](std::string_view member) { return ParseScalar(member); };
+    if (type == "tensor") return unless_null(tensor);
+    if (type == "scalar") return unless_null(scalar);
+    if (type == "str") return unless_null(PercentDecoded);
+    if (type == "ints") return list_of(Integer<int64_t>);
+    if (type == "bools") return list_of(Boolean);
+    if (type != "tensors" && type != "scalars") Reject(Quoted(type) + " is not a parameter type");
+    if (text.empty()) Reject("the list has no members");
+    return type == "tensors" ? list_of(tensor) : list_of(scalar);
+  }
+
+  Tensor ParseTensor(std::string_view text) {
+    auto [buffer, shape] = ParseView(text);
+    const size_t bytes = Product(shape.data(), shape.size(), buffer->dtype->bytes);
+    buffer->viewed_bytes = std::max(buffer->viewed_bytes, bytes);
+    ++buffer->tensor_count;
+    return {buffer, std::move(shape)};
+  }
+
+  Scalar ParseScalar(std::string_view text) {
+    if (text.find(':') == text.npos) {
+      const auto [buffer, shape] = ParseView(text);
+      if (buffer->is_result) Reject("a result cannot be a scalar");
+      RequireFirstElement(shape.data(), shape.size());
+      return {buffer->dtype, buffer, {}};
+    }
+    const std::string_view type = TakeUntil(text, ':');
+    if (type == "f32") return Literal(XLA_FFI_DataType_F32, static_cast<float>(Real(text)));
+    if (type == "f64") return Literal(XLA_FFI_DataType_F64, Real(text));
+    if (type == "i64") return Literal(XLA_FFI_DataType_S64, Integer<int64_t>(text));
+    if (type == "bool") return Literal(XLA_FFI_DataType_PRED, Boolean(text));
+    Reject(Quoted(type) + " is not a scalar type");
+  }
+
+  Buffer& FindBuffer(std::string_view name) {
+    const bool is_result = StartsWith(name, "out");
+    if (!is_result && !StartsWith(name, "in")) Reject(Quoted(name) + " is not a buffer");
+    std::vector<Buffer>& buffers = is_result ? call_.results : call_.operands;
+    const size_t index = Integer<size_t>(name.substr(is_result ? 3 : 2));
+    if (index >= buffers.size()) {
+      Reject("there is no " + std::string(name) + " among the call's " +
+             std::to_string(buffers.size()) + (is_result ? " results" : " operands"));
+    }
+    return buffers[index];
+  }
+
+  View ParseView(std::string_view text) {
+    if (text.find('(') == text.npos) {
+      Buffer& buffer = FindBuffer(text);
+      return {&buffer, {buffer.dims, buffer.dims + buffer.rank}};
+    }
+    Buffer& buffer = FindBuffer(TakeUntil(text, '('));
+    const size_t skip = Integer<size_t>(TakeUntil(text, ';'));
+    const std::string_view counts = TakeUntil(text, ')');
+    if (!text.empty()) Reject(Quoted(text) + " follows the view");
+    if (skip > 0 && buffer.is_result) Reject("a result's view cannot skip axes");
+
+    const auto misfit = [&] {
+      Reject("the view does not fit shape " +
+             FormatShape({buffer.dims, buffer.dims + buffer.rank}));
+    };
+    const int64_t* axis = buffer.dims;
+    const int64_t* const end = axis + buffer.rank;
+    const auto take_axes = [&](size_t count) {
+      if (count > static_cast<size_t>(end - axis)) misfit();
+      return std::exchange(axis, axis + count);
+    };
+    RequireFirstElement(take_axes(skip), skip);
+    View view{&buffer, {}};
+    ForEachPiece(counts, ',', [&](std::string_view digits) {
+      const size_t count = Integer<size_t>(digits);
+      view.shape.push_back(Product(take_axes(count), count));
+    });
+    if (std::count(axis, end, 1) != end - axis) misfit();
+    return view;
+  }
+
+  void RequireFirstElement(const int64_t* dims, size_t count) const {
+    if (launches_ && std::count(dims, dims + count, 0)) Reject("it indexes an axis of size 0");
+  }
+
+  Call& call_;
+  const bool launches_;
+};
+
+}  // namespace
+
+bool IsIdentifier(std::string_view text) {
+  return !text.empty() && std::all_of(text.begin(), text.end(), [](char c) {
+    return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c >= '0' && c <= '9') || c == '_';
+  });
+}
+
+std::vector<Parameter> ParseParameters(Call& call, bool launches) {
+  const std::string_view text = call.attributes.arguments;
+  if (text.empty()) Reject("it has no arguments");
+  const size_t count = std::count(text.begin(), text.end(), ' ') + 1;
+  if (count > kMaxParameters) {
+    Reject("it has " + std::to_string(count) + " arguments, and the most that can be passed is " +
+           std::to_string(kMaxParameters));
+  }
+  Parser parser(call, launches);
+  std::vector<Parameter> parameters;
+  parameters.reserve(count);
+  ForEachPiece(text, ' ', [&](std::string_view entry) {
+    try {
+      parameters.push_back(parser.ParseEntry(entry));
+    } catch (const Error& error) {
+      Reject("in argument " + Quoted(entry) + ", " + error.problem);
+    }
+  });
+  return parameters;
+}
+
+}  // namespace jax_aclnn
