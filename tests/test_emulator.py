@@ -1,0 +1,471 @@
+"""The emulator's kernels, called directly through CANN's C interface, and its Python controls.
+
+The protocol checks are tested natively, in lowering/tests/emulator_*.cc.
+"""
+
+import contextlib
+import ctypes
+import dataclasses
+import json
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from jax_aclnn._native import library
+from jax_aclnn.testing import emulator
+
+VENDOR_DATA = Path(__file__).resolve().parents[2] / "shared" / "cann"
+needs_vendor_data = pytest.mark.skipif(not VENDOR_DATA.is_dir(), reason="no vendor data")
+
+A2, A3, ASCEND_950 = "Ascend910B1", "Ascend910_9382", "Ascend950PR_9599"
+NONE, MEAN, SUM = 0, 1, 2
+DTYPES = dict(
+    float32=0, float16=1, int8=2, int32=3, uint8=4, int16=6, uint16=7, uint32=8, int64=9,
+    uint64=10, float64=11, bool=12, complex64=16, complex128=17, bfloat16=27,
+)  # fmt: skip
+POINTER, SIZE = ctypes.c_void_p, ctypes.c_uint64
+NUMBERS = {
+    "int64_t": ctypes.c_int64,
+    "float": ctypes.c_float,
+    "double": ctypes.c_double,
+    "bool": ctypes.c_bool,
+}
+
+
+@dataclasses.dataclass
+class Out:
+    shape: tuple = ()
+    dtype: str = "float32"
+
+
+class StatusError(Exception):
+    pass
+
+
+def fails_with(status):
+    return pytest.raises(StatusError, match=f"^{status}:")
+
+
+def cann(name, *arguments, returns=ctypes.c_int):
+    function = library.load("emulator")[name]
+    function.restype = returns
+    result = function(*arguments)
+    if returns is ctypes.c_int and result != 0:
+        raise StatusError(f"{result}: {cann('aclGetRecentErrMsg', returns=ctypes.c_char_p)}")
+    return POINTER(result) if returns is POINTER else result
+
+
+class Call(contextlib.ExitStack):
+    """One kernel call. Tensors are arrays, `Out` for outputs, or lists of either."""
+
+    def __init__(self):
+        super().__init__()
+        self.outputs = []
+
+    def allocate(self, size):
+        memory = POINTER()
+        if size > 0:
+            cann("aclrtMalloc", ctypes.byref(memory), SIZE(size), 0)
+            self.callback(cann, "aclrtFree", memory)
+        return memory
+
+    def tensor(self, value):
+        dtype, rank = jnp.dtype(value.dtype), SIZE(len(value.shape))
+        size = math.prod(value.shape) * dtype.itemsize
+        memory = self.allocate(size)
+        if isinstance(value, Out):
+            self.outputs.append((value, memory, size))
+        if size > 0:
+            # Outputs start as zeros, as reused memory might.
+            data = bytes(size) if isinstance(value, Out) else value.tobytes()
+            cann("jax_aclnn_emulator_write", memory, data, SIZE(size))
+        dims = (ctypes.c_int64 * rank.value)(*value.shape)
+        layout = (dims, rank, DTYPES[dtype.name], None, SIZE(0), 2, dims, rank)
+        return cann("aclCreateTensor", *layout, memory, returns=POINTER)
+
+    def argument(self, c_type, value):
+        if c_type in NUMBERS:
+            return NUMBERS[c_type](value)
+        kind = c_type.removeprefix("const ").removeprefix("acl").removesuffix("*")
+        if kind == "Tensor":
+            handle = self.tensor(value)
+        elif kind == "Scalar":
+            number = ctypes.byref(ctypes.c_double(value))
+            handle = cann("aclCreateScalar", number, DTYPES["float64"], returns=POINTER)
+        else:
+            members = (POINTER * len(value))(*map(self.tensor, value))
+            handle = cann("aclCreateTensorList", members, SIZE(len(value)), returns=POINTER)
+        self.callback(cann, f"aclDestroy{kind}", handle)
+        return handle
+
+    def plan(self, kernel, values):
+        parameters = zip(emulator.kernels()[kernel], values, strict=True)
+        arguments = [self.argument(c_type, value) for (c_type, _), value in parameters]
+        size, executor = SIZE(), POINTER()
+        cann(f"{kernel}GetWorkspaceSize", *arguments, ctypes.byref(size), ctypes.byref(executor))
+        return size, executor
+
+    def results(self):
+        for out, memory, size in self.outputs:
+            data = ctypes.create_string_buffer(size)
+            cann("jax_aclnn_emulator_read", data, memory, SIZE(size))
+            yield np.frombuffer(data.raw, jnp.dtype(out.dtype)).reshape(out.shape)
+
+
+def run(kernel, *values, soc=A2):
+    with emulator.configured(soc=soc), Call() as call:
+        size, executor = call.plan(f"aclnn{kernel}", values)
+        cann(f"aclnn{kernel}", call.allocate(size.value), size, executor, None)
+        cann("aclrtSynchronizeStream", None)
+        results = list(call.results())
+    return results[0] if len(results) == 1 else results
+
+
+def f32(*values):
+    return np.array(values, np.float32)
+
+
+def f16(*values):
+    return np.array(values, np.float16)
+
+
+def unwritten(array):
+    return set(array.tobytes()) == {0xFF}
+
+
+@pytest.fixture(autouse=True)
+def device():
+    emulator.reset()
+    assert library.load("emulator").aclInit(None) in (0, 100002)
+    cann("aclrtSetDevice", 0)
+    yield
+    leaked = emulator.live_resources()
+    emulator.reset()
+    assert leaked == {}
+
+
+@needs_vendor_data
+def test_signatures_are_the_vendors():
+    def normal(c_type):
+        c_type = c_type if c_type.endswith("*") else c_type.removeprefix("const ")
+        return "int32_t" if c_type == "int" else c_type
+
+    vendor = json.loads((VENDOR_DATA / "kernels.json").read_text())
+    ours = {k: v for k, v in emulator.kernels().items() if not k.startswith("aclnnTest")}
+    assert "aclnnMseLoss" in ours
+    for kernel, parameters in ours.items():
+        expected = [normal(c_type) for c_type, _ in vendor[kernel]["parameters"]]
+        assert [c_type for c_type, _ in parameters] == expected, kernel
+
+
+@needs_vendor_data
+def test_phase_one_gives_the_vendors_verdicts():
+    class Unallocated(Call):
+        def tensor(self, value):
+            dims, rank = (
+                (ctypes.c_int64 * len(value["shape"]))(*value["shape"]),
+                len(value["shape"]),
+            )
+            layout = (dims, SIZE(rank), DTYPES[value["dtype"]], None, SIZE(0), 2, dims, SIZE(rank))
+            return cann("aclCreateTensor", *layout, None, returns=POINTER)
+
+    kernels = emulator.kernels()
+    cases = json.loads((VENDOR_DATA / "argument_cases.json").read_text())
+    cases = [case for case in cases if case["kernel"] in kernels]
+    assert len(cases) > 200
+    disagreements = []
+    for case in cases:
+        values = case["inputs"] | case["attrs"] | case["outputs"]
+        with emulator.configured(soc=A2), Unallocated() as call:
+            try:
+                _, executor = call.plan(
+                    case["kernel"], [values[name] for _, name in kernels[case["kernel"]]]
+                )
+                cann("aclDestroyAclOpExecutor", executor)
+                verdict = "ok: accepted"
+            except StatusError as error:
+                verdict = str(error)
+        if not verdict.startswith(f"{case['expect']}:"):
+            disagreements.append((case, verdict))
+    assert disagreements == []
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_halves_convert_as_numpy_does(dtype):
+    with np.errstate(all="ignore"):
+        every = np.arange(2**16, dtype=np.uint16).view(jnp.dtype(dtype))
+        exact = every.astype(np.float32)
+        assert_array_equal(run("Hardshrink", every, 0, Out(every.shape)), exact)
+        ties = (exact[:-1] / 2 + exact[1:] / 2)[np.isfinite(exact[1:])]
+        x = np.concatenate(
+            [
+                exact,
+                ties,
+                np.nextafter(ties, np.inf),
+                np.nextafter(ties, -np.inf),
+                f32(65520, 3.4e38),
+            ]
+        )
+        rounded = run("Hardshrink", x, 0, Out(x.shape, dtype))
+        assert_array_equal(rounded.astype(np.float32), x.astype(dtype).astype(np.float32))
+
+
+def test_mse_loss_broadcasts_and_rounds_once():
+    assert_allclose(run("MseLoss", f32([1], [2], [3]), f32(1, 2, 3), MEAN, Out()), 4 / 3, rtol=1e-7)
+    assert run("MseLoss", f16(300, 0, 0, 0), f16(0), MEAN, Out((), "float16")) == 22496
+    with fails_with(161002):
+        run("MseLoss", f32(1), f32(1), MEAN, Out((1,)))
+
+
+def test_mse_loss_out_reduces_axis_zero_in_the_input_dtype():
+    assert_array_equal(run("MseLossOut", f32([0, 1], [2, 3]), f32(1), MEAN, Out((2,))), [1, 2])
+    assert run("MseLossOut", f16(300, 0, 0, 0), f16(0), MEAN, Out((), "float16")) == np.inf
+    with fails_with(561103):
+        run("MseLossOut", np.float32(1), np.float32(1), SUM, Out())
+
+
+def test_empty_losses():
+    empty = np.zeros((0, 3), np.float32)
+    assert unwritten(run("MseLossOut", empty, empty, SUM, Out((3,))))
+    for kernel, options in [("MseLoss", []), ("SmoothL1Loss", [1])]:
+        mean = run(kernel, empty, empty, MEAN, *options, Out())
+        assert np.isnan(mean) and not unwritten(mean)
+        assert run(kernel, empty, empty, SUM, *options, Out()) == 0
+
+
+def test_backward_means_divide_by_the_count_of_self():
+    inputs = np.float32(1), f32(0.5), f32(0, 0, 0, 0)
+    assert_array_equal(run("MseLossBackward", *inputs, MEAN, Out((4,))), [1] * 4)
+    assert_allclose(run("SmoothL1LossBackward", *inputs, MEAN, 1, Out((4,))), 0.5, rtol=2e-6)
+
+
+SCORES = f32([[-1, -3]], [[-2, -4]])[None]
+
+
+def labels(*values):
+    return np.array([[values]], np.int64)
+
+
+def nll(target, reduction, shape=(), scores=SCORES):
+    return run("NLLLoss2d", scores, target, f32(1, 3), reduction, -100, Out(shape), Out())
+
+
+def nll_backward(target, total, dtype="float32", soc=A2):
+    g, x, weight, total = (np.asarray(a, dtype) for a in (1, SCORES, [1, 3], total))
+    out = Out(x.shape, dtype)
+    return run("NLLLoss2dBackward", g, x, target, weight, MEAN, -100, total, out, soc=soc).ravel()
+
+
+def test_nll_mean_divides_by_the_weights():
+    assert nll(labels(0, 1), MEAN) == [3.25, 4]
+    assert_array_equal(nll(labels(-100, -100), MEAN), [np.nan, 0])
+    assert nll(labels(0, -100), SUM, scores=SCORES * f32(1, np.nan)) == [1, 1]
+    assert_array_equal(nll_backward(labels(0, 1), 4), [-0.25, 0, 0, -0.75])
+    assert_array_equal(nll_backward(labels(-100, -100), 0), [0, 0, 0, 0])
+
+
+def test_nll_without_reduction_leaves_outputs_unwritten():
+    losses, total = nll(labels(0, 1), NONE, (1, 1, 2))
+    assert_array_equal(losses, [[[1, 12]]])
+    assert unwritten(total)
+    no_classes = SCORES[:, :0], labels(-100, -100), f32()
+    assert unwritten(run("NLLLoss2d", *no_classes, NONE, -100, Out((1, 1, 2)), Out())[0])
+
+
+@pytest.mark.parametrize("label", [-1, 2])
+def test_nll_label_out_of_range_is_a_device_fault(label):
+    with fails_with(507015):
+        nll(labels(0, label), SUM)
+    with fails_with(507015):
+        nll_backward(labels(0, label), 1)
+    [violation] = emulator.violations()
+    assert (violation.kind, violation.function) == ("device_fault", "aclnnNLLLoss2dBackward")
+
+
+def test_nll_backward_cuts_labels_to_int32_off_the_950():
+    assert_array_equal(nll_backward(labels(0, 2**32 + 1), 4), [-0.25, 0, 0, -0.75])
+    with fails_with(507015):
+        nll_backward(labels(0, 2**32 + 1), 4, soc=ASCEND_950)
+
+
+def test_nll_total_weight_overflows_float16():
+    x, target = np.full((1, 1, 256, 256), -0.5, np.float16), np.zeros((1, 256, 256), np.uint8)
+    out = Out((), "float16")
+    assert run("NLLLoss2d", x, target, f16(1), MEAN, -100, out, out) == [0.5, np.inf]
+    assert not nll_backward(labels(0, 1), np.inf, "float16").any()
+
+
+def test_log_sigmoid_ignores_its_buffer():
+    x = f32(-np.inf, -300, 0, 20, np.inf, np.nan)
+    expected = [-np.inf, -300, -math.log(2), -2.0611536e-9, 0, np.nan]
+    assert_allclose(run("LogSigmoid", x, Out((6,))), expected, rtol=1e-6)
+    y, buffer = run("LogSigmoidForward", x, Out((6,)), Out((2,), "int32"))
+    assert_allclose(y, expected, rtol=1e-6)
+    assert not buffer.any()
+    slopes = run("LogSigmoidBackward", np.ones_like(x), x, f16(), Out((6,)))
+    assert_allclose(slopes, [1, 1, 0.5, 2.0611536e-9, 0, np.nan], rtol=1e-6)
+
+
+def test_hardshrink_edges():
+    x = f32(np.nan, np.inf, 0.5, -0.5, 0.75, 0)
+    assert_array_equal(run("Hardshrink", x, 0.5, Out((6,))), [np.nan, np.inf, 0, 0, 0.75, 0])
+    assert_array_equal(run("HardshrinkBackward", f32(2), x, 0.5, Out((6,))), [2, 2, 0, 0, 2, 0])
+    assert run("HardshrinkBackward", f32(2), f32(0), -1, Out((1,))) == 0
+
+
+@pytest.mark.parametrize(
+    ("soc", "dtype", "forward_rounds", "backward_rounds"),
+    [
+        (A2, "float16", True, True),
+        (ASCEND_950, "float16", False, True),
+        (A2, "bfloat16", False, False),
+        (ASCEND_950, "bfloat16", False, False),
+    ],
+)
+def test_hardshrink_rounds_lambd_by_chip(soc, dtype, forward_rounds, backward_rounds):
+    x, out = f32(0.3).astype(dtype), Out((1,), dtype)  # rounds up in both dtypes
+    assert (run("Hardshrink", x, 0.3, out, soc=soc) == 0) == forward_rounds
+    assert (run("HardshrinkBackward", x, x, 0.3, out, soc=soc) == 0) == backward_rounds
+
+
+@pytest.mark.parametrize(("soc", "expected"), [(A2, np.nan), (ASCEND_950, 0)])
+def test_hardshrink_backward_masks_or_selects(soc, expected):
+    slope = run("HardshrinkBackward", f32(np.inf), f32(0), 0.5, Out((1,)), soc=soc)
+    assert_array_equal(slope, [expected])
+
+
+@pytest.mark.parametrize(("soc", "written"), [(A2, 50), (A3, 50), (ASCEND_950, 256)])
+def test_foreach_list_limits(soc, written):
+    results = run("ForeachAcos", [f32(-1)] * 256, [Out((1,))] * 256, soc=soc)
+    assert_array_equal(results[:written], np.float32(np.pi))
+    assert all(map(unwritten, results[written:]))
+    with fails_with(161002):
+        run("ForeachAcos", [f32(0)] * 257, [Out((1,))] * 257, soc=soc)
+
+
+def test_foreach_members():
+    results = run("ForeachAcos", [f32(), np.float32(1), f32(2)], [Out((0,)), Out((2,)), Out()])
+    assert results[1][0] == 0 and unwritten(results[1][1:]) and np.isnan(results[2])
+    with fails_with(161001):
+        run("ForeachAcos", [], [])
+    with fails_with(561002):
+        run("ForeachAcos", [f32(0), f16(0)], [Out(), Out((), "float16")])
+    with fails_with(561002):
+        run("ForeachAcos", [np.zeros((1,) * 9, np.float32)], [Out()])
+    for soc, status in [(A2, 561002), (ASCEND_950, 507015)]:
+        with fails_with(status):
+            run("ForeachAcos", [f32(0, 0)], [Out()], soc=soc)
+
+
+def test_smooth_l1_loss():
+    x = f32(0, 0.5, -2)
+    assert_array_equal(run("SmoothL1Loss", x, f32(0), NONE, 1, Out((3,))), [0, 0.125, 1.5])
+    assert run("SmoothL1Loss", x, f32(0), SUM, 0, Out((1, 1))) == 2.5
+    for beta, out, status in [(-1, Out(), 161002), (np.nan, Out(), 161002), (1, Out((2,)), 561103)]:
+        with fails_with(status):
+            run("SmoothL1Loss", x, f32(0), SUM, beta, out)
+
+
+@pytest.mark.parametrize(
+    ("soc", "grads", "beta", "expected"),
+    [
+        (A2, 2, 0, [0, -1]),
+        (ASCEND_950, 1, 0, [0, -1]),
+        (ASCEND_950, 2, 0, [np.nan, -1]),
+        (A2, 2, 2e-6, [1 / 3, -1]),
+        (ASCEND_950, 2, 2e-6, [0.5, -1]),
+    ],
+)
+def test_smooth_l1_backward_near_beta_zero(soc, grads, beta, expected):
+    inputs = np.ones(grads, np.float32), f32(beta / 2, -2), f32(0)
+    slopes = run("SmoothL1LossBackward", *inputs, NONE, beta, Out((2,)), soc=soc)
+    assert_allclose(slopes, expected, rtol=1e-6)
+
+
+def test_chips_lack_dtypes_and_kernels():
+    x, out = f32(0).astype("bfloat16"), Out((1,), "bfloat16")
+    assert run("Hardshrink", x, 0, out, soc="Ascend910B4-1") == 0
+    with fails_with(161002):
+        run("Hardshrink", x, 0, out, soc="Ascend910B")
+    with fails_with(561103):
+        run("LogSigmoid", f32(0), Out((1,)), soc="Ascend310P3")
+    with fails_with(561003):
+        run("ForeachAcos", [f32(0)], [Out()], soc="Ascend310P3")
+
+
+def test_older_chips_saturate():
+    y = run("Hardshrink", f16(np.nan, -np.inf), 0, Out((2,), "float16"), soc="Ascend910A")
+    assert_array_equal(y, [0, -65504])
+
+
+def soc_name():
+    return cann("aclrtGetSocName", returns=ctypes.c_char_p).decode()
+
+
+def test_configurations_nest():
+    with emulator.configured(soc='any "name"', devices=3):
+        with emulator.configured(memory=64), Call() as call, fails_with(207001):
+            cann("aclrtSetDevice", 2)
+            assert soc_name() == 'any "name"'
+            call.allocate(64)
+        with Call() as call:
+            call.allocate(64)
+    assert soc_name() != 'any "name"'
+
+
+def test_records_and_planned_failures():
+    run("MseLoss", f32(1), f32(1), SUM, Out())
+    assert emulator.launches() == [emulator.Launch("aclnnMseLoss", 0, 512, 0, 0)]
+    assert emulator.call_counts()["aclCreateTensor"] == 3
+    emulator.clear_records()
+    emulator.fail_call(2, 207001)
+    emulator.fail_next("aclrtCreateEvent")
+    with Call() as call, fails_with(207001):
+        call.allocate(8)
+        call.allocate(8)
+    assert emulator.calls() == ["aclrtMalloc", "aclrtMalloc", "aclrtFree"]
+    assert emulator.cancel_failures() == 1
+
+
+def test_assert_clean_names_violations_and_leaks():
+    emulator.assert_clean()
+    with Call() as call:
+        call.allocate(8)
+        with fails_with(100000):
+            cann("aclrtFree", None)
+        with pytest.raises(AssertionError, match=r"(?s)bad_argument in aclrtFree.*allocations: 1"):
+            emulator.assert_clean()
+
+
+def test_controls_refuse_bad_input(tmp_path):
+    with pytest.raises(ValueError, match="no function 'aclrtMaloc'"):
+        emulator.fail_next("aclrtMaloc")
+    with pytest.raises(ValueError, match="n must be from 1"):
+        emulator.fail_call(0)
+    with pytest.raises(ValueError, match="devices must be"), emulator.configured(devices=-1):
+        pass
+    with pytest.raises(ValueError, match="layout must be"):
+        emulator.install(tmp_path, "9")
+
+
+@pytest.mark.parametrize(
+    ("layout", "runtime", "absent"), [("split", "acl_rt", "opapi"), ("8.3", "ascendcl", "opapi_nn")]
+)
+def test_an_installed_root_follows_the_environment(tmp_path, layout, runtime, absent):
+    libraries = emulator.install(tmp_path, layout) / "lib64"
+    assert not (libraries / f"lib{absent}.so").exists()
+    script = (
+        "import ctypes as c, sys; acl = c.CDLL(sys.argv[1]); count = c.c_uint32();"
+        "acl.aclrtGetSocName.restype = c.c_char_p; acl.aclrtGetDeviceCount(c.byref(count));"
+        "print(acl.aclrtGetSocName().decode(), count.value)"
+    )
+    env = os.environ | {"JAX_ACLNN_EMULATOR_SOC": A3, "JAX_ACLNN_EMULATOR_DEVICES": "4"}
+    command = [sys.executable, "-c", script, libraries / f"lib{runtime}.so"]
+    assert subprocess.check_output(command, env=env, text=True).split() == [A3, "4"]
