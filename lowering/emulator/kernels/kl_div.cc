@@ -1,0 +1,92 @@
+#include "emulator/kernel.h"
+
+using namespace emulator;
+
+namespace {
+
+constexpr int64_t kBatchMean = 3;
+
+double divisor(const Shape& shape, int64_t reduction) {
+  if (reduction == kMean) return static_cast<double>(element_count(shape));
+  return reduction == kBatchMean && !shape.empty() ? static_cast<double>(shape[0]) : 1;
+}
+
+// Undoes a broadcast from `narrow` to `wide`.
+Values sum_back(const Values& values, const Shape& wide, const Shape& narrow) {
+  Values sums(element_count(narrow));
+  for (int64_t i = 0; i < values.count(); ++i) {
+    int64_t rest = i, index = 0, stride = 1;
+    for (auto n = narrow.rbegin(), w = wide.rbegin(); n != narrow.rend(); ++n, ++w) {
+      index += rest % *w % *n * stride;
+      rest /= *w;
+      stride *= *n;
+    }
+    sums[index] += values[i];
+  }
+  return sums;
+}
+
+enum class Toward { kInput, kTarget };
+
+// Unlike the forward, these take an unknown reduction as none.
+void backward(Plan& plan, const aclTensor* grad, const aclTensor* self, const aclTensor* target,
+              int64_t reduction, bool log_target, const aclTensor* out, Toward toward) {
+  const Tensor g = plan.input(grad, "gradOutput"), x = plan.input(self, "self");
+  const Tensor t = plan.input(target, "target"), result = plan.output(out, "out");
+  plan.missing_on({Chip::k910, Chip::k310P, Chip::k310B});
+  plan.check_floats({g, x, t, result});
+  check_max_rank({g, x, t});
+  const Shape shape = broadcast({x, t});
+  require(broadcast({g, x, t}) == shape, "gradOutput must broadcast to the shape of the losses");
+  check_shape(result, toward == Toward::kInput ? x.shape : t.shape);
+  if (toward == Toward::kTarget) check_same_dtype({t, result});
+  if (x.empty()) return;
+  plan.workspace(element_count(shape) * sizeof(float));
+  const auto slope = [=, count = divisor(shape, reduction)](double grad, double a, double b) {
+    grad /= count;
+    if (toward == Toward::kInput) return -grad * (log_target ? std::exp(b) : b);
+    // b / b is NaN where the target has no mass.
+    return grad * (log_target ? std::exp(b) * (b - a + 1) : std::log(b) - a + b / b);
+  };
+  plan.run([=] { result.write(sum_back(map(g, x, t, slope), shape, result.shape)); });
+}
+
+}  // namespace
+
+ACLNN_KERNEL(aclnnKlDiv, const aclTensor* self, const aclTensor* target, int64_t reduction,
+             bool logTarget, aclTensor* out) {
+  return ACLNN_PLAN([&](Plan& plan) {
+    const Tensor x = plan.input(self, "self"), t = plan.input(target, "target");
+    const Tensor y = plan.output(out, "out");
+    plan.missing_on({Chip::k310B});
+    plan.check_floats({x, t, y});
+    check_max_rank({x, t});
+    require(reduction >= kNone && reduction <= kBatchMean, "reduction must be 0, 1, 2 or 3");
+    const Shape shape = broadcast({x, t});
+    reduction == kNone ? check_shape(y, shape) : check_one_element(y);
+    if (reduction != kNone) plan.workspace(x.bytes());
+    // A target without mass still multiplies the input, which may be infinite.
+    const auto loss = [=](double a, double b) {
+      return logTarget ? std::exp(b) * (b - a) : b * ((b == 0 ? 0 : f32(std::log(b))) - a);
+    };
+    plan.run([=] {
+      Values losses = map(x, t, loss);
+      if (reduction != kNone) losses = {sum(losses) / divisor(shape, reduction)};
+      y.write(round_to(promote({x, t}), losses));
+    });
+  });
+}
+
+ACLNN_KERNEL(aclnnKlDivBackward, const aclTensor* gradOutput, const aclTensor* self,
+             const aclTensor* target, int64_t reduction, bool logTarget, aclTensor* out) {
+  return ACLNN_PLAN([&](Plan& plan) {
+    backward(plan, gradOutput, self, target, reduction, logTarget, out, Toward::kInput);
+  });
+}
+
+ACLNN_KERNEL(aclnnKlDivTargetBackward, const aclTensor* gradOutput, const aclTensor* self,
+             const aclTensor* target, int64_t reduction, bool logTarget, aclTensor* gradTarget) {
+  return ACLNN_PLAN([&](Plan& plan) {
+    backward(plan, gradOutput, self, target, reduction, logTarget, gradTarget, Toward::kTarget);
+  });
+}
