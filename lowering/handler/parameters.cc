@@ -44,14 +44,21 @@ bool Boolean(std::string_view text) {
   return text == "1";
 }
 
-// std::from_chars reads floats only from GCC 11 on, which many Ascend hosts lack.
-double Real(std::string_view text) {
+// std::from_chars reads floats only from GCC 11 on, which many Ascend hosts lack. A float is read
+// directly, because narrowing a double on one of XLA's threads would flush a subnormal to zero.
+template <typename T>
+T Real(std::string_view text) {
   static const locale_t c_locale = newlocale(LC_ALL_MASK, "C", nullptr);
   const bool decimal = !text.empty() && text.find_first_not_of("0123456789.e-") == text.npos;
   if (decimal || text == "inf" || text == "-inf" || text == "nan") {
     const std::string terminated(text);
     char* end = nullptr;
-    const double value = strtod_l(terminated.c_str(), &end, c_locale);
+    T value;
+    if constexpr (std::is_same_v<T, float>) {
+      value = strtof_l(terminated.c_str(), &end, c_locale);
+    } else {
+      value = strtod_l(terminated.c_str(), &end, c_locale);
+    }
     if (*end == '\0') return value;
   }
   Reject(Quoted(text) + " is not a number");
@@ -118,8 +125,8 @@ class Parser {
     if (type == "i8") return Register<int8_t>(text);
     if (type == "u64") return Register<uint64_t>(text);
     if (type == "bool") return uint64_t{Boolean(text)};
-    if (type == "f32") return static_cast<float>(Real(text));
-    if (type == "f64") return Real(text);
+    if (type == "f32") return Real<float>(text);
+    if (type == "f64") return Real<double>(text);
 
     const auto unless_null = [&](auto parse) {
       return text == "null" ? Parameter::Value(uint64_t{0}) : Parameter::Value(parse(text));
@@ -155,8 +162,8 @@ class Parser {
       return {buffer->dtype, buffer, {}};
     }
     const std::string_view type = TakeUntil(text, ':');
-    if (type == "f32") return Literal(XLA_FFI_DataType_F32, static_cast<float>(Real(text)));
-    if (type == "f64") return Literal(XLA_FFI_DataType_F64, Real(text));
+    if (type == "f32") return Literal(XLA_FFI_DataType_F32, Real<float>(text));
+    if (type == "f64") return Literal(XLA_FFI_DataType_F64, Real<double>(text));
     if (type == "i64") return Literal(XLA_FFI_DataType_S64, Integer<int64_t>(text));
     if (type == "bool") return Literal(XLA_FFI_DataType_PRED, Boolean(text));
     Reject(Quoted(type) + " is not a scalar type");

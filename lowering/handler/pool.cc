@@ -64,6 +64,10 @@ void Pool::Keep(acl::Context context, void* data, size_t capacity) {
 
 void Pool::Trim(size_t limit) {
   std::lock_guard lock(mutex_);
+  // A block too large ever to stay goes first, or it would push all the others out before it.
+  const auto seniority = [&](const auto& bin) {
+    return std::pair(bin->first.second <= limit, bin->second.front().since);
+  };
   while (idle_bytes_ > limit) {
     auto oldest = idle_.end();
     for (auto bin = idle_.begin(); bin != idle_.end();) {
@@ -71,9 +75,7 @@ void Pool::Trim(size_t limit) {
         bin = idle_.erase(bin);
         continue;
       }
-      if (oldest == idle_.end() || bin->second.front().since < oldest->second.front().since) {
-        oldest = bin;
-      }
+      if (oldest == idle_.end() || seniority(bin) < seniority(oldest)) oldest = bin;
       ++bin;
     }
     InContext(api_, oldest->first.first, [&] {

@@ -120,8 +120,9 @@ Path LibraryContaining(const void* address) {
 bool IsStub(const Path& library) {
   std::error_code unreadable;
   const Path real = std::filesystem::canonical(library, unreadable);
-  return std::find(real.begin(), real.end(), "devlib") != real.end() ||
-         real.parent_path().filename() == "stub";
+  const Path directory = real.parent_path().filename();
+  return directory == "devlib" || directory == "stub" ||
+         real.native().find("-linux/devlib/") != std::string::npos;
 }
 
 }  // namespace jax_aclnn
