@@ -1,0 +1,29 @@
+"""Everything that differs between the supported JAX versions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import Array, lax
+
+_HAS_PCAST = hasattr(lax, "pcast")
+
+
+def _varying_axes(x: Array) -> frozenset[Any]:
+    aval: Any = jax.typeof(x)
+    return aval.vma if hasattr(aval, "vma") else aval.manual_axis_type.varying
+
+
+def _vary(x: Array, axes: tuple[Any, ...]) -> Array:
+    functions: Any = lax
+    return functions.pcast(x, axes, to="varying") if _HAS_PCAST else functions.pvary(x, axes)
+
+
+def vary_alike(operands: Sequence[Array]) -> list[Array]:
+    """Inside ``shard_map``, make every operand vary over the mesh axes that any of them does."""
+    varying = [_varying_axes(x) for x in operands]
+    union: frozenset[Any] = frozenset().union(*varying)
+    return [
+        x if axes == union else _vary(x, tuple(sorted(union - axes, key=str)))
+        for x, axes in zip(operands, varying, strict=True)
+    ]

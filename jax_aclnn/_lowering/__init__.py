@@ -1,0 +1,1 @@
+"""From a kernel declaration to an XLA FFI custom call."""

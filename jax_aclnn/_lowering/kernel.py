@@ -1,0 +1,112 @@
+"""The declaration of an aclnn kernel."""
+
+import re
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jax_aclnn._lowering import targets
+
+MAX_RANK = 8
+CHIPS = ("910", "A2", "A3", "950", "310P", "310B")
+
+# Each C type of a phase-1 parameter, and its name in a custom call's `arguments` attribute.
+KINDS = {
+    "aclTensor*": "tensor",
+    "aclTensorList*": "tensors",
+    "aclScalar*": "scalar",
+    "aclScalarList*": "scalars",
+    "aclIntArray*": "ints",
+    "aclBoolArray*": "bools",
+    "aclDataType": "dtype",
+    "char*": "str",
+    "bool": "bool",
+    "int8_t": "i8",
+    "int": "i32",
+    "int32_t": "i32",
+    "int64_t": "i64",
+    "uint64_t": "u64",
+    "float": "f32",
+    "double": "f64",
+}
+
+_PARAMETER = re.compile(
+    r"(?P<out>out(\((?P<dtype>\w+)\))?\s+)?(const\s+)?"
+    r"(?P<type>\w+(\s*\*+\s*|\s+))(?P<name>[A-Za-z_]\w*)",
+    re.ASCII,
+)
+
+
+class Parameter(NamedTuple):
+    name: str
+    kind: str
+    is_output: bool = False
+    dtype: np.dtype | None = None
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.kind in ("tensor", "tensors")
+
+
+def parse_parameter(kernel: str, text: str) -> Parameter:
+    match = _PARAMETER.fullmatch(text.strip())
+    if match is None:
+        raise ValueError(
+            f"{kernel}: cannot read the parameter {text.strip()!r}. Write a C type and a name, "
+            "such as 'aclTensor* x', 'double epsilon' or 'out aclTensor* y'."
+        )
+    name, c_type = match["name"], "".join(match["type"].split())
+    if c_type in ("uint64_t*", "aclOpExecutor**"):
+        raise ValueError(f"{kernel}: leave out {name!r}; the handler passes the last two itself.")
+    if c_type not in KINDS:
+        raise ValueError(f"{kernel}: {name!r} has the type {c_type}; known are {', '.join(KINDS)}.")
+    try:
+        dtype = jnp.dtype(match["dtype"]) if match["dtype"] else None
+    except TypeError:
+        raise ValueError(f"{kernel}: {name!r} has the unknown dtype {match['dtype']}.") from None
+    parameter = Parameter(name, KINDS[c_type], bool(match["out"]), dtype)
+    if parameter.is_output and not parameter.is_tensor:
+        raise ValueError(f"{kernel}: the output {name!r} must be an aclTensor* or aclTensorList*.")
+    return parameter
+
+
+class Kernel:
+    """The name and C parameters of an aclnn kernel.
+
+    Args:
+        name: The name without `GetWorkspaceSize`, such as `"aclnnRmsNorm"`.
+        parameters: Those of `<name>GetWorkspaceSize` in order, without the last two. Put `out`
+            before each output, or `out(float32)` if the kernel writes it in a fixed dtype.
+            `const` is optional, and the names are yours to choose.
+        chips: The chips that the vendor lists it for, of `910 A2 A3 950 310P 310B`. Used only
+            to explain a failure.
+
+    Examples:
+        >>> jax_aclnn.Kernel("aclnnSilu", "aclTensor* x, out aclTensor* y")
+        Kernel('aclnnSilu')
+    """
+
+    def __init__(self, name: str, parameters: str, chips: str = "") -> None:
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or name.endswith("GetWorkspaceSize"):
+            raise ValueError(
+                f"{name!r} is not a kernel's name. Give its C name without 'GetWorkspaceSize', "
+                "such as 'aclnnRmsNorm'."
+            )
+        self.name = name
+        self.parameters = tuple(parse_parameter(name, text) for text in parameters.split(","))
+        self.inputs = tuple(p for p in self.parameters if not p.is_output)
+        self.outputs = tuple(p for p in self.parameters if p.is_output)
+        self.chips = tuple(chips.split())
+
+        names = [p.name for p in self.parameters]
+        if repeated := sorted({n for n in names if names.count(n) > 1}):
+            raise ValueError(f"{name}: more than one parameter is named {repeated[0]!r}.")
+        if not self.outputs:
+            raise ValueError(f"{name}: no parameter is marked `out`, as in 'out aclTensor* y'.")
+        if unknown := [chip for chip in self.chips if chip not in CHIPS]:
+            raise ValueError(f"{name}: unknown chip {unknown[0]!r}; known are {' '.join(CHIPS)}.")
+        targets.declare(name)
+
+    def __repr__(self) -> str:
+        return f"Kernel({self.name!r})"

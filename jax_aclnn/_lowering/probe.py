@@ -1,0 +1,63 @@
+"""Check that a live ``npu`` backend really runs custom calls."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.extend.backend
+import numpy as np
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from jax_aclnn._lowering.kernel import Kernel
+from jax_aclnn._lowering.launcher import Launcher
+from jax_aclnn._settings import Settings
+
+_KERNEL = Kernel(
+    "aclnnMseLoss", "aclTensor* self, aclTensor* target, int64_t reduction, out aclTensor* out"
+)
+_WAY_OUT = (
+    'Run JAX on the CPU (JAX_PLATFORMS=cpu) under jax_aclnn.backend("ascend"), which copies to '
+    'the NPU and back, or use jax_aclnn.backend("xla").'
+)
+
+
+def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, launcher: Launcher) -> Any:
+    def squared_errors(x: Array, target: Array) -> Array:
+        return launcher(_KERNEL, x, target, 0, out=x)
+
+    return mlir.lower_fun(squared_errors, multiple_results=False)(ctx, *operands)
+
+
+_probe_p = Primitive("aclnn_probe")
+_probe_p.def_abstract_eval(lambda x, target, launcher: x)
+mlir.register_lowering(_probe_p, _lower)
+
+
+@functools.cache
+def verify(device: Any, settings: Settings) -> None:
+    """Raise unless a custom call with a known, non-zero answer comes back right on ``device``."""
+    x, target = np.float32([3, -2, 0.5]), np.float32([1, 5, -1])
+    bind = functools.partial(_probe_p.bind, launcher=Launcher(settings, device.platform, 1))
+    # This runs in the middle of lowering another program, and must not join it.
+    with jax.core.eval_context(), jax.set_mesh(None), jax.disable_jit(False):
+        try:
+            answer = np.asarray(jax.jit(bind)(*jax.device_put((x, target), device)))
+        except jax.errors.JaxRuntimeError as error:
+            raise RuntimeError(
+                f"The {device.platform} backend failed a probe custom call: {error}\n{_WAY_OUT}"
+            ) from error
+    expected = np.square(x - target)
+    if not np.array_equal(answer, expected):
+        raise RuntimeError(
+            f"The {device.platform} backend does not run custom calls: a probe gave {answer} "
+            f"instead of {expected}. Huawei's xla-npu plugin drops them without an error. "
+            + _WAY_OUT
+        )
+
+
+def verify_live_npu() -> None:
+    """Probe the ``npu`` backend if there is one. Lowering for it needs none."""
+    if "npu" in jax.extend.backend.backends():
+        verify(jax.local_devices(backend="npu")[0], Settings("ascend"))

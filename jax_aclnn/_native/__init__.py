@@ -1,0 +1,1 @@
+"""The compiled handler and emulator, and their C interface."""

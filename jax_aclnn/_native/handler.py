@@ -1,0 +1,36 @@
+"""What the handler library can be asked outside a custom call."""
+
+import ctypes
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from jax_aclnn._native import library
+
+
+def ffi_version() -> tuple[int, int]:
+    """The version of XLA's FFI that the handler was built against."""
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    library.load("handler").jax_aclnn_ffi_version(ctypes.byref(major), ctypes.byref(minor))
+    return major.value, minor.value
+
+
+def _json_from(function: str, *arguments: object) -> Any:
+    call = getattr(library.load("handler"), function)
+    call.restype = ctypes.c_char_p
+    return json.loads(call(*arguments))
+
+
+def describe(runtime: str, kernels: Iterable[str]) -> dict[str, Any]:
+    """Load ``"cann"`` or the ``"emulator"`` and report its libraries, chip and kernels."""
+    return _json_from("jax_aclnn_describe", runtime.encode(), " ".join(kernels).encode())
+
+
+def begin_trace() -> int:
+    begin = library.load("handler").jax_aclnn_trace_begin
+    begin.restype = ctypes.c_uint64
+    return begin()
+
+
+def end_trace(token: int) -> list[dict[str, Any]]:
+    return _json_from("jax_aclnn_trace_end", ctypes.c_uint64(token))

@@ -1,0 +1,43 @@
+"""Attach hand-written derivatives to an elementwise formula."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+
+Formula = Callable[..., Array]
+
+
+def with_derivatives(*partials: Formula | None) -> Callable[[Formula], Formula]:
+    """Give a formula one rule per argument: ``rule(tangent, *arguments)``, or None for zero.
+
+    A rule is linear in its tangent and may select instead of multiplying, which keeps a NaN
+    out of a flat region. Higher derivatives differentiate the rules.
+    """
+
+    def decorate(value: Formula) -> Formula:
+        formula = jax.custom_jvp(value)
+
+        def jvp(primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Array]:
+            result = formula(*primals)
+            terms = [
+                partial(tangent, *primals)
+                for partial, tangent in zip(partials, tangents, strict=True)
+                if partial is not None and not isinstance(tangent, SymbolicZero)
+            ]
+            return result, functools.reduce(operator.add, terms or [jnp.zeros_like(result)])
+
+        formula.defjvp(jvp, symbolic_zeros=True)
+        return formula
+
+    return decorate
+
+
+def with_slope(value: Formula, slope: Formula) -> Formula:
+    """A function of one argument whose derivative is ``slope(x)``."""
+    return with_derivatives(lambda tangent, x: tangent * slope(x))(lambda x: value(x))

@@ -1,0 +1,133 @@
+"""The logistic function's family and the inverse trigonometric functions, right in both tails."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array
+
+from jax_aclnn._numerics import coefficients
+from jax_aclnn._numerics.arithmetic import (
+    at_least,
+    at_most,
+    odd_series,
+    polynomial,
+    times_sign,
+    within,
+)
+from jax_aclnn._numerics.derivatives import with_derivatives
+from jax_aclnn._numerics.exponential import UNDERFLOW, decay
+
+
+def _odds(x: Array) -> tuple[Array, Array]:
+    """``p`` and ``q`` with ``p / q = exp(x)``, the larger of them 1."""
+    e = decay(x)
+    return jnp.where(x > 0, 1, e), jnp.where(x > 0, e, 1)
+
+
+@with_derivatives(lambda t, x: t * (-sigmoid_slope(x) * jnp.tanh(x / 2)))
+def sigmoid_slope(x: Array) -> Array:
+    """``sigmoid(x) * sigmoid(-x)``."""
+    e = decay(x)
+    return e / (1 + e * (2 + e))
+
+
+@with_derivatives(lambda t, x: t * sigmoid_slope(x))
+def sigmoid(x: Array) -> Array:
+    return _odds(x)[0] / (1 + decay(x))
+
+
+@with_derivatives(lambda t, x: t * -sigmoid_slope(x))
+def sigmoid_of_negative(x: Array) -> Array:
+    return _odds(x)[1] / (1 + decay(x))
+
+
+def log1p_exp_neg_abs(x: Array) -> Array:
+    """``log(1 + exp(-|x|))``, for values only: its callers bring their own derivatives."""
+    e = decay(x)
+    return e + e * e * polynomial(coefficients.LOG1P, e)
+
+
+@with_derivatives(lambda t, x: t * sigmoid_of_negative(x))
+def log_sigmoid(x: Array) -> Array:
+    return at_most(x, 0) - log1p_exp_neg_abs(x)
+
+
+@with_derivatives(lambda t, x: t * sigmoid(x))
+def softplus(x: Array) -> Array:
+    return at_least(x, 0) + log1p_exp_neg_abs(x)
+
+
+def _silu_slope(x: Array) -> Array:
+    e = decay(x)
+    return (_odds(x)[0] * (1 + e) + within(x, UNDERFLOW) * e) / jnp.square(1 + e)
+
+
+@with_derivatives(lambda t, x: t * _silu_slope(x))
+def silu(x: Array) -> Array:
+    """``x * sigmoid(x)``."""
+    return at_least(x, -UNDERFLOW) * sigmoid(x)
+
+
+def _mish_terms(x: Array) -> tuple[Array, Array, Array]:
+    """``n``, ``d`` and ``s``: ``tanh(softplus(x))`` is ``n / d``, with slope ``s / d^2``."""
+    p, q = _odds(x)
+    numerator = p * (p + 2 * q)
+    return numerator, numerator + 2 * q * q, 4 * p * q * q * (p + q)
+
+
+def _mish_curvature(x: Array) -> Array:
+    n, d, s = _mish_terms(x)
+    bend = sigmoid_of_negative(x) - 2 * sigmoid(x) * n / d
+    return s / (d * d) * (2 + within(x, UNDERFLOW) * bend)
+
+
+@with_derivatives(lambda t, x: t * _mish_curvature(x))
+def _mish_slope(x: Array) -> Array:
+    n, d, s = _mish_terms(x)
+    return (n * d + within(x, UNDERFLOW) * s) / (d * d)
+
+
+@with_derivatives(lambda t, x: t * _mish_slope(x))
+def mish(x: Array) -> Array:
+    """``x * tanh(softplus(x))``."""
+    n, d, _ = _mish_terms(x)
+    return at_least(x, -UNDERFLOW) * (n / d)
+
+
+def _acos_slope(x: Array) -> Array:
+    # With the minus sign below the line XLA does not make this `rsqrt`, slow in JAX 0.10.
+    return 1 / -jnp.sqrt((1 - x) * (1 + x))
+
+
+def _arcsine_near_zero(x: Array) -> tuple[Array, Array]:
+    """Where ``|x| > 1/2``, and there ``acos(|x|) / 2``; elsewhere ``asin(|x|)``."""
+    a = jnp.abs(x)
+    outer = a > 0.5
+    square = jnp.where(outer, 0.5 - 0.5 * a, a * a)
+    return outer, odd_series(coefficients.ASIN, jnp.where(outer, jnp.sqrt(square), a), square)
+
+
+@with_derivatives(lambda t, x: t * _acos_slope(x))
+def acos(x: Array) -> Array:
+    outer, angle = _arcsine_near_zero(x)
+    angle = times_sign(angle, x)
+    return jnp.where(outer, jnp.where(x < 0, math.pi + 2 * angle, 2 * angle), math.pi / 2 - angle)
+
+
+@with_derivatives(lambda t, x: t * -_acos_slope(x))
+def asin(x: Array) -> Array:
+    outer, angle = _arcsine_near_zero(x)
+    return times_sign(jnp.where(outer, math.pi / 2 - 2 * angle, angle), x)
+
+
+@with_derivatives(lambda t, x: t * -2 * within(x, 1e30) * jnp.square(_atan_slope(x)))
+def _atan_slope(x: Array) -> Array:
+    return 1 / (1 + x * x)
+
+
+@with_derivatives(lambda t, x: t * _atan_slope(x))
+def atan(x: Array) -> Array:
+    a = jnp.abs(x)
+    small = jnp.where(a > 1, 1 / a, a)
+    angle = odd_series(coefficients.ATAN, small, small * small)
+    return times_sign(jnp.where(a > 1, math.pi / 2 - angle, angle), x)
