@@ -15,8 +15,8 @@ def ffi_version() -> tuple[int, int]:
     return major.value, minor.value
 
 
-def _json_from(function: str, *arguments: object) -> Any:
-    call = getattr(library.load("handler"), function)
+def _json_from(function: str, *arguments: object, name: str = "handler") -> Any:
+    call = getattr(library.load(name), function)
     call.restype = ctypes.c_char_p
     return json.loads(call(*arguments))
 
@@ -24,6 +24,11 @@ def _json_from(function: str, *arguments: object) -> Any:
 def describe(runtime: str, kernels: Iterable[str]) -> dict[str, Any]:
     """Load ``"cann"`` or the ``"emulator"`` and report its libraries, chip and kernels."""
     return _json_from("jax_aclnn_describe", runtime.encode(), " ".join(kernels).encode())
+
+
+def emulated_kernels() -> dict[str, list[list[str]]]:
+    """The C type and name of each parameter of the kernels that the emulator has loaded."""
+    return _json_from("jax_aclnn_emulator_kernels", name="emulator")
 
 
 def begin_trace() -> int:

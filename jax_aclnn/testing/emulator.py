@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jax_aclnn._native import library
+from jax_aclnn._native import handler, library
 
 _LAYOUTS = {
     "split": ("acl_rt", "nnopbase", "opapi_math", "opapi_nn"),
@@ -45,7 +45,6 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "violations": (ctypes.c_char_p,),
     "clear_records": (None,),
     "resources": (ctypes.c_char_p,),
-    "kernels": (ctypes.c_char_p,),
 }
 
 
@@ -209,7 +208,7 @@ def kernels() -> dict[str, list[tuple[str, str]]]:
     """Each kernel's phase-1 parameters as ``(C type, name)``, without the last two."""
     return {
         kernel: [(c_type, name) for c_type, name in parameters]
-        for kernel, parameters in _query("kernels").items()
+        for kernel, parameters in handler.emulated_kernels().items()
     }
 
 

@@ -1,0 +1,1 @@
+"""The factory that turns an operator's declaration into JAX primitives."""

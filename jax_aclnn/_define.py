@@ -1,0 +1,167 @@
+"""Turn any aclnn kernel into a JAX function."""
+
+import functools
+import inspect
+import numbers
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from jax_aclnn._core import arguments
+from jax_aclnn._errors import AclnnTypeError
+from jax_aclnn._families.custom import GRADIENT, Custom, Layout
+from jax_aclnn._lowering import encoding
+from jax_aclnn._lowering.kernel import Kernel, Parameter
+
+
+def define(
+    name: str,
+    kernel: Kernel,
+    reference: Callable[..., Any],
+    *,
+    backward: Kernel | None = None,
+    core_rank: Mapping[str, int] | None = None,
+    dtypes: Sequence[DTypeLike] = arguments.FLOATS,
+) -> Callable[..., Any]:
+    """Make a function that runs `kernel` on Ascend backends and `reference` on the others.
+
+    It has the signature of `reference` and works under `jit`, `vmap` and differentiation.
+
+    Args:
+        name: The name of the function; its primitive is `aclnn_<name>`.
+        kernel: The forward kernel.
+        reference: The same mathematics in jnp, with a parameter named after each of the kernel's
+            inputs, returning its outputs in order. It also gives their shapes and dtypes, and
+            every derivative that `backward` does not.
+        backward: The kernel for reverse mode. Name each input after a forward input or output,
+            or `grad_<output>`, and each output `grad_<input>`.
+        core_rank: For each tensor that is a stack of independent rows, the number of its last
+            axes that make one row. `vmap` over these is then one launch, and they may be sharded.
+            `vmap` over any other argument launches once for each example.
+        dtypes: The floating-point dtypes that the kernel takes.
+
+    Examples:
+        >>> silu = jax_aclnn.define(
+        ...     "my_silu",
+        ...     jax_aclnn.Kernel("aclnnSilu", "aclTensor* x, out aclTensor* y"),
+        ...     lambda x: x * jax.nn.sigmoid(x),
+        ...     core_rank={"x": 0},
+        ... )
+        >>> with jax_aclnn.backend("emulator"):
+        ...     print(jax.grad(silu)(0.0))
+        0.5
+    """
+    core_rank = dict(core_rank or {})
+    signature = _checked_signature(name, kernel, reference)
+    if backward is not None:
+        _check_backward(name, kernel, backward)
+    _check_core_rank(name, kernel, core_rank)
+    operator = Custom(name, kernel, reference, backward, core_rank, tuple(map(jnp.dtype, dtypes)))
+
+    @functools.partial(jax.jit, static_argnums=(1, 2))
+    def apply(operands: list[Array], layout: Layout, static: tuple[Any, ...]) -> Any:
+        call = operator.call(operands, layout=layout, static=static)
+        operator.check(call)
+        # Only the reference knows how many members an output list has, or that one is absent.
+        outputs = jax.eval_shape(lambda xs: [*operator.outputs(call.replace(xs)).values()], call.operands)
+        results = operator.primitive.apply(operands, **call.options)
+        per_output = jax.tree.structure(outputs).unflatten(results)
+        return tuple(per_output) if len(per_output) > 1 else per_output[0]
+
+    @functools.wraps(reference)
+    def function(*args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        values = {p.name: _converted(name, p, bound.arguments[p.name]) for p in kernel.inputs}
+        dynamic = {key: value for key, value in values.items() if isinstance(value, Array | list)}
+        layout = tuple((k, len(v) if isinstance(v, list) else None) for k, v in dynamic.items())
+        static = tuple(item for item in values.items() if item[0] not in dynamic)
+        return apply(jax.tree.leaves(list(dynamic.values())), layout, static)
+
+    function.__name__ = function.__qualname__ = name
+    return function
+
+
+def _converted(owner: str, parameter: Parameter, value: Any) -> Any:
+    """An array, a list of arrays, or a hashable value that the kernel's C type can hold."""
+    name, kind = parameter.name, parameter.kind
+    if parameter.is_tensor and value is None:
+        return None
+    if kind == "tensor":
+        return arguments.as_array(owner, name, value)
+    if kind == "tensors":
+        if not isinstance(value, list | tuple) or not value:
+            raise AclnnTypeError(f"{owner}: {name} must be a list of at least one array, or None.")
+        return [arguments.as_array(owner, f"{name}[{i}]", x) for i, x in enumerate(value)]
+    if kind == "scalar" and isinstance(value, jax.core.Tracer):
+        arguments.as_scalar(owner, name, value)
+        return value
+    for leaf in jax.tree.leaves(value):
+        arguments.check_static(owner, name, leaf)
+    if isinstance(value, Array | np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        value = tuple(value)
+    encoding.encode(owner, parameter, value)
+    return value
+
+
+def _checked_signature(name: str, kernel: Kernel, reference: Any) -> inspect.Signature:
+    if not (isinstance(name, str) and name.isidentifier()):
+        raise ValueError(f"define: name is {name!r}, but must be an identifier such as 'rms_norm'.")
+    _check_is_kernel(name, "kernel", kernel)
+    if not callable(reference):
+        raise TypeError(f"{name}: reference is {reference!r}, but must be a jnp function.")
+    signature = inspect.signature(reference)
+    inputs = [p.name for p in kernel.inputs]
+    by_keyword = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+    named = [p.name for p in signature.parameters.values() if p.kind in by_keyword]
+    if sorted(named) != sorted(inputs) or len(named) != len(signature.parameters):
+        raise TypeError(
+            f"{name}: the reference takes ({', '.join(map(str, signature.parameters.values()))}), "
+            f"but must take the inputs of {kernel.name} by name: {', '.join(inputs)}."
+        )
+    if not any(p.is_tensor for p in kernel.inputs):
+        raise ValueError(f"{name}: {kernel.name} must have a tensor among its inputs.")
+    return signature
+
+
+def _check_is_kernel(owner: str, name: str, value: Any) -> None:
+    if not isinstance(value, Kernel):
+        raise TypeError(f"{owner}: {name} is {value!r}, but must be a jax_aclnn.Kernel.")
+
+
+def _check_backward(name: str, forward: Kernel, backward: Kernel) -> None:
+    _check_is_kernel(name, "backward", backward)
+    readable = {p.name: p for p in forward.parameters}
+    readable |= {GRADIENT + p.name: p for p in forward.outputs}
+    writable = {GRADIENT + p.name: p for p in forward.inputs if p.is_tensor}
+    for parameter in backward.parameters:
+        known = writable if parameter.is_output else readable
+        side = "output" if parameter.is_output else "input"
+        if parameter.name not in known:
+            raise ValueError(
+                f"{name}: nothing connects to the {side} {parameter.name!r} of {backward.name}. "
+                f"Name it {arguments.one_of(list(known))}."
+            )
+        kinds = {parameter.kind, known[parameter.name].kind}
+        if len(kinds) > 1 and kinds & {"tensor", "tensors"}:
+            raise TypeError(
+                f"{name}: {parameter.name!r} has one type in {backward.name} and another in "
+                f"{forward.name}."
+            )
+
+
+def _check_core_rank(name: str, kernel: Kernel, core_rank: Mapping[str, int]) -> None:
+    tensors = [p.name for p in kernel.inputs if p.is_tensor]
+    for key, rank in core_rank.items():
+        if key not in tensors or not isinstance(rank, numbers.Integral) or rank < 0:
+            raise ValueError(
+                f"{name}: core_rank has {key!r}: {rank!r}, but must map some of the tensors "
+                f"({', '.join(tensors)}) to a number of axes."
+            )

@@ -1,0 +1,1 @@
+"""Each family owns the shapes, batching and kernel launches of its operators."""

@@ -1,0 +1,219 @@
+"""Operators over lists of tensors, which one launch handles together."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_aclnn._core import arguments
+from jax_aclnn._core.call import Call
+from jax_aclnn._core.operator import Operator
+from jax_aclnn._core.primitive import OperatorPrimitive
+from jax_aclnn._errors import PARAM_NULLPTR, TILING_ERROR, AclnnTypeError, AclnnValueError
+from jax_aclnn._families.route import Route
+from jax_aclnn._lowering.kernel import MAX_RANK, Kernel
+from jax_aclnn._lowering.launcher import Launcher, Shared
+
+CHIPS = "A2 A3 950"
+
+# Up to CANN 9.1 the kernels read only the first 50 members, and say nothing about the rest.
+_LONGEST_LIST = 48
+
+
+def chunks(members: Sequence[int]) -> list[Sequence[int]]:
+    return [members[i : i + _LONGEST_LIST] for i in range(0, len(members), _LONGEST_LIST)]
+
+
+def _check_same_shape(owner: str, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    (first, expected), *others = shapes.items()
+    for name, shape in others:
+        if shape != expected:
+            raise AclnnValueError(
+                f"{owner}: {name} has shape {shape}, but must have that of {first}, {expected}. "
+                "Members do not broadcast; use jnp.broadcast_to.",
+                TILING_ERROR,
+            )
+
+
+class Foreach(Operator):
+    """``formula(*members, scalar)`` maps one float32 member of each list to one result.
+
+    The primitive takes the members of each list in turn, and then the scalar if there is one.
+    """
+
+    multiple_results = True
+
+    def __init__(
+        self,
+        name: str,
+        formula: Callable[..., Array],
+        route: Route,
+        lists: Sequence[str] = ("tensors",),
+        scalar: str | None = None,
+    ) -> None:
+        self.name, self._formula, self._route = name, formula, route
+        self._lists, self._scalars = tuple(lists), () if scalar is None else (scalar,)
+        self.forward_kernels = (route.kernel,)
+        self.primitive = OperatorPrimitive(self)
+
+    def apply(self, owner: str, *values: Any, **options: Any) -> Any:
+        """The body of the public function ``owner``: a pytree for each list, then the scalar."""
+        trees, scalars = values[: len(self._lists)], values[len(self._lists) :]
+        scalars = tuple(arguments.as_scalar(owner, *n) for n in zip(self._scalars, scalars))  # noqa: B905
+        paths, structure = jax.tree.flatten_with_path(trees[0])
+        for name, tree in zip(self._lists, trees, strict=True):
+            if tree is None:
+                raise AclnnTypeError(f"{owner}: {name} is None, but needs arrays.", PARAM_NULLPTR)
+            if jax.tree.structure(tree) != structure:
+                raise AclnnValueError(
+                    f"{owner}: {name} has the structure {jax.tree.structure(tree)}, but must have "
+                    f"that of {self._lists[0]}, {structure}.",
+                    TILING_ERROR,
+                )
+        by_dtype: dict[np.dtype, dict[int, list[Array]]] = {}
+        for i, leaves in enumerate(zip(*map(jax.tree.leaves, trees), strict=True)):
+            member = self._member(owner, jax.tree_util.keystr(paths[i][0]), leaves)
+            by_dtype.setdefault(member[0].dtype, {})[i] = member
+        results: dict[int, Array] = {}
+        for members in by_dtype.values():
+            operands = [x for column in zip(*members.values(), strict=True) for x in column]
+            results |= zip(members, self.primitive.apply([*operands, *scalars], **options))  # noqa: B905
+        return structure.unflatten(results[i] for i in range(len(paths)))
+
+    def _member(self, owner: str, path: str, leaves: Sequence[Any]) -> list[Array]:
+        arrays = {
+            name + path: arguments.as_float(owner, name + path, leaf)
+            for name, leaf in zip(self._lists, leaves, strict=True)
+        }
+        arguments.check_rank(owner, min(arrays), arrays[min(arrays)].shape, TILING_ERROR)
+        _check_same_shape(owner, {name: array.shape for name, array in arrays.items()})
+        return arguments.promote(list(arrays.values()))
+
+    def parse(self, *args: Any, **kwargs: Any) -> tuple[list[Array], dict[str, Any]]:
+        args += tuple(kwargs.pop(name) for name in self._scalars if name in kwargs)
+        if kwargs:
+            raise TypeError(f"{self.name} got an unexpected keyword argument {min(kwargs)!r}")
+        members = len(args) - len(self._scalars)
+        if members <= 0 or members % len(self._lists):
+            wanted = ", ".join([*(f"*{name}" for name in self._lists), *self._scalars])
+            raise AclnnValueError(
+                f"{self.name}: got {len(args)} operands, but needs ({wanted}) with lists of one "
+                "length and at least one member.",
+                PARAM_NULLPTR if members <= 0 else TILING_ERROR,
+            )
+        return [
+            (arguments.as_scalar if name in self._scalars else arguments.as_array)(
+                self.name, name, value
+            )
+            for name, value in zip(self.operand_names(len(args), {}), args, strict=True)
+        ], {}
+
+    def operand_names(self, count: int, options: Mapping[str, Any]) -> list[str]:
+        members = range((count - len(self._scalars)) // len(self._lists))
+        return [*(f"{name}[{i}]" for name in self._lists for i in members), *self._scalars]
+
+    def sources(self, output: int) -> list[str]:
+        return [*self._names(output), *self._scalars]
+
+    def check(self, call: Call) -> None:
+        first = self._names(0)[0]
+        names = [name for name in call.operands if name not in self._scalars]
+        for name in names:
+            arguments.check_dtype(self.name, name, call[name].dtype)
+            arguments.check_rank(self.name, name, call.example_shape(name), TILING_ERROR)
+        if other := next((n for n in names if call[n].dtype != call[first].dtype), None):
+            raise AclnnTypeError(
+                f"{self.name}: {other} has dtype {call[other].dtype}, but must have that of "
+                f"{first}, {call[first].dtype}. The public function takes mixed dtypes.",
+                TILING_ERROR,
+            )
+        for i in self._members(call):
+            _check_same_shape(self.name, {n: call.example_shape(n) for n in self._names(i)})
+
+    def has_work_for_kernel(self, call: Call) -> bool:
+        return True  # `forward` passes over empty members
+
+    def outline(self, call: Call) -> list[Array]:
+        def member(i: int) -> Array:
+            result, *others = self._aligned(call, i)
+            for other in others[: len(self._lists) - 1]:
+                result = lax.add(result, other)
+            if any(map(call.is_batched, self._scalars)):
+                result = lax.select(*jnp.broadcast_arrays(others[-1] > 0, result, result))
+            return result
+
+        return [member(i) for i in self._members(call)]
+
+    def formula(self, call: Call) -> list[Array]:
+        dtype = self._dtype(call)
+        return [self._value(call, i).astype(dtype) for i in self._members(call)]
+
+    def forward(self, launch: Launcher, call: Call) -> list[Array]:
+        return [value.astype(self._dtype(call)) for value in self._kernel_values(launch, call)]
+
+    def _names(self, member: int) -> list[str]:
+        return [f"{name}[{member}]" for name in self._lists]
+
+    def _members(self, call: Call) -> range:
+        return range((len(call.operands) - len(self._scalars)) // len(self._lists))
+
+    def _dtype(self, call: Call) -> np.dtype:
+        return call[self._names(0)[0]].dtype
+
+    def _aligned(self, call: Call, member: int) -> list[Array]:
+        """One member of each list and the scalar, ready to broadcast."""
+        names = self.sources(member)
+        own = call.only(names)
+        rank = len(own.example_shape(names[0]))
+        return [own.aligned(name, rank) if own.batch else own[name] for name in names]
+
+    def _broadcast(self, call: Call, member: int, dtype: Any = jnp.float32) -> list[Array]:
+        return jnp.broadcast_arrays(*(x.astype(dtype) for x in self._aligned(call, member)))
+
+    def _value(self, call: Call, member: int) -> Array:
+        return self._formula(*self._broadcast(call, member))
+
+    def _kernel_values(self, launch: Launcher, call: Call) -> list[Array]:
+        route = self._route
+        fold = any(
+            call.is_batched(name) or not route.takes_traced_scalar(launch) for name in self._scalars
+        )
+        # With float16 lists the kernels want the scalar in float16, too coarse for a learning rate.
+        widen = route.widen or fold or (self._scalars and self._dtype(call) == jnp.float16)
+        dtype = jnp.float32 if widen else self._dtype(call)
+        members = [self._broadcast(call, i, dtype) for i in self._members(call)]
+        values = [member[0] for member in members]
+        filled = [i for i, value in enumerate(values) if 0 not in value.shape]
+        # XLA partitions a call's operands alike, and members differ in shape and sharding.
+        for chunk in [[i] for i in filled] if launch.is_partitioned else chunks(filled):
+            columns: list[Any] = [list(x) for x in zip(*(members[i] for i in chunk), strict=True)]
+            if self._scalars and not fold:
+                columns[-1] = call[self._scalars[0]]
+            run = _runner(launch, route.kernel, columns[0])
+            results = (route.folded if fold else route.call)(run, *columns)
+            for i, result in zip(chunk, results, strict=True):
+                values[i] = result
+                if route.trusted is not None:
+                    values[i] = jnp.where(route.trusted(*members[i]), result, self._value(call, i))
+        return values
+
+
+def _runner(launch: Launcher, default: Kernel, like: list[Array]) -> Callable[..., list[Array]]:
+    def within_rank(x: Array) -> Array:
+        return x.ravel() if x.ndim > MAX_RANK and not launch.is_partitioned else x
+
+    def as_input(kind: str, value: Any) -> Any:
+        if kind == "tensors":
+            return list(map(within_rank, value))
+        return Shared(jnp.full(1, value, jnp.float32)) if kind == "tensor" else value
+
+    def run(*inputs: Any, kernel: Kernel = default) -> list[Array]:
+        given = [as_input(p.kind, x) for p, x in zip(kernel.inputs, inputs, strict=True)]
+        rows = like[0].ndim if launch.is_partitioned else None
+        results = launch(kernel, *given, out=list(map(within_rank, like)), rows=rows)
+        return [result.reshape(x.shape) for result, x in zip(results, like, strict=True)]
+
+    return run

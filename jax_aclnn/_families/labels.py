@@ -1,0 +1,91 @@
+"""Class labels: which ones count, and what they pick."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_aclnn._lowering.meshes import with_automatic_axes
+from jax_aclnn._numerics.context import single_cpu
+from jax_aclnn._numerics.derivatives import with_derivatives
+
+SKIPPED = -100
+
+
+class Labels(NamedTuple):
+    """``index`` is int32, and ``SKIPPED`` for a label that is ignored or out of range."""
+
+    index: Array
+    invalid: Array
+
+    @property
+    def kept(self) -> Array:
+        return self.index >= 0
+
+
+def _is_ignored(target: Array, ignore_index: int) -> Array:
+    limits = jnp.iinfo(target.dtype)
+    if not limits.min <= ignore_index <= limits.max:
+        return jnp.zeros_like(target, bool)
+    return target == np.asarray(ignore_index, target.dtype)
+
+
+def classify(target: Array, classes: Any, ignore_index: int) -> Labels:
+    """Compare in a dtype that holds both sides, so that no label wraps."""
+    ignored = _is_ignored(target, ignore_index)
+    wide = target.astype(jnp.int32) if target.dtype.itemsize < 4 else target
+    in_range = (wide >= 0) & (wide < jnp.asarray(classes, wide.dtype))
+    index = jnp.where(in_range & ~ignored, wide.astype(jnp.int32), SKIPPED)
+    return Labels(index, ~(in_range | ignored))
+
+
+def show_to_checkify(target: Array, classes: Any, ignore_index: int) -> None:
+    """Index with the raw labels, for `checkify.index_checks` to see. XLA drops the dead gather.
+
+    `checkify.debug_check` has an effect, which slows every dispatch and stops serialisation.
+    """
+
+    def gather(target: Array) -> list[Array]:
+        labels = jnp.where(_is_ignored(target, ignore_index), 0, target)
+        labels = labels.astype(jnp.int32) if labels.dtype.itemsize < 4 else labels
+        numbers = lax.GatherDimensionNumbers((), (0,), (0,))
+        return [lax.gather(jnp.zeros(classes, bool), labels[..., None], numbers, (1,), mode="clip")]
+
+    if classes != 0:
+        with_automatic_axes(gather, [jax.typeof(target)])(target)
+
+
+def weights_of(labels: Labels, weight: Array | None) -> Array:
+    """Each label's float32 weight; 0 where it is skipped."""
+    if weight is None or weight.shape == (0,):
+        return labels.kept.astype(jnp.float32)
+    looked_up = weight.astype(jnp.float32).at[labels.index].get(mode="clip")
+    return jnp.where(labels.kept, looked_up, 0)
+
+
+def negated_scores(scores: Array, labels: Labels, axis: int) -> Array:
+    """Minus each label's score: 0 where it is ignored, and NaN where it is out of range.
+
+    Selecting, not multiplying by a mask, keeps the other classes' infinities out.
+    """
+
+    def hits(index: Array) -> Array:
+        return lax.broadcasted_iota(jnp.int32, scores.shape, axis) == jnp.expand_dims(index, axis)
+
+    # This transposes to a select, which is faster than the scatter that a gather would give.
+    def rule(tangent: Array, _: Array, index: Array, invalid: Array) -> Array:
+        moved = jnp.where(hits(index) | jnp.expand_dims(invalid, axis), tangent, 0).sum(axis)
+        return moved * jnp.where(invalid, np.float32("nan"), np.float32(-1))
+
+    @with_derivatives(rule, None, None)
+    def pick(scores: Array, index: Array, invalid: Array) -> Array:
+        if single_cpu() and scores.shape[axis] != 0:
+            taken = jnp.take_along_axis(scores, jnp.expand_dims(index, axis), axis, mode="clip")
+            picked = jnp.where(index >= 0, -taken.squeeze(axis), 0)
+        else:
+            picked = jnp.where(hits(index), -scores, 0).sum(axis)
+        return jnp.where(invalid, jnp.nan, picked)
+
+    return pick(scores, *labels)
