@@ -1,0 +1,1 @@
+"""Time jax_aclnn beside plain JAX, PyTorch and the memory limit: ``python -m benchmarks``."""

@@ -1,0 +1,117 @@
+"""Derive the polynomials of the jnp lowering and print jax_aclnn/_numerics/coefficients.py.
+
+Each is a weighted minimax fit. Its coefficients are rounded to float32 one at a time, lowest
+first, and the rest are fitted again, so that they make up for the rounding.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import mpmath as mp
+import numpy as np
+
+NODES = 400
+ITERATIONS = 300
+
+
+class Fit(NamedTuple):
+    """Approximate ``exact(v)`` by ``base(v) + factor(v) * P(v)``, in relative error."""
+
+    meaning: str
+    low: float
+    high: float
+    degree: int
+    exact: Callable
+    base: Callable
+    factor: Callable
+
+
+def odd(function: Callable, name: str, limit: float, degree: int) -> Fit:
+    return Fit(
+        f"{name}(s) = s + s^3 P(s^2), |s| <= {limit:.3g}",
+        0,
+        limit**2,
+        degree,
+        lambda z: function(mp.sqrt(z)),
+        mp.sqrt,
+        lambda z: z * mp.sqrt(z),
+    )
+
+
+def gaussian_tail(t: mp.mpf) -> mp.mpf:
+    a = 1 / t - 3
+    return mp.ncdf(-a) * mp.exp(a * a / 2)
+
+
+FITS = {
+    "EXP": Fit(
+        "exp(r) - 1 = r + r^2 P(r), |r| <= log(2) / 2",
+        *(-0.3466, 0.3466, 4),
+        *(mp.expm1, lambda r: r, lambda r: r * r),
+    ),
+    "LOG1P": Fit(
+        "log(1 + e) = e + e^2 P(e), 0 <= e <= 1",
+        *(0, 1, 8),
+        *(mp.log1p, lambda e: e, lambda e: e * e),
+    ),
+    "ASIN": odd(mp.asin, "asin", 0.5, 4),
+    "ATAN": odd(mp.atan, "atan", 1, 7),
+    "SINH": odd(mp.sinh, "sinh", 1, 2),
+    "SIN": odd(mp.sin, "sin", np.pi / 4, 2),
+    "COS": Fit(
+        "cos(s) = 1 + s^2 P(s^2), |s| <= 0.785",
+        *(0, (np.pi / 4) ** 2, 3),
+        *(lambda z: mp.cos(mp.sqrt(z)), lambda z: 1, lambda z: z),
+    ),
+    "GAUSSIAN_TAIL": Fit(
+        "Phi(-a) exp(a^2 / 2) = t P(t), t = 1 / (a + 3), 0 <= a <= 13.3",
+        *(1 / 16.3, 1 / 3, 8),
+        *(gaussian_tail, lambda t: 0, lambda t: t),
+    ),
+}
+
+
+def minimax(columns: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """Lawson's algorithm: least squares, reweighted by the error until that is level."""
+    weights = np.ones_like(wanted)
+    for _ in range(ITERATIONS):
+        root = np.sqrt(weights)
+        solution = np.linalg.lstsq(columns * root[:, None], wanted * root)[0]
+        weights *= np.abs(columns @ solution - wanted)
+        weights /= weights.sum()
+    return solution
+
+
+def derive(fit: Fit) -> tuple[list[np.float32], float]:
+    """The coefficients, lowest first, and the largest relative error that they leave."""
+    nodes = np.polynomial.chebyshev.chebpts1(NODES) * (fit.high - fit.low) / 2
+    nodes += (fit.high + fit.low) / 2
+    with mp.workdps(40):
+        points = [mp.mpf(node) for node in nodes]
+        residual = np.array([float(1 - fit.base(v) / fit.exact(v)) for v in points])
+        scale = np.array([float(fit.factor(v) / fit.exact(v)) for v in points])
+    columns = scale[:, None] * nodes[:, None] ** np.arange(fit.degree + 1)
+    coefficients = []
+    for power in range(fit.degree + 1):
+        coefficients.append(np.float32(minimax(columns[:, power:], residual)[0]))
+        residual = residual - columns[:, power] * coefficients[-1]
+    return coefficients, np.abs(residual).max()
+
+
+def main() -> None:
+    print('"""Constants, with polynomials lowest power first. Written by tools/coefficients.py."""')
+    for name, fit in FITS.items():
+        coefficients, error = derive(fit)
+        print(f"\n# {fit.meaning}; relative error {error:.1e}\n{name} = (")
+        for coefficient in coefficients:
+            print(f"    {coefficient!s},")
+        print(")")
+    print("\n# 1 / (2 pi) in words of 32 bits, from the one before the point\nTURNS_PER_RADIAN = (")
+    with mp.workprec(300):
+        for word in range(8):
+            print(f"    0x{int(2 ** (32 * word) / (2 * mp.pi)) % 2**32:08X},")
+    print(")")
+
+
+if __name__ == "__main__":
+    main()
