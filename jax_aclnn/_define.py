@@ -68,7 +68,9 @@ def define(
         call = operator.call(operands, layout=layout, static=static)
         operator.check(call)
         # Only the reference knows how many members an output list has, or that one is absent.
-        outputs = jax.eval_shape(lambda xs: [*operator.outputs(call.replace(xs)).values()], call.operands)
+        outputs = jax.eval_shape(
+            lambda xs: [*operator.outputs(call.replace(xs)).values()], call.operands
+        )
         results = operator.primitive.apply(operands, **call.options)
         per_output = jax.tree.structure(outputs).unflatten(results)
         return tuple(per_output) if len(per_output) > 1 else per_output[0]

@@ -56,3 +56,18 @@ def jit_when_eager(
         return compiled(*args, **kwargs)
 
     return cast(Function, call)
+
+
+def jit_over_trees(function: Function, static: tuple[str, ...] = ()) -> Function:
+    """`jax.jit`, but an argument that it cannot take gets our error instead of its own."""
+    compiled = jax.jit(function, static_argnames=static)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return compiled(*args, **kwargs)
+        except (TypeError, ValueError, OverflowError):
+            pass
+        return function(*args, **kwargs)
+
+    return cast(Function, call)

@@ -198,7 +198,11 @@ class Custom(Operator):
                     f"{self.name}: {name} has shape {x.shape}, but with core_rank every output "
                     f"must start with the leading axes {leading}."
                 )
-            return (math.prod(leading), *x.shape[len(leading) :]) if call.batch and not split else x.shape
+            return (
+                (math.prod(leading), *x.shape[len(leading) :])
+                if call.batch and not split
+                else x.shape
+            )
 
         def tensor(name: str, x: Array) -> Array | Shared:
             return x.reshape(shape_for(name, x)) if self._has_rows(name) else Shared(x)
@@ -217,7 +221,9 @@ class Custom(Operator):
             for p in kernel.outputs
         )
         rows = len(leading) if split and leading is not None else None
-        results = launch(kernel, *inputs, out=structs if len(structs) > 1 else structs[0], rows=rows)
+        results = launch(
+            kernel, *inputs, out=structs if len(structs) > 1 else structs[0], rows=rows
+        )
         return {
             p.name: jax.tree.map(lambda y, x: y.reshape(x.shape).astype(x.dtype), y, out[p.name])
             for p, y in zip(kernel.outputs, results if len(structs) > 1 else [results], strict=True)

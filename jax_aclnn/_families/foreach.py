@@ -17,8 +17,6 @@ from jax_aclnn._families.route import Route
 from jax_aclnn._lowering.kernel import MAX_RANK, Kernel
 from jax_aclnn._lowering.launcher import Launcher, Shared
 
-CHIPS = "A2 A3 950"
-
 # Up to CANN 9.1 the kernels read only the first 50 members, and say nothing about the rest.
 _LONGEST_LIST = 48
 
@@ -33,7 +31,7 @@ def _check_same_shape(owner: str, shapes: Mapping[str, tuple[int, ...]]) -> None
         if shape != expected:
             raise AclnnValueError(
                 f"{owner}: {name} has shape {shape}, but must have that of {first}, {expected}. "
-                "Members do not broadcast; use jnp.broadcast_to.",
+                "Broadcast it with jnp.broadcast_to.",
                 TILING_ERROR,
             )
 
@@ -88,9 +86,12 @@ class Foreach(Operator):
             name + path: arguments.as_float(owner, name + path, leaf)
             for name, leaf in zip(self._lists, leaves, strict=True)
         }
-        arguments.check_rank(owner, min(arrays), arrays[min(arrays)].shape, TILING_ERROR)
-        _check_same_shape(owner, {name: array.shape for name, array in arrays.items()})
-        return arguments.promote(list(arrays.values()))
+        first = self._lists[0] + path
+        shape = arrays[first].shape
+        arguments.check_rank(owner, first, shape, TILING_ERROR)
+        _check_same_shape(owner, {n: x.shape for n, x in arrays.items() if x.ndim or n == first})
+        promoted = arguments.promote(list(arrays.values()))
+        return [x if x.shape == shape else lax.broadcast(x, shape) for x in promoted]
 
     def parse(self, *args: Any, **kwargs: Any) -> tuple[list[Array], dict[str, Any]]:
         args += tuple(kwargs.pop(name) for name in self._scalars if name in kwargs)

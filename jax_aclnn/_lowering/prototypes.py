@@ -41,7 +41,9 @@ def verify(kernel: Kernel, settings: Settings) -> None:
     if settings.backend == "emulator":
         real = _from_emulator(kernel.name)
     else:
-        paths = (os.environ.get(name, "") for name in ("ASCEND_HOME_PATH", "ASCEND_CUSTOM_OPP_PATH"))
+        paths = (
+            os.environ.get(name, "") for name in ("ASCEND_HOME_PATH", "ASCEND_CUSTOM_OPP_PATH")
+        )
         real = _from_headers(kernel.name, *paths)
     if real is None:
         return

@@ -18,6 +18,12 @@ from jax_aclnn._numerics.derivatives import with_derivatives
 from jax_aclnn._numerics.exponential import UNDERFLOW, decay
 
 
+@with_derivatives(lambda t, x: t * jnp.sign(x))
+def magnitude(x: Array) -> Array:
+    """``|x|``, with slope 0 at 0 where ``jnp.abs`` has 1."""
+    return jnp.abs(x)
+
+
 def _odds(x: Array) -> tuple[Array, Array]:
     """``p`` and ``q`` with ``p / q = exp(x)``, the larger of them 1."""
     e = decay(x)
@@ -39,6 +45,12 @@ def sigmoid(x: Array) -> Array:
 @with_derivatives(lambda t, x: t * -sigmoid_slope(x))
 def sigmoid_of_negative(x: Array) -> Array:
     return _odds(x)[1] / (1 + decay(x))
+
+
+@with_derivatives(lambda t, x: t * (4 * sigmoid_slope(2 * x)))
+def tanh(x: Array) -> Array:
+    """Its slope keeps the tails that ``1 - tanh(x)**2`` loses."""
+    return jnp.tanh(x)
 
 
 def log1p_exp_neg_abs(x: Array) -> Array:

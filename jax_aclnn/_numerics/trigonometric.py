@@ -58,7 +58,9 @@ def _reduce(x: Array) -> tuple[Array, Array]:
 
 def _sine_and_cosine(r: Array) -> tuple[Array, Array]:
     square = r * r
-    return odd_series(coefficients.SIN, r, square), 1 + square * polynomial(coefficients.COS, square)
+    return odd_series(coefficients.SIN, r, square), 1 + square * polynomial(
+        coefficients.COS, square
+    )
 
 
 def _sine(quadrant: Array, r: Array) -> Array:

@@ -1,0 +1,1 @@
+"""The operators: for each, a formula, its kernels and its public function."""
