@@ -21,7 +21,7 @@ ARRAY_LIKE = (Array, np.ndarray, np.generic, bool, int, float, complex)
 def as_array(owner: str, name: str, value: Any) -> Array:
     if value is None:
         raise AclnnTypeError(f"{owner}: {name} is None, but must be an array.", PARAM_NULLPTR)
-    if hasattr(value, "__jax_array__"):
+    if not isinstance(value, Array) and hasattr(value, "__jax_array__"):
         value = value.__jax_array__()
     if not isinstance(value, ARRAY_LIKE):
         raise AclnnTypeError(

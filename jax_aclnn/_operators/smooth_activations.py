@@ -43,7 +43,7 @@ SIGMOID = Elementwise(
     Route(_SIGMOID),
     Route(
         backward_kernel("aclnnSigmoidBackward"),
-        # It takes the output y and forms 1 - y. The slope is even, so use the side where y is small.
+        # It takes the output y and forms 1 - y. The slope is even: use the side where y is small.
         call=lambda run, g, x: run(g, run(-jnp.abs(x), kernel=_SIGMOID)),
         widen=True,
     ),
@@ -176,7 +176,7 @@ def gelu(x: ArrayLike, approximate: str = "none") -> Array:
     Args:
         x: A float32, float16 or bfloat16 array.
         approximate: `"none"`, or `"tanh"` to take `Phi(x)` as
-            `(1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3))) / 2`, as `jax.nn.gelu` does by default.
+            `(1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3))) / 2`, the default of `jax.nn.gelu`.
 
     Examples:
         >>> print(jax_aclnn.gelu(jnp.array([-1.0, 1.0])).round(4))
