@@ -37,7 +37,8 @@ class Draw:
         """Scores, and labels of ``shape``, which is folded to ``rank`` axes if that is given."""
         shape = self.shape
         if rank is not None:
-            shape = (*shape, *(1,) * rank)[: rank - 1] + (math.prod(shape[rank - 1 :]),)
+            padded = shape + (1,) * rank
+            shape = (*padded[: rank - 1], math.prod(padded[rank - 1 :]))
         scores = self.floats(shape=(*shape[:1], classes, *shape[1:]))
         labels = np.arange(math.prod(shape), dtype=np.int32) % classes
         return scores, self._random.permutation(labels).reshape(shape)
