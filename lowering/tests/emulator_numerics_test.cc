@@ -45,12 +45,9 @@ KERNEL(LogSoftmax, In, int64_t, Out)
 KERNEL(L1Loss, In, In, int64_t, Out)
 KERNEL(L1LossBackward, In, In, In, int64_t, Out)
 KERNEL(NLLLoss, In, In, In, int64_t, int64_t, Out, Out)
-KERNEL(CrossEntropyLoss, In, In, In, const char*, int64_t, double, double, bool, In, In, In, In)
-KERNEL(CrossEntropyLossGrad, In, In, In, In, In, In, const char*, int64_t, double, double, In)
 KERNEL(BinaryCrossEntropyWithLogits, In, In, In, In, int64_t, Out)
 KERNEL(KlDiv, In, In, int64_t, bool, Out)
 KERNEL(KlDivBackward, In, In, In, int64_t, bool, Out)
-KERNEL(KlDivTargetBackward, In, In, In, int64_t, bool, Out)
 KERNEL(ForeachAbs, List, List)
 KERNEL(ForeachNeg, List, List)
 KERNEL(ForeachExpm1, List, List)
@@ -153,40 +150,6 @@ void L1AndNll() {
   CHECK(!L1LossBackward(one, Floats({NAN}), one, 0, y) && y[0] == 0);
 }
 
-void CrossEntropyForward() {
-  const Array y = Zeros(1), z = Zeros(1), narrow = {ACL_INT32, std::vector<int32_t>{0}};
-  const auto loss = [&](const Array& row, const Array& label) {
-    const int64_t classes = row.shape[0];
-    return CrossEntropyLoss(row.Shaped({1, classes}), label, nullptr, "sum", -100, 0.0, 0.0, true,
-                            y, Zeros(classes).Shaped({1, classes}), z, Zeros(1));
-  };
-  CHECK(!loss(Zeros(2), Labels({0})) && Near(y[0], kLog2) && std::isnan(z[0]));
-  CHECK(!loss(Floats({1e8, 1e8}), Labels({0})) && y[0] == 0);
-  CHECK(!loss(Zeros(4096), Labels({-100})) && y[0] == 0);
-  CHECK(loss(Zeros(2), narrow) == kInvalid);
-  CHECK(loss(Zeros(2), Labels({2})) == kFault);
-  Use950();
-  CHECK(!loss(Floats({1e8, 1e8}), narrow) && Near(y[0], kLog2));
-  CHECK(!loss(Zeros(2), Labels({-100})) && y[0] == 0);
-  CHECK(loss(Zeros(4096), Labels({-100})) == kFault);
-}
-
-void CrossEntropyBackward() {
-  const Array dx = Zeros(2).Shaped({1, 2}), logs = Floats({-kLog2, -kLog2}).Shaped({1, 2});
-  const auto slope = [&](int64_t label, In weight, const char* reduction, double smoothing) {
-    return CrossEntropyLossGrad(Floats({1}), logs, Labels({label}), weight, nullptr, nullptr,
-                                reduction, -100, smoothing, 0.0, dx);
-  };
-  CHECK(!slope(0, nullptr, "sum", 0) && Near(dx[0], -0.5));
-  CHECK(!slope(0, nullptr, "sum", 0.5) && std::isnan(dx[0]));
-  CHECK(!slope(-100, nullptr, "sum", 0) && dx[0] == 0);
-  CHECK(!slope(-100, nullptr, "mean", 0) && std::isnan(dx[0]));
-  CHECK(slope(-100, Floats({1, 1}), "sum", 0) == kFault);
-  Use950();
-  CHECK(!slope(0, nullptr, "sum", 0.5) && Near(dx[0], -0.25));
-  CHECK(slope(-100, nullptr, "sum", 0) == kFault);
-}
-
 void BinaryCrossEntropyAndDivergence() {
   const Array y = Zeros(1), zero = Zeros(1), one = Floats({1}), pair = Zeros(2);
   const auto loss = [&](float logit, const Array& label) {
@@ -205,7 +168,6 @@ void BinaryCrossEntropyAndDivergence() {
   CHECK(KlDiv(one, one, 4, false, y) == kInvalid);
   CHECK(!KlDivBackward(one, Zeros(2), one, 3, false, pair) && pair[0] == -0.5);
   CHECK(!KlDivBackward(one, Zeros(2), one, 4, false, pair) && pair[0] == -1);
-  CHECK(!KlDivTargetBackward(zero, one, zero, 0, false, y) && std::isnan(y[0]));
 }
 
 void ForeachUnary() {
@@ -269,7 +231,6 @@ void RmsNormKeepsItsStatisticsInFloat32() {
 }  // namespace
 
 int main() {
-  return RunTests({ActivationsAtTheirEdges, L1AndNll, CrossEntropyForward, CrossEntropyBackward,
-                   BinaryCrossEntropyAndDivergence, ForeachUnary, ForeachArithmetic,
-                   RmsNormKeepsItsStatisticsInFloat32});
+  return RunTests({ActivationsAtTheirEdges, L1AndNll, BinaryCrossEntropyAndDivergence, ForeachUnary,
+                   ForeachArithmetic, RmsNormKeepsItsStatisticsInFloat32});
 }

@@ -54,26 +54,6 @@ double logit_slope(double x, double y, double p) {
   return (p * y + 1 - y) * f32(1 / (1 + std::exp(-x))) - p * y;
 }
 
-double label_slope(double x, double, double p) {
-  const double tail = std::log1p(std::exp(-std::abs(x)));
-  return f32(std::min(-x, 0.0) - tail) - p * f32(std::min(x, 0.0) - tail);
-}
-
-void backward(Plan& plan, const aclTensor* grad, const Problem& problem, int64_t reduction,
-              Formula slope) {
-  const Tensor g = plan.input(grad, "gradOutput"), &x = problem.x;
-  plan.check_floats({g});
-  check_shape(x, broadcast({x, g}));
-  check_shape(problem.out, x.shape);
-  const double count = reduction == kMean ? static_cast<double>(x.size()) : 1;
-  plan.run([=] {
-    const Values grads = g.read(problem.x.shape);
-    Values slopes = problem.weighted(slope, ACL_FLOAT);
-    for (int64_t i = 0; i < slopes.count(); ++i) slopes[i] *= grads[i] / count;
-    problem.out.write(slopes);
-  });
-}
-
 }  // namespace
 
 ACLNN_KERNEL(aclnnBinaryCrossEntropyWithLogits, const aclTensor* self, const aclTensor* target,
@@ -91,16 +71,16 @@ ACLNN_KERNEL(aclnnBinaryCrossEntropyWithLogitsBackward, const aclTensor* gradOut
              const aclTensor* posWeightOptional, int64_t reduction, aclTensor* out) {
   return ACLNN_PLAN([&](Plan& plan) {
     const Problem p(plan, self, target, weightOptional, posWeightOptional, reduction, out);
-    backward(plan, gradOutput, p, reduction, logit_slope);
-  });
-}
-
-ACLNN_KERNEL(aclnnBinaryCrossEntropyWithLogitsTargetBackward, const aclTensor* gradOutput,
-             const aclTensor* self, const aclTensor* target, const aclTensor* weightOptional,
-             const aclTensor* posWeightOptional, int64_t reduction, aclTensor* gradTarget) {
-  return ACLNN_PLAN([&](Plan& plan) {
-    const Problem p(plan, self, target, weightOptional, posWeightOptional, reduction, gradTarget);
-    plan.missing_on({Chip::k910, Chip::k310P});
-    backward(plan, gradOutput, p, reduction, label_slope);
+    const Tensor g = plan.input(gradOutput, "gradOutput");
+    plan.check_floats({g});
+    check_shape(p.x, broadcast({p.x, g}));
+    check_shape(p.out, p.x.shape);
+    const double count = reduction == kMean ? static_cast<double>(p.x.size()) : 1;
+    plan.run([=] {
+      const Values grads = g.read(p.x.shape);
+      Values slopes = p.weighted(logit_slope, ACL_FLOAT);
+      for (int64_t i = 0; i < slopes.count(); ++i) slopes[i] *= grads[i] / count;
+      p.out.write(slopes);
+    });
   });
 }

@@ -26,31 +26,6 @@ Values sum_back(const Values& values, const Shape& wide, const Shape& narrow) {
   return sums;
 }
 
-enum class Toward { kInput, kTarget };
-
-// Unlike the forward, these take an unknown reduction as none.
-void backward(Plan& plan, const aclTensor* grad, const aclTensor* self, const aclTensor* target,
-              int64_t reduction, bool log_target, const aclTensor* out, Toward toward) {
-  const Tensor g = plan.input(grad, "gradOutput"), x = plan.input(self, "self");
-  const Tensor t = plan.input(target, "target"), result = plan.output(out, "out");
-  plan.missing_on({Chip::k910, Chip::k310P, Chip::k310B});
-  plan.check_floats({g, x, t, result});
-  check_max_rank({g, x, t});
-  const Shape shape = broadcast({x, t});
-  require(broadcast({g, x, t}) == shape, "gradOutput must broadcast to the shape of the losses");
-  check_shape(result, toward == Toward::kInput ? x.shape : t.shape);
-  if (toward == Toward::kTarget) check_same_dtype({t, result});
-  if (x.empty()) return;
-  plan.workspace(element_count(shape) * sizeof(float));
-  const auto slope = [=, count = divisor(shape, reduction)](double grad, double a, double b) {
-    grad /= count;
-    if (toward == Toward::kInput) return -grad * (log_target ? std::exp(b) : b);
-    // b / b is NaN where the target has no mass.
-    return grad * (log_target ? std::exp(b) * (b - a + 1) : std::log(b) - a + b / b);
-  };
-  plan.run([=] { result.write(sum_back(map(g, x, t, slope), shape, result.shape)); });
-}
-
 }  // namespace
 
 ACLNN_KERNEL(aclnnKlDiv, const aclTensor* self, const aclTensor* target, int64_t reduction,
@@ -77,16 +52,23 @@ ACLNN_KERNEL(aclnnKlDiv, const aclTensor* self, const aclTensor* target, int64_t
   });
 }
 
+// Unlike the forward, it takes an unknown reduction as none.
 ACLNN_KERNEL(aclnnKlDivBackward, const aclTensor* gradOutput, const aclTensor* self,
              const aclTensor* target, int64_t reduction, bool logTarget, aclTensor* out) {
   return ACLNN_PLAN([&](Plan& plan) {
-    backward(plan, gradOutput, self, target, reduction, logTarget, out, Toward::kInput);
-  });
-}
-
-ACLNN_KERNEL(aclnnKlDivTargetBackward, const aclTensor* gradOutput, const aclTensor* self,
-             const aclTensor* target, int64_t reduction, bool logTarget, aclTensor* gradTarget) {
-  return ACLNN_PLAN([&](Plan& plan) {
-    backward(plan, gradOutput, self, target, reduction, logTarget, gradTarget, Toward::kTarget);
+    const Tensor g = plan.input(gradOutput, "gradOutput"), x = plan.input(self, "self");
+    const Tensor t = plan.input(target, "target"), dx = plan.output(out, "out");
+    plan.missing_on({Chip::k910, Chip::k310P, Chip::k310B});
+    plan.check_floats({g, x, t, dx});
+    check_max_rank({g, x, t});
+    const Shape shape = broadcast({x, t});
+    require(broadcast({g, x, t}) == shape, "gradOutput must broadcast to the shape of the losses");
+    check_shape(dx, x.shape);
+    if (x.empty()) return;
+    plan.workspace(element_count(shape) * sizeof(float));
+    const auto slope = [=, count = divisor(shape, reduction)](double grad, double, double b) {
+      return -grad / count * (logTarget ? std::exp(b) : b);
+    };
+    plan.run([=] { dx.write(sum_back(map(g, x, t, slope), shape, dx.shape)); });
   });
 }

@@ -1,4 +1,5 @@
 #include "emulator/kernel.h"
+#include "emulator/kernels/labels.h"
 
 using namespace emulator;
 
@@ -14,15 +15,6 @@ void check_inputs(Plan& plan, const Tensor& x, const Tensor& labels, const Tenso
   check_shape(labels, {x.shape[0], x.shape[2], x.shape[3]});
   // Off the 950, the input is widened and transposed first.
   if (plan.chip() != Chip::k950) plan.workspace(x.size() * sizeof(float));
-}
-
-// The hardware would access memory out of bounds without a word.
-int64_t element_of(const Axis& classes, int64_t pixel, int64_t label) {
-  if (label < 0 || label >= classes.length) {
-    device_fault("target " + std::to_string(label) + " is out of bounds for " +
-                 std::to_string(classes.length) + " classes");
-  }
-  return classes.index(pixel, label);
 }
 
 }  // namespace
@@ -52,9 +44,9 @@ ACLNN_KERNEL(aclnnNLLLoss2d, const aclTensor* self, const aclTensor* target,
       Values losses(empty ? 0 : t.size()), used(losses.size());
       for (int64_t pixel = 0; pixel < losses.count(); ++pixel) {
         if (labels[pixel] == ignoreIndex) continue;
-        const double score = scores[element_of(classes, pixel, labels[pixel])];
-        used[pixel] = weights[labels[pixel]];
-        losses[pixel] = -used[pixel] * score;
+        const int64_t label = checked_label(labels[pixel], classes.length);
+        used[pixel] = weights[label];
+        losses[pixel] = -used[pixel] * scores[classes.index(pixel, label)];
       }
       if (reduction == kNone) return y.write(round_to(dtype, losses));
       y.write({round_to(dtype, reduction == kMean ? sum(losses) / sum(used) : sum(losses))});
@@ -93,7 +85,7 @@ ACLNN_KERNEL(aclnnNLLLoss2dBackward, const aclTensor* gradOutput, const aclTenso
       for (int64_t pixel = 0; pixel < t.size(); ++pixel) {
         const int64_t label = narrows_labels ? static_cast<int32_t>(labels[pixel]) : labels[pixel];
         if (label == ignoreIndex) continue;
-        const int64_t element = element_of(classes, pixel, label);
+        const int64_t element = classes.index(pixel, checked_label(label, classes.length));
         slopes[element] = -weights[label] * grads[pixel] / divisor;
       }
       dx.write(slopes);
