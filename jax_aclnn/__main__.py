@@ -1,0 +1,5 @@
+import sys
+
+from jax_aclnn._cli import main
+
+sys.exit(main())

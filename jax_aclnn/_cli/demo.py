@@ -1,0 +1,159 @@
+"""Run the vendor's five examples, then train a per-pixel classifier on both lowerings."""
+
+import argparse
+import collections
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+import jax_aclnn
+from jax_aclnn._cli.machine import LIBRARIES, NOT_HARDWARE, Machine
+from jax_aclnn._cli.table import table
+
+Parameters = dict[str, Array]
+
+_STEPS, _LEARNING_RATE, _TOLERANCE = 40, 0.25, 1e-4
+_IMAGES, _SIDE, _CLASSES, _HIDDEN, _UNLABELLED = 4, 16, 3, 8, 255
+_COUNTING = np.arange(1.0, 10.0)
+
+# Each call, and its answer worked out apart from this package.
+_EXAMPLES: dict[str, tuple[Callable[[], Any], Any]] = {
+    "mse_loss_out": (
+        lambda: jax_aclnn.mse_loss_out(np.float32([[0, 1], [2, 3]]), np.ones((2, 2), np.float32)),
+        [1, 2],
+    ),
+    "nll_loss2d": (
+        lambda: jax_aclnn.nll_loss2d(
+            np.float32(0.1 + np.arange(12)).reshape(1, 2, 3, 2),
+            np.int32([[[1, 0], [1, 1], [2, 1]]]),
+            np.float32([1.1, 1.2]),
+            "none",
+        ),
+        [-7.32, -1.21, -9.72, -10.92, np.nan, -13.32],
+    ),
+    "log_sigmoid": (
+        lambda: jax_aclnn.log_sigmoid(np.float32(_COUNTING[:8])),
+        -np.log1p(np.exp(-_COUNTING[:8])),
+    ),
+    "hardshrink": (
+        lambda: jax_aclnn.hardshrink(np.float32(_COUNTING[:8] / 10), 0.5),
+        [0, 0, 0, 0, 0, 0.6, 0.7, 0.8],
+    ),
+    "foreach_acos": (
+        lambda: jax_aclnn.foreach_acos(np.split(np.float32(_COUNTING / 10).reshape(3, 3), [2])),
+        np.arccos(_COUNTING / 10),
+    ),
+}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--backend",
+        choices=LIBRARIES,
+        default="emulator",
+        help="what runs the kernels (default: emulator)",
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    machine = Machine.of(options.backend)
+    machine.check()
+    print(f"'xla' is the tuned jnp lowering. {machine.backend!r} calls aclnn kernels on {machine}.")
+    with jax.default_device(jax.devices("cpu")[0]), jax_aclnn.trace() as calls:
+        problems = _run_examples(machine.backend) + _compare_training(machine.backend)
+    counts = collections.Counter(call.kernel for call in calls)
+    print("\nKernels really called")
+    print(table([(kernel, str(n)) for kernel, n in sorted(counts.items())], "  "))
+    if not calls:
+        problems.append("no kernel was called")
+    if machine.backend == "emulator":
+        print(f"\n{NOT_HARDWARE}")
+    print(f"FAILED: {'; '.join(problems)}." if problems else "The two runs agree.")
+    return int(bool(problems))
+
+
+def _flat(tree: Any) -> np.ndarray:
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
+
+
+def _run_examples(backend: str) -> list[str]:
+    rows, problems = [], []
+    for operator, (call, expected) in _EXAMPLES.items():
+        for name in ("xla", backend):
+            with jax_aclnn.backend(name):
+                result = _flat(call())
+            is_right = np.allclose(result, expected, _TOLERANCE, 1e-6, equal_nan=True)
+            values = " ".join(f"{value:.4g}" for value in result)
+            rows.append((operator, name, "ok" if is_right else "WRONG", values))
+            if not is_right:
+                problems.append(f"{operator} is wrong on {name!r}")
+    print("\nThe examples of the vendor's pages (the NaN marks a label that is out of range)")
+    print(table(rows, "  "))
+    return problems
+
+
+def _pictures() -> tuple[np.ndarray, np.ndarray]:
+    """Noisy rings, each of one class and one colour. A tenth of the pixels have no label."""
+    random = np.random.default_rng(0)
+    centres = random.uniform(0, _SIDE, (_IMAGES, 2, 1, 1))
+    radii = np.linalg.norm(np.indices((_SIDE, _SIDE)) - centres, axis=1)
+    labels = (radii // 4 % _CLASSES).astype(np.int32)
+    colours = np.moveaxis(np.eye(_CLASSES)[labels], -1, 1)
+    images = (colours + random.normal(0, 0.3, colours.shape)).astype(np.float32)
+    return images, np.where(random.random(labels.shape) < 0.1, _UNLABELLED, labels)
+
+
+def _image_loss(parameters: Parameters, image: Array, labels: Array) -> Array:
+    denoised = jax_aclnn.hardshrink(parameters["gain"] * image, 0.1)
+    hidden = jax_aclnn.log_sigmoid(jnp.einsum("fc,chw->fhw", parameters["hidden"], denoised))
+    logits = jnp.einsum("kf,fhw->khw", parameters["output"], hidden) + parameters["bias"]
+    scores = jax_aclnn.log_softmax(logits, axis=0)
+    return jax_aclnn.nll_loss2d(scores[None], labels[None], ignore_index=_UNLABELLED)
+
+
+def _loss(parameters: Parameters, images: Array, labels: Array) -> Array:
+    losses = jax.vmap(_image_loss, (None, 0, 0))(parameters, images, labels)
+    return losses.mean() + 1e-3 * jax_aclnn.mse_loss(parameters["hidden"], 0.0)
+
+
+def _step(parameters: Parameters, images: Array, labels: Array) -> tuple[Array, Parameters]:
+    loss, gradients = jax.value_and_grad(_loss)(parameters, images, labels)
+    return loss, jax_aclnn.foreach_add(parameters, gradients, alpha=-_LEARNING_RATE)
+
+
+def _train(backend: str) -> tuple[np.ndarray, np.ndarray]:
+    random = np.random.default_rng(1)
+    parameters = {
+        "gain": np.ones((_CLASSES, 1, 1), np.float32),
+        "hidden": random.normal(0, 1, (_HIDDEN, _CLASSES)).astype(np.float32),
+        "output": random.normal(0, 0.1, (_CLASSES, _HIDDEN)).astype(np.float32),
+        "bias": np.zeros((_CLASSES, 1, 1), np.float32),
+    }
+    step, pictures, losses = jax.jit(_step), _pictures(), []
+    with jax_aclnn.backend(backend):
+        for _ in range(_STEPS + 1):
+            loss, parameters = step(parameters, *pictures)
+            losses.append(loss)
+    return np.array(losses), _flat(parameters)
+
+
+def _compare_training(backend: str) -> list[str]:
+    (expected, expected_weights), (losses, weights) = _train("xla"), _train(backend)
+    differences = np.abs(losses - expected)
+    print(f"\nA per-pixel classifier with jit, vmap and grad: {_IMAGES} images of {_SIDE}x{_SIDE}")
+    rows = [
+        (str(step), f"{expected[step]:.6f}", f"{losses[step]:.6f}", f"{differences[step]:.1e}")
+        for step in range(0, _STEPS + 1, 5)
+    ]
+    print(table([("step", "loss, xla", f"loss, {backend}", "difference"), *rows], "  "))
+    in_loss, in_weights = differences.max(), np.abs(weights - expected_weights).max()
+    print(f"  Largest difference: {in_loss:.1e} in a loss, {in_weights:.1e} in a trained weight.")
+    demands = {
+        f"the runs differ by more than {_TOLERANCE}": np.maximum(in_loss, in_weights) <= _TOLERANCE,
+        "the loss did not fall": losses[-1] < losses[0],
+    }
+    return [problem for problem, is_met in demands.items() if not is_met]

@@ -1,0 +1,48 @@
+"""What a backend has to run on."""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+from jax_aclnn._lowering import targets
+from jax_aclnn._native import handler
+
+LIBRARIES = {"ascend": "cann", "emulator": "emulator"}
+NOT_HARDWARE = "The emulator checks the calling protocol. It is not evidence about hardware."
+
+
+@dataclasses.dataclass(frozen=True)
+class Machine:
+    """The handler's report. After an ``error``, the rest holds what was learnt before it."""
+
+    backend: str
+    error: str | None
+    root: str | None
+    searched: list[str]
+    libraries: list[str]
+    soc: str | None
+    chip: str | None
+    bfloat16: bool
+    devices: int
+    kernels: dict[str, str | None]
+    pool: dict[str, Any]
+
+    @classmethod
+    def of(cls, backend: str) -> "Machine":
+        # An npu plugin takes a second aclInit for a failure, so it must make the first.
+        jax.devices()
+        return cls(backend, **handler.describe(LIBRARIES[backend], targets.declared_kernels))
+
+    @property
+    def saturates(self) -> bool:
+        """Whether the chip stores a finite number in place of an infinity or a NaN."""
+        return self.chip in ("910", "310P", "310B")
+
+    def check(self) -> None:
+        if self.error:
+            raise RuntimeError(f"the {self.backend!r} backend cannot run. {self.error}")
+
+    def __str__(self) -> str:
+        emulated = "emulated " if self.backend == "emulator" else ""
+        return f"{self.devices} x {emulated}{self.soc} ({self.chip or 'a chip unknown to us'})"

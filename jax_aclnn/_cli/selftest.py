@@ -1,0 +1,123 @@
+"""Check every operator's kernels, forward and backward, against the jnp lowering."""
+
+import argparse
+import collections
+import dataclasses
+import fnmatch
+import itertools
+import json
+import sys
+import textwrap
+from collections.abc import Iterator, Sequence
+
+import jax
+
+import jax_aclnn
+from jax_aclnn._cli.checker import STATUSES, Checker, Outcome
+from jax_aclnn._cli.comparison import TOLERANCES
+from jax_aclnn._cli.machine import LIBRARIES, NOT_HARDWARE, Machine
+from jax_aclnn._cli.operators import DIRECTIONS, kernels_by_operator
+from jax_aclnn._cli.table import table
+
+_BAR_WIDTH = 24
+
+
+def _matching(pattern: str) -> list[str]:
+    operators = sorted(kernels_by_operator())
+    if matches := fnmatch.filter(operators, pattern):
+        return matches
+    raise argparse.ArgumentTypeError(f"{pattern!r} matches none of {', '.join(operators)}")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "operators",
+        nargs="*",
+        type=_matching,
+        help="names or patterns, such as mse_loss or 'foreach_*' (default: all)",
+    )
+    parser.add_argument("--backend", choices=LIBRARIES, required=True, help="what runs the kernels")
+    parser.add_argument(
+        "--dtype", choices=TOLERANCES, action="append", help="may be repeated (default: all)"
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
+
+
+def run(options: argparse.Namespace) -> int:
+    operators = sorted(set(itertools.chain(*options.operators or [_matching("*")])))
+    dtypes = [dtype for dtype in TOLERANCES if dtype in (options.dtype or TOLERANCES)]
+    machine, outcomes = None, []
+    try:
+        machine = Machine.of(options.backend)
+        machine.check()
+        outcomes = list(_check_all(machine, operators, dtypes))
+        if not any(outcome.status == "pass" or outcome.is_failure for outcome in outcomes):
+            raise RuntimeError(f"nothing was verified: {machine.soc} can run none of this.")
+    except RuntimeError as error:
+        _report(options, machine, outcomes, str(error))
+        raise
+    _report(options, machine, outcomes, None)
+    return int(any(outcome.is_failure for outcome in outcomes))
+
+
+def _check_all(machine: Machine, operators: list[str], dtypes: list[str]) -> Iterator[Outcome]:
+    with jax.default_device(jax.devices("cpu")[0]):
+        for operator in _with_progress(operators):
+            checker = Checker(operator, machine)
+            for dtype in dtypes:
+                yield from checker.check(dtype, with_long_list=dtype == dtypes[0])
+
+
+def _with_progress(names: Sequence[str]) -> Iterator[str]:
+    def draw(done: int, name: str) -> None:
+        bar = ("#" * (_BAR_WIDTH * done // len(names))).ljust(_BAR_WIDTH, ".")
+        line = f"\r[{bar}] {done}/{len(names)} {name:{max(map(len, names)) + 1}}"
+        print(line, end="" if name else "\n", file=sys.stderr, flush=True)
+
+    for done, name in enumerate(names):
+        draw(done, name)
+        yield name
+    draw(len(names), "")
+
+
+def _report(
+    options: argparse.Namespace, machine: Machine | None, outcomes: list[Outcome], error: str | None
+) -> None:
+    if options.json:
+        report = {
+            "ok": error is None and not any(outcome.is_failure for outcome in outcomes),
+            "error": error,
+            "backend": options.backend,
+            "soc": machine and machine.soc,
+            "root": machine and machine.root,
+            "versions": {"jax_aclnn": jax_aclnn.__version__, "jax": jax.__version__},
+            "tolerances": TOLERANCES,
+            "results": [dataclasses.asdict(outcome) for outcome in outcomes],
+        }
+        print(json.dumps(report, indent=1))
+    elif machine and outcomes:
+        _print_table(machine, outcomes)
+
+
+def _print_table(machine: Machine, outcomes: list[Outcome]) -> None:
+    dtypes = dict.fromkeys(outcome.dtype for outcome in outcomes)
+    rows = [
+        ["", *(text for dtype in dtypes for text in (dtype, "")), ""],
+        ["operator", *DIRECTIONS * len(dtypes), "launches"],
+    ]
+    for operator, group in itertools.groupby(outcomes, lambda outcome: outcome.operator):
+        cells = list(group)
+        launches = sum(sum(cell.launches.values()) for cell in cells)
+        rows.append([operator, *(cell.status for cell in cells), str(launches)])
+    print(f"Backend {machine.backend!r} on {machine}\n\n{table(rows)}\n")
+
+    for outcome in outcomes:
+        if outcome.is_failure:
+            print(f"{outcome.status}: {outcome.operator}, {outcome.dtype}, {outcome.direction}")
+            print(textwrap.indent(outcome.detail, "  "), end="\n\n")
+    counts = collections.Counter(outcome.status for outcome in outcomes)
+    print(table([(str(counts[s]), s, meaning) for s, meaning in STATUSES.items() if counts[s]]))
+    if machine.saturates:
+        print(f"The {machine.chip} has no Inf or NaN, so only finite values were compared.")
+    if machine.backend == "emulator":
+        print(NOT_HARDWARE)

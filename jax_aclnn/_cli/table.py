@@ -1,0 +1,8 @@
+"""Plain-text tables."""
+
+from collections.abc import Sequence
+
+
+def table(rows: Sequence[Sequence[str]], indent: str = "") -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
