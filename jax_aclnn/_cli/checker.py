@@ -61,19 +61,21 @@ class Checker:
     def check(self, dtype: str, with_long_list: bool) -> list[Outcome]:
         if dtype == "bfloat16" and not self._machine.bfloat16:
             return [Outcome(self._operator, dtype, d, "no dtype") for d in DIRECTIONS]
-        try:
-            return self._check(DIRECTIONS, dtype, with_long_list)
-        except jax.errors.JaxRuntimeError:
-            return [self._check_alone(d, dtype, with_long_list) for d in DIRECTIONS]
+        outcomes: dict[str, Outcome] = {}
+        # A failure ends the whole program, so the other direction is run again without it.
+        while directions := [d for d in DIRECTIONS if d not in outcomes]:
+            try:
+                found = self._check(directions, dtype, with_long_list)
+            except (jax.errors.JaxRuntimeError, ValueError) as error:
+                found = [self._failure(directions, dtype, str(error))]
+            outcomes |= {outcome.direction: outcome for outcome in found}
+        return [outcomes[direction] for direction in DIRECTIONS]
 
-    def _check_alone(self, direction: str, dtype: str, with_long_list: bool) -> Outcome:
-        try:
-            return self._check([direction], dtype, with_long_list)[0]
-        except jax.errors.JaxRuntimeError as error:
-            # The handler's verdict: CANN refused, and the vendor does not list it for this chip.
-            is_lacking = f"{self._machine.soc} probably lacks" in str(error)
-            status = "no kernel" if is_lacking else "ERROR"
-            return Outcome(self._operator, dtype, direction, status, str(error))
+    def _failure(self, directions: Sequence[str], dtype: str, message: str) -> Outcome:
+        named = (d for d in directions for k in self._kernels[d] if f"{k.name}: " in message)
+        # The handler says this when CANN refuses a kernel that is not listed for the chip.
+        status = "no kernel" if f"{self._machine.soc} probably lacks" in message else "ERROR"
+        return Outcome(self._operator, dtype, next(named, directions[0]), status, message)
 
     def _program(self, directions: Sequence[str]) -> Callable[..., Any]:
         def program(arguments: Sequence[Any]) -> dict[str, list[Any]]:

@@ -9,6 +9,7 @@ import numpy as np
 
 # A few roundings in half precision. In float32, room for the chips' own approximations.
 TOLERANCES = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
+_SMALLEST_SCALE = 1e-3
 
 
 @dataclasses.dataclass(frozen=True, order=True)
@@ -31,7 +32,8 @@ def difference(result: Any, reference: Any, saturates: bool) -> Difference:
         actual = actual.astype(np.float64)
         is_finite = np.isfinite(expected)
         # The gradient of a mean is small throughout, and must not pass for that.
-        scale = min(np.abs(expected[is_finite]).max(initial=0) or 1, 1) if actual.size > 1 else 1
+        largest = np.abs(expected[is_finite]).max(initial=0)
+        scale = np.clip(largest, _SMALLEST_SCALE, 1) if actual.size > 1 else 1
         sizes = np.abs(actual - expected) / (np.abs(expected) + scale)
     sizes[np.isnan(sizes)] = math.inf
     sizes[(actual == expected) | (np.isnan(actual) & np.isnan(expected))] = 0

@@ -12,7 +12,7 @@ import jaxlib
 import numpy as np
 
 import jax_aclnn
-from jax_aclnn._cli.machine import LIBRARIES, NOT_HARDWARE, Machine
+from jax_aclnn._cli.machine import LIBRARIES, NOT_HARDWARE, Machine, check_handler
 from jax_aclnn._cli.operators import kernels_by_operator
 from jax_aclnn._cli.table import table
 from jax_aclnn._lowering import probe, targets
@@ -84,7 +84,7 @@ def _report_handler() -> None:
         ("XLA FFI", f"built for {built}; jaxlib offers {offered}"),
     ]
     try:
-        targets.register("aclnnMseLoss", "cpu")
+        check_handler()
         rows.append(("jaxlib", "accepts it"))
     finally:
         _section("Handler", rows)

@@ -12,6 +12,11 @@ LIBRARIES = {"ascend": "cann", "emulator": "emulator"}
 NOT_HARDWARE = "The emulator checks the calling protocol. It is not evidence about hardware."
 
 
+def check_handler() -> None:
+    """Raise if the handler is missing, or if jaxlib refuses it."""
+    targets.register("aclnnMseLoss", "cpu")
+
+
 @dataclasses.dataclass(frozen=True)
 class Machine:
     """The handler's report. After an ``error``, the rest holds what was learnt before it."""
@@ -32,6 +37,7 @@ class Machine:
     def of(cls, backend: str) -> "Machine":
         # An npu plugin takes a second aclInit for a failure, so it must make the first.
         jax.devices()
+        check_handler()
         return cls(backend, **handler.describe(LIBRARIES[backend], targets.declared_kernels))
 
     @property

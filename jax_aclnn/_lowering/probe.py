@@ -1,6 +1,7 @@
 """Check that a live ``npu`` backend really runs custom calls."""
 
 import functools
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -40,10 +41,16 @@ def verify(device: Any, settings: Settings) -> None:
     """Raise unless a custom call with a known, non-zero answer comes back right on ``device``."""
     x, target = np.float32([3, -2, 0.5]), np.float32([1, 5, -1])
     bind = functools.partial(_probe_p.bind, launcher=Launcher(settings, device.platform, 1))
-    # This runs in the middle of lowering another program, and must not join it.
-    with jax.core.eval_context(), jax.set_mesh(None), jax.disable_jit(False):
+
+    def run() -> np.ndarray:
+        with jax.disable_jit(False):
+            return jax.device_get(jax.jit(bind)(*jax.device_put((x, target), device)))
+
+    # We are in the middle of lowering another program. A new thread has none of its traces,
+    # meshes or manual axes.
+    with ThreadPoolExecutor(1) as thread:
         try:
-            answer = np.asarray(jax.jit(bind)(*jax.device_put((x, target), device)))
+            answer = thread.submit(run).result()
         except jax.errors.JaxRuntimeError as error:
             raise RuntimeError(
                 f"The {device.platform} backend failed a probe custom call: {error}\n{_WAY_OUT}"
