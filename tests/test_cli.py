@@ -31,6 +31,32 @@ IMPOSTOR = """
 FORWARD({kernel}GetWorkspaceSize, {other}GetWorkspaceSize)
 FORWARD({kernel}, {other})
 """
+# A process loads CANN once. This one installs it piece by piece, between the commands.
+WHILE_INSTALLING = """
+import contextlib, io, json, os, runpy, sys
+from jax_aclnn.testing import emulator
+
+def run(line):
+    sys.argv[1:], out, err = line.split(), io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        try:
+            runpy.run_module("jax_aclnn", run_name="__main__")
+        except SystemExit as end:
+            return end.code, out.getvalue(), err.getvalue()
+
+def commands():
+    selftest = "selftest --backend ascend --dtype float32 --json sigmoid"
+    return {"doctor": run("doctor"), "selftest": run(selftest)}
+
+seen = {"no CANN": commands() | {"demo": run("demo --backend ascend")}}
+libraries = emulator.install(os.environ["ASCEND_HOME_PATH"]) / "lib64"
+for path in libraries.glob("libopapi*"):
+    path.unlink()
+seen["no kernels"] = commands()
+(libraries / "libopapi_nn.so").symlink_to("libacl_rt.so")
+seen["complete"] = commands()
+print(json.dumps(seen))
+"""
 
 
 @pytest.fixture
@@ -70,18 +96,6 @@ def swap_kernel(tmp_path, monkeypatch):
         emulator.release()
 
     return swap
-
-
-def shell(line, cann):
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("ASCEND", "JAX_ACLNN"))}
-    process = subprocess.run(
-        [sys.executable, "-P", "-W", "error", "-m", "jax_aclnn", *line.split()],
-        env=inherited | {"ASCEND_HOME_PATH": str(cann)},
-        capture_output=True,
-        text=True,
-    )
-    assert "Traceback" not in process.stderr
-    return process.returncode, process.stdout, process.stderr
 
 
 def test_demo(cli):
@@ -124,7 +138,7 @@ def test_selftest_passes_every_operator_and_counts_its_launches(selftest):
     for (operator, _, direction), result in results.items():
         has_no_kernel = operator.startswith("foreach_") and direction == "backward"
         assert result["status"] == ("jnp" if has_no_kernel else "pass")
-        assert result["comparisons"] > 40
+        assert result["comparisons"] > (10 if has_no_kernel else 40)
     counts = emulator.call_counts()
     reported = results["nll_loss2d", "float32", "backward"]["launches"]
     assert reported == {"aclnnNLLLoss2dBackward": counts["aclnnNLLLoss2dBackward"]}
@@ -233,40 +247,53 @@ def test_no_device(cli, line):
     assert "'emulator' backend cannot run. CANN sees no NPU" in err
 
 
-def test_selftest_without_cann_fails_in_json_too(tmp_path):
-    code, out, err = shell("selftest --backend ascend --json", tmp_path)
+@pytest.fixture(scope="module")
+def seen(tmp_path_factory):
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("ASCEND", "JAX_ACLNN"))}
+    process = subprocess.run(
+        [sys.executable, "-P", "-W", "error", "-c", WHILE_INSTALLING],
+        env=inherited | {"ASCEND_HOME_PATH": str(tmp_path_factory.mktemp("cli") / "cann")},
+        capture_output=True,
+        text=True,
+    )
+    assert process.returncode == 0, process.stderr
+    return json.loads(process.stdout)
+
+
+def test_without_cann_demo_and_selftest_fail(seen):
+    code, out, err = seen["no CANN"]["selftest"]
     report = json.loads(out)
     assert (code, report["ok"], report["results"]) == (2, False, [])
     assert "CANN was not found" in report["error"] and report["error"] in err
+    code, _, err = seen["no CANN"]["demo"]
+    assert code == 2 and "CANN was not found" in err
 
 
-def test_selftest_on_an_imitation_cann(tmp_path):
-    root = emulator.install(tmp_path / "cann")
-    code, out, _ = shell("selftest --backend ascend --dtype float32 sigmoid", root)
-    assert code == 0
-    assert re.search(r"sigmoid +pass +pass", out)
-
-
-def test_doctor_without_cann(tmp_path):
-    code, out, _ = shell("doctor", tmp_path)
+def test_without_cann_doctor_says_what_to_do(seen):
+    code, out, _ = seen["no CANN"]["doctor"]
     assert code == 0
     for pattern in [
         f"jax_aclnn +{jax_aclnn.__version__}",
         r"built for 0\.\d+; jaxlib offers 0\.\d+\n +jaxlib +accepts it",
-        f"searched +{re.escape(str(tmp_path))}\n +root +not found",
+        r"searched +\S+/cann\n +root +not found",
         "(?s)What to do next.*set_env.sh.*jax_aclnn demo",
     ]:
         assert re.search(pattern, out)
 
 
-def test_doctor_without_the_operator_package(tmp_path):
-    root = emulator.install(tmp_path / "cann")
-    for path in root.glob("lib64/libopapi*"):
-        path.unlink()
-    code, out, _ = shell("doctor", root)
-    assert code == 0
+def test_a_missing_operator_package_is_not_put_down_to_the_chip(seen):
+    _, out, _ = seen["no kernels"]["doctor"]
     assert re.search(r"loaded +\S+/libacl_rt.so", out) and re.search("aclnnSilu +MISSING", out)
     assert re.search(r"(\d+) of \1 kernels are in no library. Install", out)
+    code, out, _ = seen["no kernels"]["selftest"]
+    assert (code, [r["status"] for r in json.loads(out)["results"]]) == (1, ["ERROR", "ERROR"])
+
+
+def test_a_complete_imitation_cann(seen):
+    _, out, _ = seen["complete"]["doctor"]
+    assert "MISSING" not in out and "Run `python -m jax_aclnn selftest --backend ascend`" in out
+    code, out, _ = seen["complete"]["selftest"]
+    assert (code, [r["status"] for r in json.loads(out)["results"]]) == (0, ["pass", "pass"])
 
 
 def test_doctor_names_the_chip_and_what_it_lacks(cli):

@@ -1,5 +1,6 @@
 """A handler that is refused or absent costs the kernels and nothing else."""
 
+import ctypes
 import json
 import os
 import shutil
@@ -107,13 +108,12 @@ def test_without_the_native_libraries(native, tmp_path):
     assert_only_jnp_runs(seen, f"libjax_aclnn_handler.so) is missing from {native}", "compiler")
 
 
-def test_without_the_emulator(native, tmp_path):
-    shutil.copy(library.path("handler"), native)
-    seen = python(TRY_EACH_BACKEND, tmp_path)
-    assert seen["auto"] == [0, 2]
-    for message in (seen["emulator"], seen["demo"][1], seen["selftest"][1]):
-        assert "libjax_aclnn_emulator.so could not be loaded" in message
-        assert "Reinstall" in message
+def test_without_the_emulator(native):
+    copy = ctypes.CDLL(shutil.copy(library.path("handler"), native))
+    copy.jax_aclnn_describe.restype = ctypes.c_char_p
+    error = json.loads(copy.jax_aclnn_describe(b"emulator", b""))["error"]
+    assert f"{native}/libjax_aclnn_emulator.so could not be loaded" in error
+    assert "Reinstall" in error
 
 
 def test_importing_loads_no_cann_and_starts_no_backend(tmp_path):

@@ -1,6 +1,7 @@
 """Chips, devices, determinism, traces, memory, threads and backends, as JAX's users meet them."""
 
 import os
+import runpy
 import subprocess
 import sys
 import threading
@@ -318,10 +319,11 @@ def test_a_backend_never_falls_back_on_another_platform(name, platform):
 @pytest.mark.parametrize(
     ("variable", "value"), [("JAX_ACLNN_BACKEND", "cann"), ("JAX_ACLNN_DEVICE", "-1")]
 )
-def test_a_bad_environment_variable_is_named(variable, value):
-    last_line = python("import jax_aclnn", **{variable: value}).stderr.splitlines()[-1]
-    assert last_line.startswith("ValueError")
-    assert variable in last_line and repr(value) in last_line
+def test_a_bad_environment_variable_is_named(monkeypatch, variable, value):
+    monkeypatch.setenv(variable, value)
+    with pytest.raises(ValueError, match=variable) as raised:
+        runpy.run_path(jax_aclnn._settings.__file__)
+    assert repr(value) in str(raised.value)
 
 
 def test_ascend_raises_until_cann_is_there_and_then_runs_on_it(tmp_path):

@@ -55,6 +55,10 @@ class Case:
     def __str__(self) -> str:
         return f"{self.sample}, {self.form}"
 
+    @property
+    def is_plain(self) -> bool:
+        return self.form == "matrix"
+
     def arguments(self, data: Data, dtype: Any) -> Any:
         """NumPy arrays; those of a repeated form are stacked."""
 

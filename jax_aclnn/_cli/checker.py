@@ -55,6 +55,11 @@ class Checker:
         self._operator, self._machine = operator, machine
         self._kernels = kernels_by_operator()[operator]
         self._cases = cases.cases_for(operator)
+        # Where no kernel is at stake, the plain form is enough.
+        self._checked = {
+            d: [i for i, case in enumerate(self._cases) if self._kernels[d] or case.is_plain]
+            for d in DIRECTIONS
+        }
         self._data = cases.data_for(operator, machine.saturates)
         self._reference = self._program(DIRECTIONS)
 
@@ -78,9 +83,12 @@ class Checker:
         return Outcome(self._operator, dtype, next(named, directions[0]), status, message)
 
     def _program(self, directions: Sequence[str]) -> Callable[..., Any]:
-        def program(arguments: Sequence[Any]) -> dict[str, list[Any]]:
-            pairs = list(zip(self._cases, arguments, strict=True))
-            return {d: [getattr(case, d)(*given) for case, given in pairs] for d in directions}
+        def program(arguments: Sequence[Any]) -> dict[tuple[str, int], Any]:
+            return {
+                (direction, i): getattr(self._cases[i], direction)(*arguments[i])
+                for direction in directions
+                for i in self._checked[direction]
+            }
 
         return _jit(program)
 
@@ -99,9 +107,9 @@ class Checker:
             for data in self._data:
                 given = ([case.arguments(data, jnp.dtype(dtype)) for case in self._cases],)
                 results, references = self._run_both(program, given, self._reference, given)
-                for d in directions:
-                    for case, *pair in zip(self._cases, results[d], references[d], strict=True):
-                        found[d][f"{case}, {data.name}"] = self._difference(*pair)
+                for (direction, i), result in results.items():
+                    label = f"{self._cases[i]}, {data.name}"
+                    found[direction][label] = self._difference(result, references[direction, i])
             if with_long_list and "forward" in directions:
                 found["forward"] |= self._check_long_list(dtype)
         ran = [call.kernel for call in calls if call.library == LIBRARIES[self._machine.backend]]

@@ -25,7 +25,7 @@ def _flat(tree: Any) -> np.ndarray:
 
 
 def difference(result: Any, reference: Any, saturates: bool) -> Difference:
-    """``reference`` is float32, and is rounded here. A chip that ``saturates`` has no Inf or NaN."""
+    """``reference`` is rounded here. A chip that ``saturates`` has no Inf or NaN."""
     with np.errstate(all="ignore"):
         actual = _flat(result)
         expected = _flat(reference).astype(actual.dtype).astype(np.float64)
