@@ -84,6 +84,11 @@ def _each(function):
     return over_lists
 
 
+def _lerp(x, end, weight):
+    """PyTorch's form, which decides what an infinite end gives."""
+    return np.where(abs(weight) < 0.5, x + weight * (end - x), end - (1 - weight) * (end - x))
+
+
 def _norm(x, ord=2):
     return np.linalg.norm(x.ravel(), ord) if x.size else np.float64(0)
 
@@ -128,7 +133,7 @@ REFERENCES = {
     "foreach_sub": _each(lambda x, other, alpha=1: x - alpha * other),
     "foreach_mul": _each(lambda x, other: x * other),
     "foreach_div": _each(lambda x, other: x / other),
-    "foreach_lerp": _each(lambda x, end, weight: x + weight * (end - x)),
+    "foreach_lerp": _each(_lerp),
     "foreach_addcmul": _each(lambda x, a, b, value=1: x + value * a * b),
     "foreach_addcdiv": _each(lambda x, a, b, value=1: x + value * a / b),
     "foreach_norm": _each(_norm),

@@ -51,6 +51,9 @@ class Pixels:
         return labels.weights_of(classified, call["weight"])
 
     def weights(self) -> Array:
+        """What scales each pixel's loss. XLA would make ``0 * NaN`` 0 for a converted mask."""
+        if self.call["weight"] is None:
+            return jnp.ones((), jnp.float32)
         return self.call.map_examples(self._example_weights)
 
     def total_weight(self, call: Call) -> Array:
@@ -157,10 +160,12 @@ class ClassLoss(NamedOperator):
         return self._results(call, call.map_examples(loss), weight)
 
     def formula(self, call: Call) -> list[Array]:
-        pixels = Pixels(call)
-        scores = self._log_probabilities(pixels, call.spread("x").astype(jnp.float32))
+        # Widened once and first, so that the terms of a gradient are summed in float32.
+        wide = {n: call[n].astype(jnp.float32) for n in ("x", "weight") if n in call.operands}
+        pixels = Pixels(call.replace(wide))
+        scores = self._log_probabilities(pixels, pixels.call.spread("x"))
         picked = labels.negated_scores(scores, pixels.labels, pixels.axis)
-        return self._with_total(pixels, self._loss(pixels, picked, scores))
+        return self._with_total(Pixels(call), self._loss(pixels, picked, scores))
 
     def forward(self, launch: Launcher, call: Call) -> list[Array]:
         pixels = Pixels(call)

@@ -86,7 +86,7 @@ def softshrink(x: ArrayLike, lambd: ArrayLike = 0.5) -> Array:
 
 
 def _hardswish_rule(tangent: Array, x: Array) -> Array:
-    return jnp.where(x <= -3, 0, tangent * jnp.where(x >= 3, 1, (x + 1.5) * (1 / 3)))
+    return jnp.where(x <= -3, 0, tangent * jnp.where(x >= 3, 1, (within(x, 3) + 1.5) * (1 / 3)))
 
 
 @with_derivatives(_hardswish_rule)

@@ -20,7 +20,7 @@ def _weighted(weight: Array, loss: Array) -> Array:
 
 @with_derivatives(
     lambda t, x, y, p: t * ((1 - y) * special.sigmoid(x) - p * y * special.sigmoid_of_negative(x)),
-    lambda t, x, y, p: t * (special.softplus(x) - _weighted(p, special.softplus(-x))),
+    lambda t, x, y, p: t * (_weighted(p, special.softplus(-x)) - special.softplus(x)),
     lambda t, x, y, p: t * _weighted(y, special.softplus(-x)),
 )
 def _logistic_loss(x: Array, y: Array, p: Array) -> Array:
