@@ -38,8 +38,7 @@ def odd(function: Callable, name: str, limit: float, degree: int) -> Fit:
     )
 
 
-def gaussian_tail(t: mp.mpf) -> mp.mpf:
-    a = 1 / t - 3
+def gaussian_tail(a: mp.mpf) -> mp.mpf:
     return mp.ncdf(-a) * mp.exp(a * a / 2)
 
 
@@ -54,6 +53,11 @@ FITS = {
         *(0, 1, 8),
         *(mp.log1p, lambda e: e, lambda e: e * e),
     ),
+    "ACOS": Fit(
+        "acos(1 - z/2) = s + s z P(z), s = sqrt(z), 0 <= z <= 2",
+        *(0, 2, 6),
+        *(lambda z: mp.acos(1 - z / 2), mp.sqrt, lambda z: z * mp.sqrt(z)),
+    ),
     "ASIN": odd(mp.asin, "asin", 0.5, 4),
     "ATAN": odd(mp.atan, "atan", 1, 7),
     "SINH": odd(mp.sinh, "sinh", 1, 2),
@@ -62,11 +66,6 @@ FITS = {
         "cos(s) = 1 + s^2 P(s^2), |s| <= 0.785",
         *(0, (np.pi / 4) ** 2, 3),
         *(lambda z: mp.cos(mp.sqrt(z)), lambda z: 1, lambda z: z),
-    ),
-    "GAUSSIAN_TAIL": Fit(
-        "Phi(-a) exp(a^2 / 2) = t P(t), t = 1 / (a + 3), 0 <= a <= 13.3",
-        *(1 / 16.3, 1 / 3, 8),
-        *(gaussian_tail, lambda t: 0, lambda t: t),
     ),
 }
 
@@ -82,10 +81,26 @@ def minimax(columns: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     return solution
 
 
+def nodes_between(low: float, high: float) -> np.ndarray:
+    return low + (np.polynomial.chebyshev.chebpts1(NODES) + 1) * (high - low) / 2
+
+
+def denominator(exact: Callable, high: float, degree: int) -> list[np.float32]:
+    """``Q``, with ``Q(0) = 1``, of a good ``P / Q`` whose ``P`` is one degree lower."""
+    nodes = nodes_between(0, high)
+    values = np.array([float(exact(mp.mpf(node))) for node in nodes])
+    powers = nodes[:, None] ** np.arange(degree + 1)
+    columns = np.hstack([powers[:, :-1] / values[:, None], -powers[:, 1:]])
+    below = np.ones(NODES)
+    for _ in range(5):  # dividing by the last Q turns the linear residual into the relative error
+        coefficients = [1, *minimax(columns / below[:, None], 1 / below)[degree:]]
+        below = powers @ coefficients
+    return list(map(np.float32, coefficients))
+
+
 def derive(fit: Fit) -> tuple[list[np.float32], float]:
     """The coefficients, lowest first, and the largest relative error that they leave."""
-    nodes = np.polynomial.chebyshev.chebpts1(NODES) * (fit.high - fit.low) / 2
-    nodes += (fit.high + fit.low) / 2
+    nodes = nodes_between(fit.low, fit.high)
     with mp.workdps(40):
         points = [mp.mpf(node) for node in nodes]
         residual = np.array([float(1 - fit.base(v) / fit.exact(v)) for v in points])
@@ -98,14 +113,25 @@ def derive(fit: Fit) -> tuple[list[np.float32], float]:
     return coefficients, np.abs(residual).max()
 
 
+def show(name: str, comment: str, coefficients: list[np.float32]) -> None:
+    print(f"\n# {comment}\n{name} = (")
+    for coefficient in coefficients:
+        print(f"    {coefficient!s},")
+    print(")")
+
+
 def main() -> None:
     print('"""Constants, with polynomials lowest power first. Written by tools/coefficients.py."""')
-    for name, fit in FITS.items():
+    below = denominator(gaussian_tail, 13.3, 5)
+    tail = Fit(
+        "Phi(-a) exp(a^2 / 2) = P(a) / Q(a), 0 <= a <= 13.3",
+        *(0, 13.3, 4),
+        *(gaussian_tail, lambda a: 0, lambda a: 1 / np.polyval(np.float64(below[::-1]), float(a))),
+    )
+    for name, fit in (FITS | {"GAUSSIAN_TAIL": tail}).items():
         coefficients, error = derive(fit)
-        print(f"\n# {fit.meaning}; relative error {error:.1e}\n{name} = (")
-        for coefficient in coefficients:
-            print(f"    {coefficient!s},")
-        print(")")
+        show(name, f"{fit.meaning}; relative error {error:.1e}", coefficients)
+    show("GAUSSIAN_TAIL_DENOMINATOR", "Q above", below)
     print("\n# 1 / (2 pi) in words of 32 bits, from the one before the point\nTURNS_PER_RADIAN = (")
     with mp.workprec(300):
         for word in range(8):

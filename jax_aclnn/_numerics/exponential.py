@@ -21,6 +21,7 @@ from jax_aclnn._numerics.arithmetic import (
     to_bits,
 )
 from jax_aclnn._numerics.derivatives import with_derivatives
+from jax_aclnn._numerics.fusion import in_one_loop
 
 UNDERFLOW = 88.0  # `decay` is exactly 0 from here on
 
@@ -74,10 +75,12 @@ def sinh(x: Array) -> Array:
     a = jnp.abs(x)
     half = _half_exp(a)
     near_zero = odd_series(coefficients.SINH, a, a * a)
-    return times_sign(jnp.where(a < 1, near_zero, half - 0.25 / half), x)
+    # Not the quotient that `cosh` has, which XLA would share through memory.
+    return times_sign(jnp.where(a < 1, near_zero, half + -0.25 / half), x)
 
 
 @with_derivatives(lambda t, x: t * sinh(x))
+@in_one_loop
 def cosh(x: Array) -> Array:
     half = _half_exp(jnp.abs(x))
     return half + 0.25 / half

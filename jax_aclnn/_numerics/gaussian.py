@@ -9,6 +9,7 @@ from jax_aclnn._numerics import coefficients
 from jax_aclnn._numerics.arithmetic import at_least, at_most, polynomial, within
 from jax_aclnn._numerics.derivatives import with_derivatives
 from jax_aclnn._numerics.exponential import decay, exp_neg
+from jax_aclnn._numerics.fusion import in_one_loop
 from jax_aclnn._numerics.special import sigmoid
 
 _REACH = 13.3  # `_bell` is exactly 0 from here on
@@ -19,9 +20,12 @@ def _bell(x: Array) -> Array:
     return exp_neg(0.5 * x * x)
 
 
-def _tail_over_bell(a: Array) -> Array:
-    t = 1 / (a + 3)
-    return t * polynomial(coefficients.GAUSSIAN_TAIL, t)
+def _tail_over_bell(a: Array) -> tuple[Array, Array]:
+    """As a fraction. A quotient that is used twice would split the loop in two."""
+    return (
+        polynomial(coefficients.GAUSSIAN_TAIL, a),
+        polynomial(coefficients.GAUSSIAN_TAIL_DENOMINATOR, a),
+    )
 
 
 def _gelu_curvature(x: Array) -> Array:
@@ -30,23 +34,28 @@ def _gelu_curvature(x: Array) -> Array:
 
 
 @with_derivatives(lambda t, x: t * _gelu_curvature(x))
+@in_one_loop
 def _gelu_slope(x: Array) -> Array:
     a = at_most(jnp.abs(x), _REACH)
-    left = _bell(a) * (_tail_over_bell(a) - _PEAK * a)
-    return jnp.where(x > 0, 1 - left, jnp.where(x == 0, 0.5, left))
+    above, below = _tail_over_bell(a)
+    left = _bell(a) * (above - _PEAK * a * below)
+    return jnp.where(x > 0, below - left, left) / below
 
 
 @with_derivatives(lambda t, x: t * _gelu_slope(x))
+@in_one_loop
 def gelu(x: Array) -> Array:
     """``x * Phi(x)``."""
     a = at_most(jnp.abs(x), _REACH)
-    return at_least(x, 0) - a * _tail_over_bell(a) * _bell(a)
+    above, below = _tail_over_bell(a)
+    return at_least(x, 0) - a * above * _bell(a) / below
 
 
 _LINEAR = 4 * _PEAK
 _CUBIC = 0.044715 * _LINEAR
 
 
+@in_one_loop
 def _gelu_tanh_slope(x: Array) -> Array:
     x = within(x, _REACH)
     e = decay(x * (_LINEAR + _CUBIC * (x * x)))
@@ -55,6 +64,7 @@ def _gelu_tanh_slope(x: Array) -> Array:
 
 
 @with_derivatives(lambda t, x: t * _gelu_tanh_slope(x))
+@in_one_loop
 def gelu_tanh(x: Array) -> Array:
     """GELU's tanh approximation, as ``x * sigmoid(2 u)``: ``1 + tanh(u)`` would lose the tail."""
     x = at_least(x, -_REACH)
@@ -63,5 +73,6 @@ def gelu_tanh(x: Array) -> Array:
 
 @with_derivatives(lambda t, x: t * (-2 / math.sqrt(math.pi) * exp_neg(jnp.square(within(x, 10)))))
 def erfc(x: Array) -> Array:
-    tail = 2 * _tail_over_bell(math.sqrt(2) * jnp.abs(x)) * exp_neg(x * x)
-    return jnp.where(x < 0, 2 - tail, jnp.where(x == 0, 1, tail))
+    above, below = _tail_over_bell(at_most(math.sqrt(2) * jnp.abs(x), _REACH))
+    tail = above * exp_neg(x * x)
+    return jnp.where(x < 0, -2, 2) * (tail / below) + jnp.where(x < 0, 2, 0)

@@ -1,27 +1,64 @@
 """Softmax and the vector norms."""
 
+import functools
 import math
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_aclnn._numerics.context import single_cpu
 from jax_aclnn._numerics.exponential import exp_neg
-from jax_aclnn._numerics.reductions import total
+from jax_aclnn._numerics.fusion import sealed, stored
+from jax_aclnn._numerics.reductions import add_up, is_static, total
 from jax_aclnn._numerics.special import magnitude
 
-
-def _below_peak(x: Array, axis: int) -> Array:
-    return lax.stop_gradient(jnp.max(x, axis, initial=-math.inf, keepdims=True)) - x
+_LONGEST_UNROLLED = 32
 
 
+def is_short(x: Array, axis: int, longest: int = _LONGEST_UNROLLED) -> bool:
+    """Whether to spell out a reduction over ``axis``: XLA's own is slow on many short rows."""
+    return single_cpu() and is_static(x.shape) and 1 < x.shape[axis] <= longest and x.size >= 2**15
+
+
+def peak_and_mass(x: Array, axis: int) -> tuple[Array, Array]:
+    """``max(x)`` and ``sum(exp(x - max(x)))`` along ``axis``, which stays with size 1."""
+    if is_short(x, axis):
+        columns = jnp.split(x, x.shape[axis], axis)
+        peak = lax.stop_gradient(functools.reduce(lambda a, b: jnp.where(a > b, a, b), columns))
+        return stored(peak), stored(add_up([exp_neg(peak - column) for column in columns]))
+    peak = lax.stop_gradient(jnp.max(x, axis, initial=-math.inf, keepdims=True))
+    return peak, jnp.exp(x - peak).sum(axis, keepdims=True)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def softmax(x: Array, axis: int) -> Array:
-    shares = exp_neg(_below_peak(x, axis))
-    return shares / shares.sum(axis, keepdims=True)
+    peak, mass = peak_and_mass(x, axis)
+    if is_short(x, axis):
+        return sealed(exp_neg(peak - x) * (1 / mass))
+    return jnp.exp(x - peak) / mass
 
 
+@softmax.defjvp
+def _softmax_jvp(axis: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    y, (t,) = softmax(*primals, axis), tangents
+    return y, y * (t - (y * t).sum(axis, keepdims=True))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def log_softmax(x: Array, axis: int) -> Array:
-    gap = _below_peak(x, axis)
-    return 0 - gap - jnp.log(exp_neg(gap).sum(axis, keepdims=True))
+    peak, mass = peak_and_mass(x, axis)
+    if is_short(x, axis):
+        return sealed(x - peak - jnp.log(mass))
+    return x - peak - jnp.log(mass)
+
+
+@log_softmax.defjvp
+def _log_softmax_jvp(
+    axis: int, primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[Array, Array]:
+    y, (t,) = log_softmax(*primals, axis), tangents
+    return y, t - (jnp.exp(y) * t).sum(axis, keepdims=True)
 
 
 def norm(x: Array, axes: tuple[int, ...], order: float) -> Array:

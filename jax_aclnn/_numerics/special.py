@@ -3,6 +3,7 @@
 import math
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jax_aclnn._numerics import coefficients
@@ -16,6 +17,9 @@ from jax_aclnn._numerics.arithmetic import (
 )
 from jax_aclnn._numerics.derivatives import with_derivatives
 from jax_aclnn._numerics.exponential import UNDERFLOW, decay
+from jax_aclnn._numerics.fusion import in_one_loop
+
+_PI_ROUNDING = float(np.float32(math.pi)) - math.pi
 
 
 @with_derivatives(lambda t, x: t * jnp.sign(x))
@@ -31,6 +35,7 @@ def _odds(x: Array) -> tuple[Array, Array]:
 
 
 @with_derivatives(lambda t, x: t * (-sigmoid_slope(x) * jnp.tanh(x / 2)))
+@in_one_loop
 def sigmoid_slope(x: Array) -> Array:
     """``sigmoid(x) * sigmoid(-x)``."""
     e = decay(x)
@@ -38,11 +43,13 @@ def sigmoid_slope(x: Array) -> Array:
 
 
 @with_derivatives(lambda t, x: t * sigmoid_slope(x))
+@in_one_loop
 def sigmoid(x: Array) -> Array:
     return _odds(x)[0] / (1 + decay(x))
 
 
 @with_derivatives(lambda t, x: t * -sigmoid_slope(x))
+@in_one_loop
 def sigmoid_of_negative(x: Array) -> Array:
     return _odds(x)[1] / (1 + decay(x))
 
@@ -60,21 +67,25 @@ def log1p_exp_neg_abs(x: Array) -> Array:
 
 
 @with_derivatives(lambda t, x: t * sigmoid_of_negative(x))
+@in_one_loop
 def log_sigmoid(x: Array) -> Array:
     return at_most(x, 0) - log1p_exp_neg_abs(x)
 
 
 @with_derivatives(lambda t, x: t * sigmoid(x))
+@in_one_loop
 def softplus(x: Array) -> Array:
     return at_least(x, 0) + log1p_exp_neg_abs(x)
 
 
+@in_one_loop
 def _silu_slope(x: Array) -> Array:
     e = decay(x)
     return (_odds(x)[0] * (1 + e) + within(x, UNDERFLOW) * e) / jnp.square(1 + e)
 
 
 @with_derivatives(lambda t, x: t * _silu_slope(x))
+@in_one_loop
 def silu(x: Array) -> Array:
     """``x * sigmoid(x)``."""
     return at_least(x, -UNDERFLOW) * sigmoid(x)
@@ -94,12 +105,14 @@ def _mish_curvature(x: Array) -> Array:
 
 
 @with_derivatives(lambda t, x: t * _mish_curvature(x))
+@in_one_loop
 def _mish_slope(x: Array) -> Array:
     n, d, s = _mish_terms(x)
     return (n * d + within(x, UNDERFLOW) * s) / (d * d)
 
 
 @with_derivatives(lambda t, x: t * _mish_slope(x))
+@in_one_loop
 def mish(x: Array) -> Array:
     """``x * tanh(softplus(x))``."""
     n, d, _ = _mish_terms(x)
@@ -111,24 +124,22 @@ def _acos_slope(x: Array) -> Array:
     return 1 / -jnp.sqrt((1 - x) * (1 + x))
 
 
-def _arcsine_near_zero(x: Array) -> tuple[Array, Array]:
-    """Where ``|x| > 1/2``, and there ``acos(|x|) / 2``; elsewhere ``asin(|x|)``."""
-    a = jnp.abs(x)
-    outer = a > 0.5
-    square = jnp.where(outer, 0.5 - 0.5 * a, a * a)
-    return outer, odd_series(coefficients.ASIN, jnp.where(outer, jnp.sqrt(square), a), square)
-
-
 @with_derivatives(lambda t, x: t * _acos_slope(x))
+@in_one_loop
 def acos(x: Array) -> Array:
-    outer, angle = _arcsine_near_zero(x)
-    angle = times_sign(angle, x)
-    return jnp.where(outer, jnp.where(x < 0, math.pi + 2 * angle, 2 * angle), math.pi / 2 - angle)
+    square = 2 - 2 * jnp.abs(x)  # of the chord that the angle spans
+    chord = jnp.sqrt(square)
+    excess = square * polynomial(coefficients.ACOS, square)
+    angle = chord + (chord * excess + jnp.where(x < 0, _PI_ROUNDING, 0))
+    return jnp.where(x < 0, math.pi - angle, angle)
 
 
 @with_derivatives(lambda t, x: t * -_acos_slope(x))
 def asin(x: Array) -> Array:
-    outer, angle = _arcsine_near_zero(x)
+    a = jnp.abs(x)
+    outer = a > 0.5
+    square = jnp.where(outer, 0.5 - 0.5 * a, a * a)
+    angle = odd_series(coefficients.ASIN, jnp.where(outer, jnp.sqrt(square), a), square)
     return times_sign(jnp.where(outer, math.pi / 2 - 2 * angle, angle), x)
 
 

@@ -8,6 +8,7 @@ from jax import Array
 
 from jax_aclnn._numerics import coefficients
 from jax_aclnn._numerics.arithmetic import from_bits, odd_series, polynomial, times_sign, to_bits
+from jax_aclnn._numerics.context import sines_call_libm
 from jax_aclnn._numerics.derivatives import with_derivatives
 
 
@@ -70,17 +71,23 @@ def _sine(quadrant: Array, r: Array) -> Array:
 
 @with_derivatives(lambda t, x: t * cos(x))
 def sin(x: Array) -> Array:
+    if not sines_call_libm():
+        return jnp.sin(x)
     return times_sign(_sine(*_reduce(x)), x)
 
 
 @with_derivatives(lambda t, x: t * -sin(x))
 def cos(x: Array) -> Array:
+    if not sines_call_libm():
+        return jnp.cos(x)
     quadrant, r = _reduce(x)
     return _sine(quadrant + 1, r)
 
 
 @with_derivatives(lambda t, x: t * (1 + jnp.square(tan(x))))
 def tan(x: Array) -> Array:
+    if not sines_call_libm():
+        return jnp.tan(x)
     quadrant, r = _reduce(x)
     sine, cosine = _sine_and_cosine(r)
     even = quadrant & 1 == 0

@@ -1,0 +1,32 @@
+"""Identities that steer how XLA groups operations into loops on a CPU."""
+
+import functools
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_aclnn._numerics.derivatives import with_derivatives
+
+
+def sealed(x: Array) -> Array:
+    """Keep the formula behind ``x`` in one loop, even if a sum follows.
+
+    XLA hands a sum to a library together with the arithmetic before it. Each operand that the
+    library cannot compute then goes through memory. It does not know this operation, so it stops.
+    """
+    return lax.reduce_precision(x, 8, 23)
+
+
+def in_one_loop(formula: Callable[..., Array]) -> Callable[..., Array]:
+    """Seal the result of a long formula."""
+    return functools.wraps(formula)(lambda *arguments: sealed(formula(*arguments)))
+
+
+@with_derivatives(lambda t, x: t)
+def stored(x: Array) -> Array:
+    """Compute ``x`` once, and not again for each element that it is broadcast to.
+
+    XLA repeats cheap operations, but not a division. JAX 0.10 drops `optimization_barrier` early.
+    """
+    return x / jnp.where(jnp.isnan(x), x, 1)
