@@ -59,7 +59,9 @@ class TestExamples:
         check(ja.hardshrink(x, 0.5), [0, 0, 0, 0, 0, 0.6, 0.7, 0.8])
 
     def test_foreach_acos(self):
-        first, second = ja.foreach_acos([f32([0.1, 0.2, 0.3], [0.4, 0.5, 0.6]), f32([0.7, 0.8, 0.9])])
+        first, second = ja.foreach_acos(
+            [f32([0.1, 0.2, 0.3], [0.4, 0.5, 0.6]), f32([0.7, 0.8, 0.9])]
+        )
         check(first, np.arccos([[0.1, 0.2, 0.3], [0.4, 0.5, 0.6]]))
         check(second, [[0.7953988, 0.6435011, 0.4510268]])
 

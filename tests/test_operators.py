@@ -90,7 +90,9 @@ class TestEverySample:
         operator = getattr(jax_aclnn.primitives, f"{name}_p").operator
         declared = {kernel.name for kernel in operator.forward_kernels + operator.backward_kernels}
         if name == "foreach_norm":
-            declared = {"aclnnForeachNorm" if sample.options.get("ord", 2) < 3 else "aclnnForeachAbs"}
+            declared = {
+                "aclnnForeachNorm" if sample.options.get("ord", 2) < 3 else "aclnnForeachAbs"
+            }
         assert launched == declared
 
 
