@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,32 +20,33 @@ Parameters = dict[str, Array]
 _STEPS, _LEARNING_RATE, _TOLERANCE = 40, 0.25, 1e-4
 _IMAGES, _SIDE, _CLASSES, _HIDDEN, _UNLABELLED = 4, 16, 3, 8, 255
 _COUNTING = np.arange(1.0, 10.0)
+_floats = functools.partial(np.array, dtype=np.float32)
 
 # Each call, and its answer worked out apart from this package.
 _EXAMPLES: dict[str, tuple[Callable[[], Any], Any]] = {
     "mse_loss_out": (
-        lambda: jax_aclnn.mse_loss_out(np.float32([[0, 1], [2, 3]]), np.ones((2, 2), np.float32)),
+        lambda: jax_aclnn.mse_loss_out(_floats([[0, 1], [2, 3]]), _floats([[1, 1], [1, 1]])),
         [1, 2],
     ),
     "nll_loss2d": (
         lambda: jax_aclnn.nll_loss2d(
-            np.float32(0.1 + np.arange(12)).reshape(1, 2, 3, 2),
-            np.int32([[[1, 0], [1, 1], [2, 1]]]),
-            np.float32([1.1, 1.2]),
+            _floats(0.1 + np.arange(12)).reshape(1, 2, 3, 2),
+            np.array([[[1, 0], [1, 1], [2, 1]]], np.int32),
+            _floats([1.1, 1.2]),
             "none",
         ),
         [-7.32, -1.21, -9.72, -10.92, np.nan, -13.32],
     ),
     "log_sigmoid": (
-        lambda: jax_aclnn.log_sigmoid(np.float32(_COUNTING[:8])),
+        lambda: jax_aclnn.log_sigmoid(_floats(_COUNTING[:8])),
         -np.log1p(np.exp(-_COUNTING[:8])),
     ),
     "hardshrink": (
-        lambda: jax_aclnn.hardshrink(np.float32(_COUNTING[:8] / 10), 0.5),
+        lambda: jax_aclnn.hardshrink(_floats(_COUNTING[:8] / 10), 0.5),
         [0, 0, 0, 0, 0, 0.6, 0.7, 0.8],
     ),
     "foreach_acos": (
-        lambda: jax_aclnn.foreach_acos(np.split(np.float32(_COUNTING / 10).reshape(3, 3), [2])),
+        lambda: jax_aclnn.foreach_acos(np.split(_floats(_COUNTING / 10).reshape(3, 3), [2])),
         np.arccos(_COUNTING / 10),
     ),
 }
