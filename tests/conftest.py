@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import jax
 import pytest
 
@@ -22,3 +26,18 @@ def backend(request):
         request.getfixturevalue("on_emulator")
     with jax_aclnn.backend(request.param):
         yield request.param
+
+
+@pytest.fixture
+def run_python():
+    """Run a program in a new process, with more environment variables, and return its output."""
+
+    def run(program, *arguments, **environment):
+        command = [sys.executable, "-W", "error", "-c", program, *map(str, arguments)]
+        done = subprocess.run(
+            command, env=os.environ | environment, capture_output=True, text=True, timeout=300
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    return run

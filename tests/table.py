@@ -188,12 +188,13 @@ def reference_of(sample):
     return reference
 
 
+def weights_like(y):
+    """They differ, and every dtype holds them exactly."""
+    return np.asarray(0.5 + np.arange(y.size, dtype=np.float32).reshape(y.shape) % 5 / 4)
+
+
 def weighted_sum(result):
-    """A scalar to differentiate. The weights differ, and every dtype holds them exactly."""
-    return sum(
-        (y * (0.5 + np.arange(y.size, dtype=np.float32).reshape(y.shape) % 5 / 4)).sum()
-        for y in jax.tree.leaves(result)
-    )
+    return sum((y * weights_like(y)).sum() for y in jax.tree.leaves(result))
 
 
 def value_and_gradients(function, args):

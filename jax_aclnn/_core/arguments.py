@@ -36,9 +36,7 @@ def as_float(owner: str, name: str, value: Any) -> Array:
     array = as_array(owner, name, value)
     is_python_scalar = array.weak_type and array.ndim == 0 and not jnp.iscomplexobj(array)
     if is_python_scalar and array.dtype not in FLOATS:
-        return lax.convert_element_type_p.bind(
-            array, new_dtype=FLOATS[0], weak_type=True, sharding=None
-        )
+        return _converted(array, FLOATS[0], weak_type=True)
     check_dtype(owner, name, array.dtype)
     return array
 
@@ -56,6 +54,17 @@ def is_integral(array: Array) -> bool:
 def cast(array: Array, dtype: np.dtype) -> Array:
     """``astype`` that keeps a weak type when there is nothing to convert."""
     return array if array.dtype == dtype else array.astype(dtype)
+
+
+def joined(array: Array, other: Array) -> Array:
+    """For outlines: typed like ``array``, but broadcast and sharded together with ``other``."""
+    return lax.add(array, _converted(other, array.dtype, jax.typeof(array).weak_type))
+
+
+def _converted(array: Array, dtype: np.dtype, weak_type: bool) -> Array:
+    return lax.convert_element_type_p.bind(
+        array, new_dtype=dtype, weak_type=weak_type, sharding=None
+    )
 
 
 def promote(arrays: Sequence[Array]) -> list[Array]:

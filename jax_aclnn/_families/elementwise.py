@@ -77,8 +77,7 @@ class Elementwise(NamedOperator):
         result = functools.reduce(lax.add, tensors)
         for number in self.numbers:
             if call.is_batched(number.name):
-                mask = call.aligned(number.name, rank) > 0
-                result = lax.select(*jnp.broadcast_arrays(mask, result, result))
+                result = arguments.joined(result, call.aligned(number.name, rank))
         return [result]
 
     def formula(self, call: Call) -> list[Array]:

@@ -1,5 +1,6 @@
 """Tools for testing operators and the programs that use them."""
 
 from jax_aclnn.testing import emulator
+from jax_aclnn.testing._checks import check_operator
 
-__all__ = ["emulator"]
+__all__ = ["check_operator", "emulator"]

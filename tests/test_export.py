@@ -1,0 +1,136 @@
+"""Lowering for `npu`, and `jax.export`."""
+
+import pickle
+import re
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+import table
+from table import assert_close, every_sample, representatives
+
+import jax_aclnn
+from jax_aclnn._lowering.targets import FORMAT_VERSION
+from jax_aclnn.testing import emulator
+from jax_aclnn.testing._samples import Draw
+
+STORED = Path(__file__).parent / "stored"
+
+
+def with_gradients(sample):
+    return jax.jit(lambda *args: table.value_and_gradients(table.function_of(sample), args))
+
+
+def kernels_in(text):
+    return set(re.findall(r"custom_call @jax_aclnn\.v1\.(\w+)", text))
+
+
+def round_trip(function, *args, platforms=("cpu",), vjp_order=0):
+    checks = jax_aclnn.export_safety_checks()
+    exported = jax.export.export(function, platforms=platforms, disabled_checks=checks)(*args)
+    return jax.export.deserialize(exported.serialize(vjp_order))
+
+
+@every_sample
+def test_every_operator_lowers_to_kernels_for_npu(sample):
+    traced = with_gradients(sample).trace(*sample.arrays(Draw()))
+    kernels = kernels_in(traced.lower(lowering_platforms=("npu",)).as_text())
+    assert kernels and kernels <= set(emulator.kernels())
+    assert any("Backward" in name for name in kernels) != sample.operator.startswith("foreach")
+
+
+@pytest.mark.parametrize(
+    ("name", "platform", "has_kernel"),
+    [
+        ("auto", "cpu", False),
+        ("auto", "cuda", False),
+        ("xla", "npu", False),
+        ("ascend", "cpu", True),
+    ],
+)
+def test_which_backend_calls_kernels_where(name, platform, has_kernel):
+    with jax_aclnn.backend(name):
+        lowered = jax.jit(jax_aclnn.log_sigmoid).trace(1.0).lower(lowering_platforms=(platform,))
+    assert bool(kernels_in(lowered.as_text())) == has_kernel
+
+
+def test_a_traced_scalar_never_goes_to_the_host_on_npu():
+    traced = jax.jit(jax_aclnn.hardshrink).trace(np.ones(3, np.float32), 0.3)
+    assert "lambd:scalar=f64:0.0" in traced.lower(lowering_platforms=("npu",)).as_text()
+
+
+@representatives
+def test_symbolic_shapes(sample, backend):
+    rows, columns = jax.export.symbolic_shape("rows, columns")
+    sizes = {4: rows, 6: columns}
+    specs = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct([sizes.get(n, n) for n in x.shape], x.dtype),
+        sample.arrays(Draw((4, 6))),
+    )
+    platforms = ("cpu", "npu") if backend == "xla" else ("cpu",)
+    with jax_aclnn.backend("auto" if backend == "xla" else backend):
+        function = jax.jit(table.function_of(sample))
+        loaded = round_trip(function, *specs, platforms=platforms, vjp_order=1)
+    assert kernels_in(loaded.mlir_module())
+    args, reference = sample.arrays(Draw((2, 5))), table.reference_of(sample)
+    actual = jax.jit(lambda *args: table.value_and_gradients(loaded.call, args))(*args)
+    assert_close(actual, (reference(*args), table.numerical_gradients(reference, args)))
+
+
+def test_an_export_for_npu_alone():
+    sample = table.BY_NAME["nll_loss2d()"]
+    loaded = round_trip(with_gradients(sample), *sample.arrays(Draw()), platforms=("npu",))
+    assert kernels_in(loaded.mlir_module()) == {"aclnnNLLLoss2d", "aclnnNLLLoss2dBackward"}
+
+
+def test_export_refuses_our_targets_without_the_safety_checks():
+    with pytest.raises(ValueError, match="aclnnLogSigmoid"):
+        jax.export.export(jax.jit(jax_aclnn.log_sigmoid), platforms=["npu"])(1.0)
+
+
+LOAD = """
+import pathlib, pickle, sys, jax, jax_aclnn
+loaded = jax.export.deserialize(bytearray(pathlib.Path(sys.argv[1]).read_bytes()))
+args = pickle.loads(pathlib.Path(sys.argv[2]).read_bytes())
+pathlib.Path(sys.argv[2]).write_bytes(pickle.dumps(jax.device_get(loaded.call(*args))))
+"""
+
+# Written by `python tests/test_export.py` under JAX 0.8.1. Never write a stored version again.
+STORED_SAMPLES = [
+    "mse_loss()",
+    "smooth_l1_loss()",
+    "nll_loss2d(weight, ignore_index=1)",
+    "binary_cross_entropy_with_logits()",
+    "hardshrink(lambd=1.25)",
+    "gelu(approximate=tanh)",
+    "leaky_relu()",
+    "foreach_add(alpha=0.3)",
+]
+
+
+def stored_arguments():
+    return [table.BY_NAME[name].arrays(Draw()) for name in STORED_SAMPLES]
+
+
+def test_a_stored_program_of_version_1_runs_in_a_new_process(tmp_path, run_python):
+    exchange = tmp_path / "arrays.pickle"
+    exchange.write_bytes(pickle.dumps(stored_arguments()))
+    run_python(LOAD, STORED / "v1.jaxexport", exchange)
+    results = pickle.loads(exchange.read_bytes())
+    for name, args, actual in zip(STORED_SAMPLES, stored_arguments(), results, strict=True):
+        reference = table.reference_of(table.BY_NAME[name])
+        assert_close(actual, (reference(*args), table.numerical_gradients(reference, args)))
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+
+    def program(*calls):
+        pairs = zip(STORED_SAMPLES, calls, strict=True)
+        return [with_gradients(table.BY_NAME[name])(*args) for name, args in pairs]
+
+    with jax_aclnn.backend("emulator"):
+        stored = round_trip(jax.jit(program), *stored_arguments())
+    with (STORED / f"v{FORMAT_VERSION}.jaxexport").open("xb") as file:
+        file.write(stored.serialize())

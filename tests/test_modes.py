@@ -1,0 +1,92 @@
+"""JAX's debugging and strictness modes."""
+
+import contextlib
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import table
+from jax.experimental import checkify
+from table import assert_close, representatives
+
+import jax_aclnn
+from jax_aclnn.testing._samples import Draw
+
+pytestmark = pytest.mark.usefixtures("backend")
+
+
+def pulled_back(function, args):
+    """The value and the gradient of `table.weighted_sum`, with no promotion of the test's own."""
+    result, pullback = jax.vjp(function, *args)
+    seeds = jax.tree.map(lambda y: table.weights_like(y).astype(y.dtype), result)
+    gradients = pullback(seeds)
+    return result, tuple(gradients[i] for i in table.float_positions(args))
+
+
+def check(sample, actual, args, tolerance=1e-5):
+    reference = table.reference_of(sample)
+    assert_close(actual, (reference(*args), table.numerical_gradients(reference, args)), tolerance)
+
+
+@representatives
+def test_x64_with_strict_promotion_and_leak_checks(sample):
+    args = sample.arrays(Draw((2, 3), np.float16))
+    with contextlib.ExitStack() as modes:
+        modes.enter_context(jax.enable_x64())
+        modes.enter_context(jax.numpy_dtype_promotion("strict"))
+        modes.enter_context(jax.numpy_rank_promotion("raise"))
+        modes.enter_context(jax.check_tracer_leaks())
+        modes.enter_context(jax.debug_nans())
+        actual = jax.jit(lambda *args: pulled_back(table.function_of(sample), args))(*args)
+    assert {y.dtype for y in jax.tree.leaves(actual)} == {np.dtype("float16")}
+    check(sample, actual, args, table.TOLERANCES["float16"])
+
+
+@representatives
+def test_disable_jit_with_debug_nans(sample):
+    args = sample.arrays(Draw((2, 3)))
+    with jax.disable_jit(), jax.debug_nans():
+        check(sample, pulled_back(table.function_of(sample), args), args)
+
+
+def test_debug_nans_finds_ours():
+    with jax.debug_nans(), pytest.raises(FloatingPointError):
+        jax_aclnn.foreach_acos([jnp.array(2.0)])
+
+
+def test_strict_promotion_refuses_mixed_dtypes():
+    with jax.numpy_dtype_promotion("strict"), pytest.raises(ValueError, match="promotion"):
+        jax_aclnn.mse_loss(np.float16([1]), np.float32([1]))
+
+
+@pytest.mark.parametrize("name", ["nll_loss2d", "cross_entropy"])
+def test_checkify_names_a_label_out_of_range(name):
+    x, labels = np.zeros((1, 3, 1, 2), np.float32), np.int32([[[0, -100]]])
+    loss = jax.value_and_grad(getattr(jax_aclnn, name))
+    checked = jax.jit(checkify.checkify(loss, checkify.index_checks))
+    assert checked(x, labels)[0].get() is None
+    for bad in (17, -1):
+        labels[0, 0, 0] = bad
+        assert f"index {bad} is out of bounds" in checked(x, labels)[0].get()
+
+
+def test_a_second_call_does_not_trace():
+    chex.clear_trace_counter()
+
+    @jax.jit
+    @chex.assert_max_traces(n=1)
+    def step(x, rate):
+        gradient = jax.grad(lambda x: jax_aclnn.mse_loss(jax_aclnn.hardshrink(x, rate), 0))(x)
+        return jax_aclnn.foreach_sub(x, gradient, rate)
+
+    assert_close(step(step(np.float32([4]), 0.25), 0.125), np.float32([1.5]))
+
+
+@representatives
+def test_a_second_eager_call_does_not_trace(sample):
+    function, args = table.function_of(sample), jax.device_put(sample.arrays(Draw()))
+    expected = function(*args)
+    with jax.no_tracing():
+        assert_close(function(*args), expected, 0, 0)
