@@ -30,10 +30,14 @@ class Case:
     modes: tuple[str, ...] = MODES
     only_size: int | None = None  # for a case that is about its number of arrays
 
+    @property
+    def operator(self) -> str:
+        return self.name.partition("[")[0]
+
 
 def _case(name: str, make: inputs.Inputs, plain: Function, **options: Any) -> Case:
     operator = name.partition("[")[0]
-    return Case(name, make, plain, lambda *a: getattr(jax_aclnn, operator)(*a, **options))
+    return Case(name, make, plain, partial(getattr(jax_aclnn, operator), **options))
 
 
 def _mapped(function: Function) -> Function:
@@ -96,8 +100,8 @@ _ACTIVATIONS = [
         _case(name, inputs.activations, getattr(jax.nn, name))
         for name in ("log_sigmoid", "softplus", "sigmoid", "silu", "mish", "leaky_relu")
     ),
-    _case("softmax", inputs.activations, jax.nn.softmax, axis=-1),
-    _case("log_softmax", inputs.activations, jax.nn.log_softmax, axis=-1),
+    _case("softmax", inputs.activations, jax.nn.softmax),
+    _case("log_softmax", inputs.activations, jax.nn.log_softmax),
 ]
 
 _UNARY: dict[tuple[float, float], dict[str, Function]] = {  # by the range of their inputs
@@ -137,7 +141,7 @@ MANY_ARRAYS = Case(
     "foreach_acos[1000]",
     inputs.ragged_list(1000),
     _mapped(jnp.arccos),
-    lambda tensors: jax_aclnn.foreach_acos(tensors),
+    jax_aclnn.foreach_acos,
     only_size=2**17,
 )
 _TRAINING = Case(

@@ -56,16 +56,24 @@ class Pixels:
             return jnp.ones((), jnp.float32)
         return self.call.map_examples(self._example_weights)
 
+    def _sum(self, values: Array, first_axis: int) -> Array:
+        """A value for each pixel is worth keeping out of memory only beside very few classes."""
+        axes = tuple(range(first_axis, values.ndim))
+        return total(values, axes, parts=4) if self.classes == 2 else lax.reduce_sum(values, axes)
+
     def total_weight(self, call: Call) -> Array:
         def example_total(example: Call) -> Array:
-            return total(self._example_weights(example), tuple(range(example["target"].ndim)))
+            weights = self._example_weights(example)
+            if example["weight"] is None:
+                return total(weights, tuple(range(weights.ndim)))
+            return self._sum(weights, first_axis=0)
 
         return call.map_examples(example_total)
 
     def reduce(self, losses: Array) -> Array:
         if self.call["reduction"] == NONE:
             return losses
-        summed = total(losses, tuple(range(len(self.call.batch), losses.ndim)))
+        summed = self._sum(losses, first_axis=len(self.call.batch))
         if self.call["reduction"] != MEAN:
             return summed
         # The mean of nothing is NaN, and its derivatives are 0 in both modes.
@@ -163,9 +171,7 @@ class ClassLoss(NamedOperator):
         # Widened once and first, so that the terms of a gradient are summed in float32.
         wide = {n: call[n].astype(jnp.float32) for n in ("x", "weight") if n in call.operands}
         pixels = Pixels(call.replace(wide))
-        scores = self._log_probabilities(pixels, pixels.call.spread("x"))
-        picked = labels.negated_scores(scores, pixels.labels, pixels.axis)
-        return self._with_total(Pixels(call), self._loss(pixels, picked, scores))
+        return self._with_total(Pixels(call), self._loss_of(pixels, call.spread("x")))
 
     def forward(self, launch: Launcher, call: Call) -> list[Array]:
         pixels = Pixels(call)
@@ -186,8 +192,12 @@ class ClassLoss(NamedOperator):
         g, _ = self._pull_back(pixels, scores, cotangents[0])
         return {"x": call.gradient_for("x", self._nll(launch, pixels, scores).gradient(g))}
 
-    def _log_probabilities(self, pixels: Pixels, x: Array) -> Array:
-        return x
+    def _loss_of(self, pixels: Pixels, as_given: Array) -> Array:
+        """``pixels`` has ``x`` in float32, and ``as_given`` is ``x`` in its own dtype."""
+        return self._loss_of_scores(pixels, pixels.call.spread("x"))
+
+    def _loss_of_scores(self, pixels: Pixels, scores: Array) -> Array:
+        return self._loss(pixels, labels.negated_scores(scores, pixels.labels, pixels.axis), scores)
 
     def _loss(self, pixels: Pixels, picked: Array, scores: Array) -> Array:
         """The float32 loss, which is linear in ``picked`` and ``scores``."""

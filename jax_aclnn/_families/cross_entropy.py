@@ -2,7 +2,9 @@
 
 from collections.abc import Collection, Mapping
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jax_aclnn._core.arguments import Number
@@ -10,14 +12,56 @@ from jax_aclnn._core.call import Call
 from jax_aclnn._families.along_axis import AlongAxis
 from jax_aclnn._families.class_kernels import NllKernels
 from jax_aclnn._families.class_loss import ClassLoss, Pixels
+from jax_aclnn._families.labels import Labels, hits, negated_scores
 from jax_aclnn._families.reduction import count
 from jax_aclnn._lowering.launcher import Launcher
+from jax_aclnn._numerics.derivatives import with_derivatives
+from jax_aclnn._numerics.exponential import exp_neg
+from jax_aclnn._numerics.fusion import stored
+from jax_aclnn._numerics.normalisation import peak_and_mass, softmax
 
 
-def _without_ignored(pixels: Pixels, values: Array) -> Array:
+def _without_ignored(values: Array, labels: Labels, axis: int) -> Array:
     """An ignored pixel may hold anything, NaN included."""
-    counted = pixels.labels.kept | pixels.labels.invalid
-    return jnp.where(jnp.expand_dims(counted, pixels.axis), values, 0)
+    return jnp.where(jnp.expand_dims(labels.kept | labels.invalid, axis), values, 0)
+
+
+def _probabilities(x: Array, labels: Labels, axis: int) -> Array:
+    """The softmax, and 0 at ignored pixels. Only its derivative needs a masked copy of ``x``."""
+
+    def rule(tangent: Array, x: Array, labels: Labels) -> Array:
+        def masked(x: Array) -> Array:
+            return _without_ignored(softmax(_without_ignored(x, labels, axis), axis), labels, axis)
+
+        return jax.jvp(masked, (x,), (tangent,))[1]
+
+    @with_derivatives(rule, None)
+    def value(x: Array, labels: Labels) -> Array:
+        peak, mass = peak_and_mass(x, axis)
+        return _without_ignored(exp_neg(stored(peak) - x) * (1 / mass), labels, axis)
+
+    return value(x, labels)
+
+
+def _surprisals(x: Array, as_given: Array, labels: Labels, axis: int) -> Array:
+    """``negated_scores(log_softmax(x))``, without the log-probabilities of the other classes.
+
+    Only derivatives go through the float32 ``x``: with several readers XLA would store it.
+    """
+
+    def rule(tangent: Array, x: Array, _: Array, labels: Labels) -> Array:
+        slopes = _probabilities(x, labels, axis)
+        slopes = jnp.where(hits(x, labels.index, axis), slopes - 1, slopes)
+        moved = (_without_ignored(tangent, labels, axis) * slopes).sum(axis)
+        return moved / jnp.where(labels.invalid, np.float32("nan"), np.float32(1))
+
+    @with_derivatives(rule, None, None)
+    def value(_: Array, as_given: Array, labels: Labels) -> Array:
+        peak, mass = (statistic.squeeze(axis) for statistic in peak_and_mass(as_given, axis))
+        picked = negated_scores(as_given, labels, axis)
+        return jnp.where(labels.kept, peak + picked + jnp.log(mass), picked)
+
+    return value(x, as_given, labels)
 
 
 class CrossEntropy(ClassLoss):
@@ -48,11 +92,18 @@ class CrossEntropy(ClassLoss):
         return {"x": call.gradient_for("x", slopes)}
 
     def _launch_log_softmax(self, launch: Launcher, pixels: Pixels) -> Array:
-        logits = _without_ignored(pixels, pixels.call.spread("x").astype(jnp.float32))
+        x = pixels.call.spread("x").astype(jnp.float32)
+        logits = _without_ignored(x, pixels.labels, pixels.axis)
         return self._log_softmax.launch_forward(launch, logits, pixels.axis)
 
-    def _log_probabilities(self, pixels: Pixels, x: Array) -> Array:
-        return self._log_softmax.along(_without_ignored(pixels, x), pixels.axis)
+    def _loss_of(self, pixels: Pixels, as_given: Array) -> Array:
+        x = pixels.call.spread("x")
+        if pixels.call.options.get("label_smoothing") == 0:
+            if pixels.classes == 2:  # JAX 0.10 would not vectorize the bfloat16 columns
+                as_given = x
+            return self._loss(pixels, _surprisals(x, as_given, pixels.labels, pixels.axis), x)
+        logits = _without_ignored(x, pixels.labels, pixels.axis)
+        return self._loss_of_scores(pixels, self._log_softmax.along(logits, pixels.axis))
 
     def _loss(self, pixels: Pixels, picked: Array, scores: Array) -> Array:
         call, axis = pixels.call, pixels.axis

@@ -55,6 +55,7 @@ class Foreach(Operator):
         self.name, self._formula, self._route = name, formula, route
         self._lists, self._scalars = tuple(lists), () if scalar is None else (scalar,)
         self.forward_kernels = (route.kernel,)
+        self._result = jax.jit(self._rounded_once)  # traced for each shape, not for each member
         self.primitive = OperatorPrimitive(self)
 
     def apply(self, owner: str, *values: Any, **options: Any) -> Any:
@@ -149,8 +150,7 @@ class Foreach(Operator):
         return [member(i) for i in self._members(call)]
 
     def formula(self, call: Call) -> list[Array]:
-        dtype = self._dtype(call)
-        return [self._value(call, i).astype(dtype) for i in self._members(call)]
+        return [self._result(*self._aligned(call, i)) for i in self._members(call)]
 
     def forward(self, launch: Launcher, call: Call) -> list[Array]:
         return [value.astype(self._dtype(call)) for value in self._kernel_values(launch, call)]
@@ -176,6 +176,10 @@ class Foreach(Operator):
 
     def _value(self, call: Call, member: int) -> Array:
         return self._formula(*self._broadcast(call, member))
+
+    def _rounded_once(self, *operands: Array) -> Array:
+        wide = jnp.broadcast_arrays(*(x.astype(jnp.float32) for x in operands))
+        return self._formula(*wide).astype(operands[0].dtype)
 
     def _kernel_values(self, launch: Launcher, call: Call) -> list[Array]:
         route = self._route

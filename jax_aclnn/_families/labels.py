@@ -1,5 +1,6 @@
 """Class labels: which ones count, and what they pick."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_aclnn._lowering.meshes import with_automatic_axes
-from jax_aclnn._numerics.context import single_cpu
+from jax_aclnn._numerics.context import is_large_on_cpu
 from jax_aclnn._numerics.derivatives import with_derivatives
 
 SKIPPED = -100
@@ -61,8 +62,31 @@ def weights_of(labels: Labels, weight: Array | None) -> Array:
     """Each label's float32 weight; 0 where it is skipped."""
     if weight is None or weight.shape == (0,):
         return labels.kept.astype(jnp.float32)
-    looked_up = weight.astype(jnp.float32).at[labels.index].get(mode="clip")
-    return jnp.where(labels.kept, looked_up, 0)
+    weight = weight.astype(jnp.float32)
+    if weight.shape == (2,):  # unlike a gather, this vectorizes
+        return jnp.where(labels.kept, jnp.where(labels.index == 0, *weight), 0)
+    return jnp.where(labels.kept, weight.at[labels.index].get(mode="clip"), 0)
+
+
+def hits(scores: Array, index: Array, axis: int) -> Array:
+    """True at each label's class."""
+    return lax.broadcasted_iota(jnp.int32, scores.shape, axis) == jnp.expand_dims(index, axis)
+
+
+def _gathered(scores: Array, index: Array, axis: int) -> Array:
+    """Each label's float32 score, and any score for a skipped label."""
+    if scores.shape[axis] == 2:  # unlike a gather, this vectorizes
+        first, second = (c.astype(jnp.float32) for c in jnp.unstack(scores, axis=axis))
+        return jnp.where(index == 0, first, second)
+    # One offset for each label: XLA would write a tuple of coordinates to memory.
+    strides = [math.prod(scores.shape[i + 1 :]) for i in range(scores.ndim)]
+    offset = jnp.maximum(index, 0) * strides.pop(axis)
+    for i, stride in enumerate(strides):
+        offset += lax.broadcasted_iota(jnp.int32, index.shape, i) * stride
+    # As integers, or XLA would widen all of a bfloat16 array first.
+    bits = scores.ravel().view(f"uint{8 * scores.dtype.itemsize}")
+    taken = bits.at[offset].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return taken.view(scores.dtype).astype(jnp.float32)
 
 
 def negated_scores(scores: Array, labels: Labels, axis: int) -> Array:
@@ -71,21 +95,19 @@ def negated_scores(scores: Array, labels: Labels, axis: int) -> Array:
     Selecting, not multiplying by a mask, keeps the other classes' infinities out.
     """
 
-    def hits(index: Array) -> Array:
-        return lax.broadcasted_iota(jnp.int32, scores.shape, axis) == jnp.expand_dims(index, axis)
-
     # This transposes to a select, which is faster than the scatter that a gather would give.
     def rule(tangent: Array, _: Array, index: Array, invalid: Array) -> Array:
-        moved = jnp.where(hits(index) | jnp.expand_dims(invalid, axis), tangent, 0).sum(axis)
-        return moved * jnp.where(invalid, np.float32("nan"), np.float32(-1))
+        at_label = jnp.where(hits(scores, index, axis), tangent, 0)
+        moved = (at_label + jnp.where(jnp.expand_dims(invalid, axis), tangent, 0)).sum(axis)
+        # XLA would repeat a product for every class, but it stores a quotient.
+        return moved / jnp.where(invalid, np.float32("nan"), np.float32(-1))
 
     @with_derivatives(rule, None, None)
     def pick(scores: Array, index: Array, invalid: Array) -> Array:
-        if single_cpu() and scores.shape[axis] != 0:
-            taken = jnp.take_along_axis(scores, jnp.expand_dims(index, axis), axis, mode="clip")
-            picked = jnp.where(index >= 0, -taken.squeeze(axis), 0)
+        if is_large_on_cpu(scores) and scores.size < 2**31:
+            picked = jnp.where(index >= 0, -_gathered(scores, index, axis), 0)
         else:
-            picked = jnp.where(hits(index), -scores, 0).sum(axis)
+            picked = jnp.where(hits(scores, index, axis), -scores.astype(jnp.float32), 0).sum(axis)
         return jnp.where(invalid, jnp.nan, picked)
 
     return pick(scores, *labels)

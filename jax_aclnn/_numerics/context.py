@@ -11,6 +11,12 @@ def single_cpu() -> bool:
     return lowering_for_single_cpu.value
 
 
+def is_large_on_cpu(x: jax.Array) -> bool:
+    """Whether a form that runs faster on one CPU is worth its longer compilation."""
+    is_static = all(isinstance(size, int) for size in x.shape)
+    return single_cpu() and is_static and x.size >= 2**15
+
+
 def sines_call_libm() -> bool:
-    """Whether XLA would compute `sin`, `cos` and `tan` one element at a time."""
+    """Whether XLA would compute `sin` and `cos` one element at a time, as it does `tan`."""
     return single_cpu() and jax.__version_info__ < (0, 12)

@@ -7,26 +7,27 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_aclnn._numerics.context import single_cpu
+from jax_aclnn._numerics.context import is_large_on_cpu
 from jax_aclnn._numerics.exponential import exp_neg
 from jax_aclnn._numerics.fusion import sealed, stored
-from jax_aclnn._numerics.reductions import add_up, is_static, total
+from jax_aclnn._numerics.reductions import add_up, total
 from jax_aclnn._numerics.special import magnitude
 
 _LONGEST_UNROLLED = 32
 
 
-def is_short(x: Array, axis: int, longest: int = _LONGEST_UNROLLED) -> bool:
+def is_short(x: Array, axis: int) -> bool:
     """Whether to spell out a reduction over ``axis``: XLA's own is slow on many short rows."""
-    return single_cpu() and is_static(x.shape) and 1 < x.shape[axis] <= longest and x.size >= 2**15
+    return is_large_on_cpu(x) and 1 < x.shape[axis] <= _LONGEST_UNROLLED
 
 
 def peak_and_mass(x: Array, axis: int) -> tuple[Array, Array]:
     """``max(x)`` and ``sum(exp(x - max(x)))`` along ``axis``, which stays with size 1."""
     if is_short(x, axis):
-        columns = jnp.split(x, x.shape[axis], axis)
+        columns = [c.astype(jnp.float32) for c in jnp.split(x, x.shape[axis], axis)]
         peak = lax.stop_gradient(functools.reduce(lambda a, b: jnp.where(a > b, a, b), columns))
-        return stored(peak), stored(add_up([exp_neg(peak - column) for column in columns]))
+        return peak, sealed(stored(add_up([exp_neg(peak - column) for column in columns])))
+    x = x.astype(jnp.float32)
     peak = lax.stop_gradient(jnp.max(x, axis, initial=-math.inf, keepdims=True))
     return peak, jnp.exp(x - peak).sum(axis, keepdims=True)
 
@@ -35,7 +36,7 @@ def peak_and_mass(x: Array, axis: int) -> tuple[Array, Array]:
 def softmax(x: Array, axis: int) -> Array:
     peak, mass = peak_and_mass(x, axis)
     if is_short(x, axis):
-        return sealed(exp_neg(peak - x) * (1 / mass))
+        return sealed(exp_neg(stored(peak) - x) * (1 / mass))
     return jnp.exp(x - peak) / mass
 
 
@@ -49,7 +50,7 @@ def _softmax_jvp(axis: int, primals: tuple[Array], tangents: tuple[Array]) -> tu
 def log_softmax(x: Array, axis: int) -> Array:
     peak, mass = peak_and_mass(x, axis)
     if is_short(x, axis):
-        return sealed(x - peak - jnp.log(mass))
+        return sealed(x - stored(peak) - jnp.log(mass))
     return x - peak - jnp.log(mass)
 
 
@@ -72,10 +73,9 @@ def norm(x: Array, axes: tuple[int, ...], order: float) -> Array:
     if order == -math.inf:
         return jnp.min(magnitude(x), axes, initial=math.inf)
     if order == 2:
-        powers = x * x
+        summed = lax.reduce_sum(x * x, axes)  # simple enough for XLA to fuse by itself
     else:
         powers = jnp.abs(jnp.where(x == 0, 1, x)) ** order
-        powers = jnp.where(x == 0, 0 if order > 0 else math.inf, powers)
-    summed = total(powers, axes)
+        summed = total(jnp.where(x == 0, 0 if order > 0 else math.inf, powers), axes)
     nonzero = jnp.where(summed == 0, 1, summed)
     return jnp.where(summed == 0, 0, jnp.sqrt(nonzero) if order == 2 else nonzero ** (1 / order))

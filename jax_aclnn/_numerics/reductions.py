@@ -1,21 +1,16 @@
 """Sums that read their input once and keep no copy of it."""
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
-from typing import Any
 
+import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_aclnn._numerics.context import single_cpu
+from jax_aclnn._numerics.context import is_large_on_cpu
 from jax_aclnn._numerics.derivatives import with_derivatives
 from jax_aclnn._numerics.fusion import sealed
-
-_WORTH_FOLDING = 2**15  # elements
-
-
-def is_static(shape: Sequence[Any]) -> bool:
-    return all(isinstance(size, int) for size in shape)
 
 
 def add_up(terms: Sequence[Array]) -> Array:
@@ -23,14 +18,16 @@ def add_up(terms: Sequence[Array]) -> Array:
 
 
 def _folded_total(values: Array, axes: tuple[int, ...], axis: int, parts: int) -> Array:
-    length, left_over = divmod(values.shape[axis], parts)
-    *slices, rest = lax.split(values, [length] * parts + [left_over], axis)
-    folded = sealed(add_up(slices))
+    size = values.shape[axis]
+    length = math.ceil(size / parts)
+    starts = [min(part * length, size - length) for part in range(parts)]
+    *slices, last = (lax.slice_in_dim(values, i, i + length, axis=axis) for i in starts)
+    if overlap := parts * length - size:  # a shorter slice would need a loop of its own
+        last = jnp.where(lax.broadcasted_iota(jnp.int32, last.shape, axis) < overlap, 0, last)
+    folded = sealed(add_up([*slices, last]))
     if len(axes) == values.ndim:  # JAX 0.8 sums a vector more accurately than a matrix
-        summed = lax.reduce_sum(folded.ravel(), (0,))
-    else:
-        summed = lax.reduce_sum(folded, axes)
-    return summed + lax.reduce_sum(sealed(rest), axes) if rest.size else summed
+        return lax.reduce_sum(folded.ravel(), (0,))
+    return lax.reduce_sum(folded, axes)
 
 
 def total(values: Array, axes: tuple[int, ...], parts: int = 8) -> Array:
@@ -40,9 +37,9 @@ def total(values: Array, axes: tuple[int, ...], parts: int = 8) -> Array:
     fuse them into a sum of slices, which leaves one slice to write. It copies no operation into a
     loop more than 15 times, which limits the number of ``parts``.
     """
-    if single_cpu() and is_static(values.shape) and values.size >= _WORTH_FOLDING:
+    if is_large_on_cpu(values):
         for axis in axes:
-            if values.shape[axis] >= parts * max(values.shape[axis] % parts, 1):
+            if (parts - 1) * math.ceil(values.shape[axis] / parts) < values.shape[axis]:
                 fold = functools.partial(_folded_total, axes=axes, axis=axis, parts=parts)
                 rule = with_derivatives(lambda tangent, _: lax.reduce_sum(tangent, axes))
                 return rule(fold)(values)

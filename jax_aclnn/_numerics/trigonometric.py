@@ -8,7 +8,7 @@ from jax import Array
 
 from jax_aclnn._numerics import coefficients
 from jax_aclnn._numerics.arithmetic import from_bits, odd_series, polynomial, times_sign, to_bits
-from jax_aclnn._numerics.context import sines_call_libm
+from jax_aclnn._numerics.context import sines_call_libm, single_cpu
 from jax_aclnn._numerics.derivatives import with_derivatives
 
 
@@ -86,7 +86,7 @@ def cos(x: Array) -> Array:
 
 @with_derivatives(lambda t, x: t * (1 + jnp.square(tan(x))))
 def tan(x: Array) -> Array:
-    if not sines_call_libm():
+    if not single_cpu():
         return jnp.tan(x)
     quadrant, r = _reduce(x)
     sine, cosine = _sine_and_cosine(r)

@@ -10,6 +10,7 @@ from jax_aclnn._families.reduction import Reduction
 from jax_aclnn._families.route import Route
 from jax_aclnn._numerics import special
 from jax_aclnn._numerics.derivatives import with_derivatives
+from jax_aclnn._numerics.fusion import in_one_loop
 from jax_aclnn._operators.kernels import backward_kernel, forward_kernel
 
 
@@ -23,6 +24,7 @@ def _weighted(weight: Array, loss: Array) -> Array:
     lambda t, x, y, p: t * (_weighted(p, special.softplus(-x)) - special.softplus(x)),
     lambda t, x, y, p: t * _weighted(y, special.softplus(-x)),
 )
+@in_one_loop
 def _logistic_loss(x: Array, y: Array, p: Array) -> Array:
     """``(1 - y) softplus(x) + p y softplus(-x)``, from terms that never cancel."""
     linear = _weighted(jnp.where(x > 0, 1 - y, p * y), jnp.abs(x))

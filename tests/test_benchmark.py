@@ -1,0 +1,83 @@
+"""The benchmark runs, covers every operator and compares like with like. Nothing is timed here."""
+
+import dataclasses
+import importlib
+import json
+from pathlib import Path
+
+import jax
+import pytest
+
+import jax_aclnn
+from jax_aclnn.testing._samples import SAMPLES
+
+QUICK = ["--size", "64", "--rounds", "2", "--dtype", "float32"]
+
+
+@pytest.fixture
+def load(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1])
+    return lambda name: importlib.import_module(f"benchmarks.{name}")
+
+
+@pytest.fixture
+def run(load, tmp_path):
+    def run(*arguments):
+        load("runner").main([*QUICK, "--json", str(tmp_path / "rows.json"), *arguments])
+        return json.loads((tmp_path / "rows.json").read_text())
+
+    return run
+
+
+def test_every_operator_has_a_case_whose_plain_form_gives_the_same_shapes(load):
+    cases = load("cases").CASES.values()
+    assert {case.operator for case in cases} == {s.operator for s in SAMPLES} | {"training_step"}
+    for case in cases:
+        if not case.only_size:
+            arguments = case.inputs(64)
+            ours, plain = (jax.eval_shape(f, *arguments) for f in (case.ours, case.plain))
+            assert [y.shape for y in jax.tree.leaves(ours)] == [
+                y.shape for y in jax.tree.leaves(plain)
+            ], case.name
+
+
+def test_a_run_gives_a_table_and_json(run, capsys):
+    results = run("log_sigmoid", "nll_loss2d[2]", "--peer", "jax", "memory", "--no-plot")
+    assert [(row["case"], row["mode"]) for row in results["rows"]] == [
+        (case, mode)
+        for case in ("log_sigmoid", "nll_loss2d[2]")
+        for mode in ("forward", "gradient", "eager")
+    ]
+    ratio = results["rows"][0]["ratio"]
+    assert ratio.keys() == {"jax", "memory"}
+    assert 0 < ratio["jax"]["low"] <= ratio["jax"]["median"] <= ratio["jax"]["high"]
+    assert "geometric mean, 64 float32 gradient: jax" in capsys.readouterr().out
+
+
+def test_the_backend_option_reaches_the_kernels(run):
+    with jax_aclnn.trace() as calls:
+        run(
+            "hardshrink", "--backend", "emulator", "--mode", "forward", "--peer", "jax", "--no-plot"
+        )
+    assert calls
+
+
+def test_pytorch_and_the_plot(run, tmp_path):
+    pytest.importorskip("torch")
+    pytest.importorskip("matplotlib")
+    plot = tmp_path / "plot.png"
+    results = run("foreach_lerp", "--mode", "gradient", "--peer", "torch", "--plot", str(plot))
+    assert results["rows"][0]["ratio"].keys() == {"torch"}
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_peer_that_computes_something_else_is_refused(load):
+    case = dataclasses.replace(load("cases").CASES["silu"], plain=jax.nn.relu)
+    with pytest.raises(RuntimeError, match="silu: jax computes something else"):
+        load("measure").measure(case, "forward", "float32", 64, ["jax"], 1)
+
+
+def test_an_unknown_operator_is_refused(run, capsys):
+    with pytest.raises(SystemExit):
+        run("relu7", "--no-plot")
+    assert "'relu7' matches none of mse_loss" in capsys.readouterr().err
