@@ -126,7 +126,11 @@ def main() -> None:
     tail = Fit(
         "Phi(-a) exp(a^2 / 2) = P(a) / Q(a), 0 <= a <= 13.3",
         *(0, 13.3, 4),
-        *(gaussian_tail, lambda a: 0, lambda a: 1 / np.polyval(np.float64(below[::-1]), float(a))),
+        *(
+            gaussian_tail,
+            lambda a: 0,
+            lambda a: 1 / np.polyval(np.array(below[::-1], float), float(a)),
+        ),
     )
     for name, fit in (FITS | {"GAUSSIAN_TAIL": tail}).items():
         coefficients, error = derive(fit)

@@ -161,7 +161,7 @@ class ClassLoss(NamedOperator):
     def outline(self, call: Call) -> list[Array]:
         def loss(example: Call) -> Array:
             picked = lax.reduce_sum(example["x"], (_class_axis(example["x"].shape),))
-            picked = lax.select(*jnp.broadcast_arrays(example["target"] > 0, picked, picked))
+            picked = arguments.joined(picked, example["target"])
             return lax.reduce_sum(picked, range(picked.ndim * (call["reduction"] != NONE)))
 
         weight = call.only(("target", "weight")).map_examples(lambda e: e["target"].sum())

@@ -62,11 +62,12 @@ class Foreach(Operator):
         """The body of the public function ``owner``: a pytree for each list, then the scalar."""
         trees, scalars = values[: len(self._lists)], values[len(self._lists) :]
         scalars = tuple(arguments.as_scalar(owner, *n) for n in zip(self._scalars, scalars))  # noqa: B905
+        structure: Any
         paths, structure = jax.tree.flatten_with_path(trees[0])
         for name, tree in zip(self._lists, trees, strict=True):
             if tree is None:
                 raise AclnnTypeError(f"{owner}: {name} is None, but needs arrays.", PARAM_NULLPTR)
-            if jax.tree.structure(tree) != structure:
+            if structure != jax.tree.structure(tree):
                 raise AclnnValueError(
                     f"{owner}: {name} has the structure {jax.tree.structure(tree)}, but must have "
                     f"that of {self._lists[0]}, {structure}.",
@@ -144,7 +145,7 @@ class Foreach(Operator):
             for other in others[: len(self._lists) - 1]:
                 result = lax.add(result, other)
             if any(map(call.is_batched, self._scalars)):
-                result = lax.select(*jnp.broadcast_arrays(others[-1] > 0, result, result))
+                result = arguments.joined(result, others[-1])
             return result
 
         return [member(i) for i in self._members(call)]

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_aclnn._lowering.meshes import with_automatic_axes
-from jax_aclnn._numerics.context import is_large_on_cpu
+from jax_aclnn._numerics.context import size_on_single_cpu
 from jax_aclnn._numerics.derivatives import with_derivatives
 
 SKIPPED = -100
@@ -18,7 +18,7 @@ SKIPPED = -100
 class Labels(NamedTuple):
     """``index`` is int32, and ``SKIPPED`` for a label that is ignored or out of range."""
 
-    index: Array
+    index: Array  # type: ignore[assignment]  # it hides `tuple.index`
     invalid: Array
 
     @property
@@ -64,7 +64,7 @@ def weights_of(labels: Labels, weight: Array | None) -> Array:
         return labels.kept.astype(jnp.float32)
     weight = weight.astype(jnp.float32)
     if weight.shape == (2,):  # unlike a gather, this vectorizes
-        return jnp.where(labels.kept, jnp.where(labels.index == 0, *weight), 0)
+        return jnp.where(labels.kept, jnp.where(labels.index == 0, weight[0], weight[1]), 0)
     return jnp.where(labels.kept, weight.at[labels.index].get(mode="clip"), 0)
 
 
@@ -104,7 +104,7 @@ def negated_scores(scores: Array, labels: Labels, axis: int) -> Array:
 
     @with_derivatives(rule, None, None)
     def pick(scores: Array, index: Array, invalid: Array) -> Array:
-        if is_large_on_cpu(scores) and scores.size < 2**31:
+        if 0 < size_on_single_cpu(scores) < 2**31:
             picked = jnp.where(index >= 0, -_gathered(scores, index, axis), 0)
         else:
             picked = jnp.where(hits(scores, index, axis), -scores.astype(jnp.float32), 0).sum(axis)

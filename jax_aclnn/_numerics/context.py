@@ -11,10 +11,15 @@ def single_cpu() -> bool:
     return lowering_for_single_cpu.value
 
 
+def size_on_single_cpu(x: jax.Array) -> int:
+    """The number of elements; 0 if it is symbolic, or if the formula is not for one CPU."""
+    is_static = all(isinstance(size, int) for size in x.shape)
+    return x.size if single_cpu() and is_static else 0
+
+
 def is_large_on_cpu(x: jax.Array) -> bool:
     """Whether a form that runs faster on one CPU is worth its longer compilation."""
-    is_static = all(isinstance(size, int) for size in x.shape)
-    return single_cpu() and is_static and x.size >= 2**15
+    return size_on_single_cpu(x) >= 2**15
 
 
 def sines_call_libm() -> bool:

@@ -24,10 +24,10 @@ def _folded_total(values: Array, axes: tuple[int, ...], axis: int, parts: int) -
     *slices, last = (lax.slice_in_dim(values, i, i + length, axis=axis) for i in starts)
     if overlap := parts * length - size:  # a shorter slice would need a loop of its own
         last = jnp.where(lax.broadcasted_iota(jnp.int32, last.shape, axis) < overlap, 0, last)
-    folded = sealed(add_up([*slices, last]))
+    folded = add_up([*slices, last])
     if len(axes) == values.ndim:  # JAX 0.8 sums a vector more accurately than a matrix
-        return lax.reduce_sum(folded.ravel(), (0,))
-    return lax.reduce_sum(folded, axes)
+        return lax.reduce_sum(sealed(folded.ravel()), (0,))
+    return lax.reduce_sum(sealed(folded), axes)
 
 
 def total(values: Array, axes: tuple[int, ...], parts: int = 8) -> Array:

@@ -4,7 +4,7 @@ import math
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jax_aclnn._numerics import coefficients
 from jax_aclnn._numerics.arithmetic import (
@@ -58,6 +58,12 @@ def sigmoid_of_negative(x: Array) -> Array:
 def tanh(x: Array) -> Array:
     """Its slope keeps the tails that ``1 - tanh(x)**2`` loses."""
     return jnp.tanh(x)
+
+
+@with_derivatives(lambda t, x: t * (0.5 * lax.rsqrt(x)))
+def sqrt(x: Array) -> Array:
+    """Its slope has a root of its own: XLA would pass a shared one through memory."""
+    return jnp.sqrt(x)
 
 
 def log1p_exp_neg_abs(x: Array) -> Array:

@@ -64,7 +64,7 @@ SIGMOID = _unary("sigmoid", special.sigmoid)
 SIGN = _unary("sign", jnp.sign, trusted=lambda x: ~jnp.isnan(x))
 SIN = _unary("sin", trigonometric.sin)
 SINH = _unary("sinh", exponential.sinh)
-SQRT = _unary("sqrt", jnp.sqrt)
+SQRT = _unary("sqrt", special.sqrt)
 TAN = _unary("tan", trigonometric.tan)
 TANH = _unary("tanh", special.tanh)
 

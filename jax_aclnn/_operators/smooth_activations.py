@@ -75,7 +75,9 @@ SOFTPLUS = Elementwise(
     _softplus,
     Route(
         forward_kernel("aclnnSoftplus", _BETA_AND_THRESHOLD, lacking="950"),
-        folded=lambda run, *arguments: _softplus(*arguments, lambda z: run(z, 1.0, math.inf)),
+        folded=lambda run, x, beta, threshold: _softplus(
+            x, beta, threshold, lambda z: run(z, 1.0, math.inf)
+        ),
         # Its exponential can overflow, and the 950 takes a tiny beta for 0.
         trusted=lambda x, beta, _: (jnp.abs(beta * x) < 80) & (jnp.abs(beta) > 1e-6),
     ),
