@@ -1,0 +1,58 @@
+# Each command sets up what it needs in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+# Further requirements, such as jax==0.8.1.
+PIN ?=
+# A built wheel to use instead of an editable install of this checkout.
+WHEEL ?=
+# Arguments for the program that a command runs.
+ARGS ?=
+
+BIN := $(VENV)/bin
+NATIVE := $(shell find lowering -type f -not -path 'lowering/tests/*')
+install = $(BIN)/pip install --quiet $(PIN) $(if $(WHEEL),'$(WHEEL)$(1)',--editable '.$(1)')
+# -P keeps this folder off the path, where its sources would hide the installed libraries.
+RUN := $(BIN)/python -P
+
+.PHONY: demo test test-torch lint bench accuracy notebooks run-notebooks docs
+.PRECIOUS: $(VENV)/.with-%
+
+demo: $(VENV)/.installed
+	$(RUN) -m jax_aclnn demo
+
+test: $(VENV)/.with-test
+	$(RUN) -m pytest --numprocesses auto --dist worksteal $(ARGS)
+
+test-torch: $(VENV)/.with-test,torch
+	$(RUN) -m pytest --numprocesses auto tests/test_torch.py $(ARGS)
+
+lint: $(VENV)/.with-lint,bench
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+bench: $(VENV)/.with-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+accuracy: $(VENV)/.with-bench
+	$(RUN) tools/accuracy.py $(ARGS)
+
+notebooks: $(VENV)/.with-notebooks,lab
+	$(BIN)/jupyter lab notebooks
+
+run-notebooks: $(VENV)/.with-notebooks
+	PATH="$(abspath $(BIN)):$$PATH" jupyter-execute --timeout 120 $(ARGS) notebooks/*.ipynb
+
+docs: $(VENV)/.with-docs
+	$(BIN)/mkdocs build --strict
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml $(NATIVE) $(WHEEL) | $(BIN)/pip
+	$(call install,)
+	touch $@
+
+$(VENV)/.with-%: pyproject.toml $(NATIVE) $(WHEEL) | $(BIN)/pip
+	$(call install,[$*])
+	touch $@

@@ -1,0 +1,33 @@
+site_name: jax-aclnn
+theme:
+  name: material
+  font: false
+hooks: [tools/docs_hooks.py]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            # Most functions get their signatures and docstrings when they are made.
+            force_inspection: true
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            heading_level: 3
+markdown_extensions: [tables, pymdownx.highlight, pymdownx.superfences]
+validation:
+  anchors: warn
+  omitted_files: warn
+nav:
+  - index.md
+  - operators.md
+  - transformations.md
+  - define.md
+  - ascend.md
+  - sharp-edges.md
+  - performance.md
+  - api.md
+  - architecture.md
+  - stored-format.md

@@ -1,0 +1,45 @@
+"""An MkDocs hook that writes the table of operators and the list of functions from the package."""
+
+from typing import Any
+
+import jax_aclnn
+from jax_aclnn._core.arguments import FLOATS
+from jax_aclnn._core.operator import Operator
+from jax_aclnn._lowering.kernel import CHIPS, Kernel
+
+_OPERATORS: list[Operator] = [
+    primitive.operator
+    for name, primitive in sorted(vars(jax_aclnn.primitives).items())
+    if name.endswith("_p")
+]
+
+
+def _names(kernels: tuple[Kernel, ...]) -> str:
+    return "<br>".join(kernel.name for kernel in kernels) or "jnp"
+
+
+def _chips(operator: Operator) -> str:
+    def lists_all(chip: str, kernels: tuple[Kernel, ...]) -> bool:
+        return all(chip in kernel.chips for kernel in kernels)
+
+    return ", ".join(
+        chip if lists_all(chip, operator.backward_kernels) else f"({chip})"
+        for chip in CHIPS
+        if lists_all(chip, operator.forward_kernels)
+    )
+
+
+def _table() -> str:
+    rows = ["| Primitive | Forward | Backward | Dtypes | Chips |", "|---|---|---|---|---|"]
+    dtypes = ", ".join(dtype.name.replace("float", "f") for dtype in FLOATS)
+    for op in _OPERATORS:
+        link = f"[`{op.name}_p`][jax_aclnn.{op.name.removesuffix('_scalar')}]"
+        cells = link, _names(op.forward_kernels), _names(op.backward_kernels), dtypes, _chips(op)
+        rows.append(f"| {' | '.join(cells)} |")
+    return "\n".join(rows)
+
+
+def on_page_markdown(markdown: str, **_: Any) -> str:
+    functions = [f"::: jax_aclnn.{op.name}" for op in _OPERATORS if op.name in jax_aclnn.__all__]
+    markdown = markdown.replace("<!-- functions -->", "\n\n".join(functions))
+    return markdown.replace("<!-- operators -->", _table())
