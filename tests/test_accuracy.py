@@ -70,7 +70,6 @@ OWN_FORMULAS = {
     "erfc's tail": (foreach("erfc"), special.erfc, 9, 80),
     "asin": (foreach("asin"), np.arcsin, np.inf, 3),
     "atan": (foreach("atan"), np.arctan, np.inf, 2),
-    "sqrt'": (tool.slope_of(foreach("sqrt")), lambda x: 0.5 / np.sqrt(x), np.inf, 3),
     "expm1": (foreach("expm1"), np.expm1, np.inf, 2),
     "sinh": (foreach("sinh"), np.sinh, np.inf, 2),
     "cosh": (foreach("cosh"), np.cosh, np.inf, 2),

@@ -26,21 +26,21 @@ def _without_ignored(values: Array, labels: Labels, axis: int) -> Array:
     return jnp.where(jnp.expand_dims(labels.kept | labels.invalid, axis), values, 0)
 
 
-def _probabilities(x: Array, labels: Labels, axis: int) -> Array:
+def _probabilities(x: Array, as_given: Array, labels: Labels, axis: int) -> Array:
     """The softmax, and 0 at ignored pixels. Only its derivative needs a masked copy of ``x``."""
 
-    def rule(tangent: Array, x: Array, labels: Labels) -> Array:
+    def rule(tangent: Array, x: Array, _: Array, labels: Labels) -> Array:
         def masked(x: Array) -> Array:
             return _without_ignored(softmax(_without_ignored(x, labels, axis), axis), labels, axis)
 
         return jax.jvp(masked, (x,), (tangent,))[1]
 
-    @with_derivatives(rule, None)
-    def value(x: Array, labels: Labels) -> Array:
-        peak, mass = peak_and_mass(x, axis)
-        return _without_ignored(exp_neg(stored(peak) - x) * (1 / mass), labels, axis)
+    @with_derivatives(rule, None, None)
+    def value(_: Array, as_given: Array, labels: Labels) -> Array:
+        peak, mass = peak_and_mass(as_given, axis)
+        return _without_ignored(exp_neg(stored(peak) - as_given) * (1 / mass), labels, axis)
 
-    return value(x, labels)
+    return value(x, as_given, labels)
 
 
 def _surprisals(x: Array, as_given: Array, labels: Labels, axis: int) -> Array:
@@ -49,8 +49,8 @@ def _surprisals(x: Array, as_given: Array, labels: Labels, axis: int) -> Array:
     Only derivatives go through the float32 ``x``: with several readers XLA would store it.
     """
 
-    def rule(tangent: Array, x: Array, _: Array, labels: Labels) -> Array:
-        slopes = _probabilities(x, labels, axis)
+    def rule(tangent: Array, x: Array, as_given: Array, labels: Labels) -> Array:
+        slopes = _probabilities(x, as_given, labels, axis)
         slopes = jnp.where(hits(x, labels.index, axis), slopes - 1, slopes)
         moved = (_without_ignored(tangent, labels, axis) * slopes).sum(axis)
         return moved / jnp.where(labels.invalid, np.float32("nan"), np.float32(1))

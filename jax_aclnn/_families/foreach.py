@@ -40,6 +40,7 @@ class Foreach(Operator):
     """``formula(*members, scalar)`` maps one float32 member of each list to one result.
 
     The primitive takes the members of each list in turn, and then the scalar if there is one.
+    With ``widens=False`` the formula also takes half precision as it is.
     """
 
     multiple_results = True
@@ -51,8 +52,9 @@ class Foreach(Operator):
         route: Route,
         lists: Sequence[str] = ("tensors",),
         scalar: str | None = None,
+        widens: bool = True,
     ) -> None:
-        self.name, self._formula, self._route = name, formula, route
+        self.name, self._formula, self._route, self._widens = name, formula, route, widens
         self._lists, self._scalars = tuple(lists), () if scalar is None else (scalar,)
         self.forward_kernels = (route.kernel,)
         self._result = jax.jit(self._rounded_once)  # traced for each shape, not for each member
@@ -179,8 +181,8 @@ class Foreach(Operator):
         return self._formula(*self._broadcast(call, member))
 
     def _rounded_once(self, *operands: Array) -> Array:
-        wide = jnp.broadcast_arrays(*(x.astype(jnp.float32) for x in operands))
-        return self._formula(*wide).astype(operands[0].dtype)
+        wide = [x.astype(jnp.float32) for x in operands] if self._widens else operands
+        return self._formula(*jnp.broadcast_arrays(*wide)).astype(operands[0].dtype)
 
     def _kernel_values(self, launch: Launcher, call: Call) -> list[Array]:
         route = self._route

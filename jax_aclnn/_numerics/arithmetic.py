@@ -20,17 +20,17 @@ def odd_series(coefficients: Sequence[float], x: Array, square: Array) -> Array:
     return x + x * square * polynomial(coefficients, square)
 
 
-def at_most(x: Array, limit: float) -> Array:
+def at_most(x: Array, limit: float | Array) -> Array:
     """``minimum(x, limit)`` in one instruction instead of three. NaN stays NaN."""
     return jnp.where(x > limit, limit, x)
 
 
-def at_least(x: Array, limit: float) -> Array:
+def at_least(x: Array, limit: float | Array) -> Array:
     """``maximum(x, limit)`` in one instruction instead of three. NaN stays NaN."""
     return jnp.where(x < limit, limit, x)
 
 
-def within(x: Array, limit: float) -> Array:
+def within(x: Array, limit: float | Array) -> Array:
     """``clip(x, -limit, limit)``."""
     return at_least(at_most(x, limit), -limit)
 

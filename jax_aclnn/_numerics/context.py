@@ -22,6 +22,6 @@ def is_large_on_cpu(x: jax.Array) -> bool:
     return size_on_single_cpu(x) >= 2**15
 
 
-def sines_call_libm() -> bool:
-    """Whether XLA would compute `sin` and `cos` one element at a time, as it does `tan`."""
+def calls_libm() -> bool:
+    """Whether XLA would compute `sin`, `cos` and `atan` one element at a time, as it does `tan`."""
     return single_cpu() and jax.__version_info__ < (0, 12)

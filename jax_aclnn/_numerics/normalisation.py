@@ -22,13 +22,14 @@ def is_short(x: Array, axis: int) -> bool:
 
 
 def peak_and_mass(x: Array, axis: int) -> tuple[Array, Array]:
-    """``max(x)`` and ``sum(exp(x - max(x)))`` along ``axis``, which stays with size 1."""
+    """``max(x)`` and ``sum(exp(x - max(x)))`` in float32. ``axis`` stays, with size 1."""
     if is_short(x, axis):
         columns = [c.astype(jnp.float32) for c in jnp.split(x, x.shape[axis], axis)]
         peak = lax.stop_gradient(functools.reduce(lambda a, b: jnp.where(a > b, a, b), columns))
         return peak, sealed(stored(add_up([exp_neg(peak - column) for column in columns])))
-    x = x.astype(jnp.float32)
-    peak = lax.stop_gradient(jnp.max(x, axis, initial=-math.inf, keepdims=True))
+    if x.dtype == jnp.float16:  # XLA's fused reductions read only float32 and bfloat16
+        x = x.astype(jnp.float32)
+    peak = lax.stop_gradient(jnp.max(x, axis, initial=-math.inf, keepdims=True)).astype(jnp.float32)
     return peak, jnp.exp(x - peak).sum(axis, keepdims=True)
 
 
@@ -42,7 +43,7 @@ def softmax(x: Array, axis: int) -> Array:
 
 @softmax.defjvp
 def _softmax_jvp(axis: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    y, (t,) = softmax(*primals, axis), tangents
+    y, t = softmax(*primals, axis), tangents[0].astype(jnp.float32)
     return y, y * (t - (y * t).sum(axis, keepdims=True))
 
 
@@ -58,7 +59,7 @@ def log_softmax(x: Array, axis: int) -> Array:
 def _log_softmax_jvp(
     axis: int, primals: tuple[Array], tangents: tuple[Array]
 ) -> tuple[Array, Array]:
-    y, (t,) = log_softmax(*primals, axis), tangents
+    y, t = log_softmax(*primals, axis), tangents[0].astype(jnp.float32)
     return y, t - (jnp.exp(y) * t).sum(axis, keepdims=True)
 
 

@@ -15,14 +15,15 @@ from jax_aclnn._numerics.arithmetic import (
     times_sign,
     within,
 )
-from jax_aclnn._numerics.derivatives import with_derivatives
+from jax_aclnn._numerics.context import calls_libm
+from jax_aclnn._numerics.derivatives import with_derivatives, with_slope
 from jax_aclnn._numerics.exponential import UNDERFLOW, decay
 from jax_aclnn._numerics.fusion import in_one_loop
 
 _PI_ROUNDING = float(np.float32(math.pi)) - math.pi
 
 
-@with_derivatives(lambda t, x: t * jnp.sign(x))
+@with_derivatives(lambda t, x: (t * jnp.sign(x.astype(jnp.float32))).astype(t.dtype))
 def magnitude(x: Array) -> Array:
     """``|x|``, with slope 0 at 0 where ``jnp.abs`` has 1."""
     return jnp.abs(x)
@@ -60,10 +61,11 @@ def tanh(x: Array) -> Array:
     return jnp.tanh(x)
 
 
-@with_derivatives(lambda t, x: t * (0.5 * lax.rsqrt(x)))
 def sqrt(x: Array) -> Array:
-    """Its slope has a root of its own: XLA would pass a shared one through memory."""
-    return jnp.sqrt(x)
+    """In half precision the slope takes a root of its own, or XLA would store the float32 one."""
+    if x.dtype == jnp.float32:
+        return jnp.sqrt(x)
+    return with_slope(jnp.sqrt, lambda x: 0.5 * lax.rsqrt(x))(x.astype(jnp.float32))
 
 
 def log1p_exp_neg_abs(x: Array) -> Array:
@@ -156,6 +158,8 @@ def _atan_slope(x: Array) -> Array:
 
 @with_derivatives(lambda t, x: t * _atan_slope(x))
 def atan(x: Array) -> Array:
+    if not calls_libm():
+        return jnp.arctan(x)
     a = jnp.abs(x)
     small = jnp.where(a > 1, 1 / a, a)
     angle = odd_series(coefficients.ATAN, small, small * small)

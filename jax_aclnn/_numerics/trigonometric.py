@@ -8,7 +8,7 @@ from jax import Array
 
 from jax_aclnn._numerics import coefficients
 from jax_aclnn._numerics.arithmetic import from_bits, odd_series, polynomial, times_sign, to_bits
-from jax_aclnn._numerics.context import sines_call_libm, single_cpu
+from jax_aclnn._numerics.context import calls_libm, single_cpu
 from jax_aclnn._numerics.derivatives import with_derivatives
 
 
@@ -71,14 +71,14 @@ def _sine(quadrant: Array, r: Array) -> Array:
 
 @with_derivatives(lambda t, x: t * cos(x))
 def sin(x: Array) -> Array:
-    if not sines_call_libm():
+    if not calls_libm():
         return jnp.sin(x)
     return times_sign(_sine(*_reduce(x)), x)
 
 
 @with_derivatives(lambda t, x: t * -sin(x))
 def cos(x: Array) -> Array:
-    if not sines_call_libm():
+    if not calls_libm():
         return jnp.cos(x)
     quadrant, r = _reduce(x)
     return _sine(quadrant + 1, r)

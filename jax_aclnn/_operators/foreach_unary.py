@@ -19,9 +19,11 @@ class TreeFunction(Protocol):
     def __call__(self, tensors: Tree) -> Tree: ...
 
 
-def _unary(name: str, formula: Callable[[Array], Array], **steering: Any) -> Foreach:
+def _unary(
+    name: str, formula: Callable[[Array], Array], widens: bool = True, **steering: Any
+) -> Foreach:
     kernel = foreach_kernel(f"aclnnForeach{name.capitalize()}")
-    return Foreach(f"foreach_{name}", formula, Route(kernel, **steering))
+    return Foreach(f"foreach_{name}", formula, Route(kernel, **steering), widens=widens)
 
 
 def _function(operator: Foreach, mathematics: str, at_one_half: str) -> TreeFunction:
@@ -44,7 +46,7 @@ def _function(operator: Foreach, mathematics: str, at_one_half: str) -> TreeFunc
 # A2 and A3 compose expm1 and log1p from two instructions, which loses a small argument.
 _AWAY_FROM_ZERO: dict[str, Any] = {"widen": True, "trusted": lambda x: jnp.abs(x) > 0.25}
 
-ABS = _unary("abs", special.magnitude)
+ABS = _unary("abs", special.magnitude, widens=False)
 ACOS = _unary("acos", special.acos)
 ASIN = _unary("asin", special.asin)
 ATAN = _unary("atan", special.atan)
@@ -58,13 +60,13 @@ LOG = _unary("log", jnp.log)
 LOG10 = _unary("log10", jnp.log10)
 LOG1P = _unary("log1p", jnp.log1p, **_AWAY_FROM_ZERO)
 LOG2 = _unary("log2", jnp.log2)
-NEG = _unary("neg", jnp.negative)
+NEG = _unary("neg", jnp.negative, widens=False)
 RECIPROCAL = _unary("reciprocal", jnp.reciprocal)
 SIGMOID = _unary("sigmoid", special.sigmoid)
-SIGN = _unary("sign", jnp.sign, trusted=lambda x: ~jnp.isnan(x))
+SIGN = _unary("sign", jnp.sign, widens=False, trusted=lambda x: ~jnp.isnan(x))
 SIN = _unary("sin", trigonometric.sin)
 SINH = _unary("sinh", exponential.sinh)
-SQRT = _unary("sqrt", special.sqrt)
+SQRT = _unary("sqrt", special.sqrt, widens=False)
 TAN = _unary("tan", trigonometric.tan)
 TANH = _unary("tanh", special.tanh)
 

@@ -1,10 +1,11 @@
 """Activations made of linear and quadratic pieces."""
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_aclnn._core.arguments import Number
+from jax_aclnn._core.call import Call
 from jax_aclnn._families.elementwise import Elementwise
 from jax_aclnn._families.route import Route
 from jax_aclnn._numerics.arithmetic import within
@@ -18,7 +19,16 @@ def _hardshrink(x: Array, lambd: Array) -> Array:
     return jnp.where(jnp.abs(x) <= jnp.maximum(lambd, 0), 0, x)
 
 
-HARDSHRINK = Elementwise(
+class _Selection(Elementwise):
+    """Its formula only selects, which is exact in half precision and saves rounding."""
+
+    def formula(self, call: Call) -> list[Array]:
+        if self._grows(call, "x"):  # the gradient is then a sum
+            return super().formula(call)
+        return [self._formula(*self._arguments(call, self._dtype(call)))]
+
+
+HARDSHRINK = _Selection(
     "hardshrink",
     _hardshrink,
     Route(
@@ -51,7 +61,7 @@ def hardshrink(x: ArrayLike, lambd: ArrayLike = 0.5) -> Array:
 
 
 def _softshrink(x: Array, lambd: Array) -> Array:
-    return jnp.where(jnp.abs(x) <= lambd, 0, x - jnp.where(x > 0, lambd, -lambd))
+    return jnp.where(jnp.abs(x) <= lambd, 0, x - within(lax.stop_gradient(x), lambd))
 
 
 SOFTSHRINK = Elementwise(
