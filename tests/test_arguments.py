@@ -106,6 +106,28 @@ def test_weak_types_are_kept():
     assert all(y.weak_type for y in results)
 
 
+def test_weak_float64_arrays_take_the_dtype_of_x():
+    with jax.enable_x64():
+        weak = jnp.full(2, 1.0)
+        assert ja.binary_cross_entropy_with_logits(ones(2), weak, weak).dtype == np.float32
+
+
+def test_integers_past_int32_are_real_options():
+    assert ja.softplus(50.0, 1, 10**10) == 50
+    assert ja.foreach_div([6e9], 3 * 10**9) == [2]
+
+
+def test_a_wrapped_array_is_an_operand_or_an_option():
+    class Parameter:
+        def __init__(self, value):
+            self.value = value
+
+        def __jax_array__(self):
+            return jnp.asarray(self.value)
+
+    assert jax.jit(jax.grad(lambda s: ja.leaky_relu(Parameter(-2.0), Parameter(s))))(0.5) == -2
+
+
 def test_a_class_weight_takes_the_dtype_of_x():
     assert ja.nll_loss2d(np.float16(X), LABELS, np.arange(3)).dtype == np.float16
     assert ja.nll_loss2d(np.float16(X), LABELS, ones(3)).dtype == np.float16

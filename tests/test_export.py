@@ -89,9 +89,13 @@ def test_export_refuses_our_targets_without_the_safety_checks():
         jax.export.export(jax.jit(jax_aclnn.log_sigmoid), platforms=["npu"])(1.0)
 
 
+# With the migration of docs/stored-format.md, for when JAX's own container has expired.
 LOAD = """
-import pathlib, pickle, sys, jax, jax_aclnn
-loaded = jax.export.deserialize(bytearray(pathlib.Path(sys.argv[1]).read_bytes()))
+import pathlib, pickle, sys, warnings, jax, jax_aclnn
+with warnings.catch_warnings():
+    warnings.filterwarnings("ignore", "Exported being deserialized seems to be older")
+    renewed = jax.export.deserialize(bytearray(pathlib.Path(sys.argv[1]).read_bytes())).serialize()
+loaded = jax.export.deserialize(renewed)
 args = pickle.loads(pathlib.Path(sys.argv[2]).read_bytes())
 pathlib.Path(sys.argv[2]).write_bytes(pickle.dumps(jax.device_get(loaded.call(*args))))
 """
@@ -116,7 +120,7 @@ def stored_arguments():
 def test_a_stored_program_of_version_1_runs_in_a_new_process(tmp_path, run_python):
     exchange = tmp_path / "arrays.pickle"
     exchange.write_bytes(pickle.dumps(stored_arguments()))
-    run_python(LOAD, STORED / "v1.jaxexport", exchange)
+    run_python(LOAD, STORED / "v1.jaxexport", exchange, JAX_EXPORT_DESERIALIZE_EXPIRED_VERSIONS="1")
     results = pickle.loads(exchange.read_bytes())
     for name, args, actual in zip(STORED_SAMPLES, stored_arguments(), results, strict=True):
         reference = table.reference_of(table.BY_NAME[name])

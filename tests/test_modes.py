@@ -51,6 +51,14 @@ def test_disable_jit_with_debug_nans(sample):
         check(sample, pulled_back(table.function_of(sample), args), args)
 
 
+def test_debug_nans_sees_no_discarded_branch():
+    with jax.debug_nans():
+        assert jax.grad(lambda beta: jax_aclnn.smooth_l1_loss(3.0, 0.0, beta=beta))(1.0) == -0.5
+        with jax.disable_jit():
+            hessian = jax.hessian(jax_aclnn.cross_entropy)(jnp.zeros(2), 0)
+    assert_close(hessian, np.array([[0.25, -0.25], [-0.25, 0.25]]))
+
+
 def test_debug_nans_finds_ours():
     with jax.debug_nans(), pytest.raises(FloatingPointError):
         jax_aclnn.foreach_acos([jnp.array(2.0)])

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax import nnx
+import pytest
 from table import assert_close
 
 import jax_aclnn as ja
@@ -66,6 +66,9 @@ def test_a_classifier_trained_by_adam_in_foreach_operators(on_emulator):
 
 
 def test_flax_nnx(backend):
+    # Flax imports JAX's private modules, and is at times broken by the newest JAX.
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
     def train(activation, cross_entropy):
         rngs = nnx.Rngs(0)
         model = nnx.Sequential(

@@ -114,3 +114,8 @@ def test_members_may_be_mapped_or_not(backend):
     x = np.float32([0, 1])
     mapped, shared = jax.vmap(jax_aclnn.foreach_acos, ([0, None],), [0, None])([x, x[:1]])
     assert_close((mapped, shared), (np.arccos(x), np.arccos(x[:1])))
+
+
+def test_the_gradient_of_a_shared_member_stays_shared(backend):
+    x, gradient = np.float32([0, 1]), jax.grad(lambda xs: sum(jax_aclnn.foreach_sin(xs)))
+    assert_close(jax.vmap(gradient, ([0, None],), [0, None])([x, 0.0]), [np.cos(x), 1])

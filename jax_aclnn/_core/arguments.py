@@ -18,11 +18,16 @@ FLOATS = tuple(map(jnp.dtype, ("float32", "float16", "bfloat16")))
 ARRAY_LIKE = (Array, np.ndarray, np.generic, bool, int, float, complex)
 
 
+def unwrapped(value: Any) -> Any:
+    """The array inside a container such as Flax's ``Param``; anything else as it is."""
+    is_wrapper = not isinstance(value, Array) and hasattr(value, "__jax_array__")
+    return value.__jax_array__() if is_wrapper else value
+
+
 def as_array(owner: str, name: str, value: Any) -> Array:
     if value is None:
         raise AclnnTypeError(f"{owner}: {name} is None, but must be an array.", PARAM_NULLPTR)
-    if not isinstance(value, Array) and hasattr(value, "__jax_array__"):
-        value = value.__jax_array__()
+    value = unwrapped(value)
     if not isinstance(value, ARRAY_LIKE):
         raise AclnnTypeError(
             f"{owner}: {name} is a {type(value).__name__}, but must be a JAX or NumPy array or a "
@@ -42,9 +47,14 @@ def as_float(owner: str, name: str, value: Any) -> Array:
 
 
 def as_dtype_of(owner: str, name: str, value: Any, like: Array) -> Array:
-    """A weight or an integer target, in the dtype of ``like``."""
+    """A weight, in the dtype of ``like``."""
     array = as_array(owner, name, value)
-    return cast(array if is_integral(array) else as_float(owner, name, array), like.dtype)
+    return cast(array if has_no_precision(array) else as_float(owner, name, array), like.dtype)
+
+
+def has_no_precision(array: Array) -> bool:
+    """Whether it takes the dtype of a float beside it: an integer, or a weakly typed real."""
+    return is_integral(array) or (array.weak_type and not jnp.iscomplexobj(array))
 
 
 def is_integral(array: Array) -> bool:
@@ -114,7 +124,7 @@ def as_integer(owner: str, name: str, value: Any) -> int:
 
 def as_scalar(owner: str, name: str, value: Any) -> Array:
     """A real scalar of any dtype as float32, which is how the kernels read it."""
-    array = as_array(owner, name, value)
+    array = as_array(owner, name, float(value) if isinstance(value, int) else value)
     if array.ndim:
         raise AclnnValueError(
             f"{owner}: {name} has shape {array.shape}, but must be a scalar. To use a value for "
@@ -173,12 +183,12 @@ class Number:
         return (self.low <= value) & (value <= self.high)
 
     def parse(self, owner: str, value: Any) -> float | Array:
+        value = unwrapped(value)
         if not isinstance(value, int | float | np.integer | np.floating):
             scalar = as_scalar(owner, self.name, value)
             if isinstance(value, jax.core.Tracer):
                 return scalar
         if not self.allows(float(value)):
-            raise AclnnValueError(
-                f"{owner}: {self.name} is {value}, but must be from {self.low} to {self.high}."
-            )
+            span = f" from {self.low:g} to {self.high:g}" if self.is_bounded else ""
+            raise AclnnValueError(f"{owner}: {self.name} is {value}, but must be a number{span}.")
         return float(value)

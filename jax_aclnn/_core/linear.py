@@ -54,8 +54,10 @@ class _Linear(Primitive, abc.ABC):
     def _abstract_eval(self, *avals: Any, **params: Any) -> list[Any]: ...
 
     @abc.abstractmethod
-    def _must_be_mapped(self, wrt: Names, linear_axes: Sequence[int | None]) -> frozenset[str]:
-        """The primals that a new level must map, because their tangents or gradients have it."""
+    def _mapped_primals(
+        self, level: frozenset[str], linear: frozenset[Any], wrt: Names, of: Outputs
+    ) -> frozenset[str]:
+        """``level``, and the primals that it must map too, as their tangents or gradients have it."""
 
     def apply(
         self,
@@ -103,7 +105,9 @@ class _Linear(Primitive, abc.ABC):
         if bending := _nonzero(range(len(linear), len(args)), tangents[len(linear) :]):
             options = tuple(item for item in params.items() if item[0] != "settings")
             avals = tuple(map(jax.typeof, results))
-            bent = _curvature(self, options, avals, list(args), bending)
+            # Run step by step, a formula would show `debug_nans` the branches that it discards.
+            with jax.disable_jit(False):
+                bent = _curvature(self, options, avals, list(args), bending)
             for label, term in zip(params[self.gives], bent, strict=True):
                 moved[label] = moved[label] + term if label in moved else term
         labelled = zip(params[self.gives], results, strict=True)
@@ -116,8 +120,12 @@ class _Linear(Primitive, abc.ABC):
             return self.bind(*args, **params), [None] * len(params[self.gives])
         count = len(params[self.takes])
         names = self.operator.operand_names(len(args) - count, params)
-        level = levels.mapped_names(names, axes[count:])
-        level |= self._must_be_mapped(params["wrt"], axes[:count])
+        level = self._mapped_primals(
+            levels.mapped_names(names, axes[count:]),
+            levels.mapped_names(params[self.takes], axes[:count]),
+            params["wrt"],
+            params["of"],
+        )
         mapped = {
             "wrt": [name in level for name in params["wrt"]],
             "of": [self.operator.depends(i, level) for i in params["of"]],
@@ -177,8 +185,10 @@ class _Pushforward(_Linear):
         results = evaluation.result_avals(self.operator, avals[len(wrt) :], **params)
         return [results[i].to_tangent_aval() for i in of]
 
-    def _must_be_mapped(self, wrt: Names, linear_axes: Sequence[int | None]) -> frozenset[str]:
-        return levels.mapped_names(wrt, linear_axes)
+    def _mapped_primals(
+        self, level: frozenset[str], linear: frozenset[Any], wrt: Names, of: Outputs
+    ) -> frozenset[str]:
+        return level | linear
 
 
 class _Pullback(_Linear):
@@ -211,8 +221,13 @@ class _Pullback(_Linear):
         call = self.operator.call(avals[len(of) :], **params)
         return [call[name].to_tangent_aval() for name in wrt]
 
-    def _must_be_mapped(self, wrt: Names, linear_axes: Sequence[int | None]) -> frozenset[str]:
-        return frozenset(wrt)
+    def _mapped_primals(
+        self, level: frozenset[str], linear: frozenset[Any], wrt: Names, of: Outputs
+    ) -> frozenset[str]:
+        outputs = [i for i in of if i in linear or self.operator.depends(i, level)]
+        sources = {name for i in outputs for name in self.operator.sources(i) or wrt}
+        grown = level | sources.intersection(wrt)
+        return level if grown == level else self._mapped_primals(grown, linear, wrt, of)
 
 
 def linear_primitives(operator: Operator) -> _Linear:

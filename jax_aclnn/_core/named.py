@@ -66,8 +66,11 @@ class NamedOperator(Operator):
                 named[number.name] = jnp.where(verdicts[-1], named[number.name], number.default)
         result, *others = self.primitive.apply(list(named.values()), **options)
         for is_allowed in verdicts:
-            one, nan = (lax.full_like(result, value, shape=()) for value in (1, jnp.nan))
-            result = lax.mul(result, lax.select(*jnp.broadcast_arrays(is_allowed, one, nan)))
+            # A root, because `debug_nans` would stop at a NaN constant that is never chosen.
+            signs = (lax.full_like(result, sign, shape=()) for sign in (1, -1))
+            result = lax.mul(
+                result, lax.sqrt(lax.select(*jnp.broadcast_arrays(is_allowed, *signs)))
+            )
         return [result, *others]
 
     def function(self, function: dispatch.Function) -> dispatch.Function:
@@ -80,7 +83,7 @@ class NamedOperator(Operator):
 def _is_ordinary(number: Number) -> dispatch.Test:
     def test(value: Any) -> bool:
         if isinstance(value, int | float):
-            return number.allows(value)
+            return number.allows(value) and (isinstance(value, float) or abs(value) < 2**31)
         if value is None or not dispatch.is_concrete(value) or jnp.ndim(value):
             return False
         return not number.is_bounded or (jnp.isrealobj(value) and number.allows(float(value)))

@@ -62,8 +62,9 @@ class PairwiseLoss(Elementwise):
         (target, *weights), options = rest[: len(self.tensors) - 1], rest[len(self.tensors) - 1 :]
         x = arguments.as_float(self.name, "x", x)
         target = arguments.as_array(self.name, "target", target)
-        if arguments.is_integral(target) and not (target.weak_type and target.ndim == 0):
-            target = target.astype(x.dtype)
+        are_both_weak = x.weak_type and target.weak_type and target.ndim == 0
+        if arguments.has_no_precision(target) and not are_both_weak:
+            target = arguments.cast(target, x.dtype)
         x, target = arguments.promote([x, arguments.as_float(self.name, "target", target)])
         if _is_outer_product(x, target):
             warnings.warn(
