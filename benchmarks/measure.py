@@ -23,6 +23,11 @@ def arguments_for(case: Case, dtype: str, size: int) -> Any:
     return jax.tree.map(convert, case.inputs(size))
 
 
+def _cotangent_for(result: Any) -> jax.Array:
+    """Not a constant, for which the gradient of softmax would be rounding noise."""
+    return jnp.array(np.random.default_rng(0).uniform(0.5, 1.5, result.shape).astype(result.dtype))
+
+
 def with_gradient(function: Function) -> Function:
     """`value_and_grad` for any result: the cotangent is an argument, as a later layer's is."""
 
@@ -72,7 +77,7 @@ def measure(
     cotangent = None
     if mode == "gradient":
         results = jax.eval_shape(case.ours, *arguments)
-        cotangent = jax.tree.map(lambda y: jnp.full(y.shape, 0.75, y.dtype), results)
+        cotangent = jax.tree.map(_cotangent_for, results)
         functions = {name: with_gradient(function) for name, function in functions.items()}
         operands = (cotangent, *arguments)
 
