@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jax_aclnn._compat import vary_alike
 from jax_aclnn._core import arguments
 from jax_aclnn._core.arguments import Integer
 from jax_aclnn._core.call import Call
@@ -204,7 +205,7 @@ class ClassLoss(NamedOperator):
         return pixels.reduce(pixels.weights() * picked)
 
     def _pull_back(self, pixels: Pixels, scores: Array, cotangent: Array) -> tuple[Array, Array]:
-        picked = jnp.zeros(pixels.labels.index.shape, jnp.float32)
+        picked, scores = vary_alike([jnp.zeros(pixels.labels.index.shape, jnp.float32), scores])
         loss, pullback = jax.vjp(functools.partial(self._loss, pixels), picked, scores)
         return pullback(cotangent.astype(jnp.float32).reshape(loss.shape))
 
