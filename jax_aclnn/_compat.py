@@ -9,7 +9,7 @@ from jax import Array, lax
 _HAS_PCAST = hasattr(lax, "pcast")
 
 
-def _varying_axes(x: Array) -> frozenset[Any]:
+def varying_axes(x: Array) -> frozenset[Any]:
     aval: Any = jax.typeof(x)
     return aval.vma if hasattr(aval, "vma") else aval.manual_axis_type.varying
 
@@ -21,7 +21,7 @@ def _vary(x: Array, axes: tuple[Any, ...]) -> Array:
 
 def vary_alike(operands: Sequence[Array]) -> list[Array]:
     """Inside ``shard_map``, make every operand vary over the mesh axes that any of them does."""
-    varying = [_varying_axes(x) for x in operands]
+    varying = [varying_axes(x) for x in operands]
     union: frozenset[Any] = frozenset().union(*varying)
     return [
         x if axes == union else _vary(x, tuple(sorted(union - axes, key=str)))

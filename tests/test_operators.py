@@ -6,7 +6,6 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 import table
 from hypothesis import given, settings
 from hypothesis import strategies as st

@@ -24,11 +24,17 @@ def unwrapped(value: Any) -> Any:
     return value.__jax_array__() if is_wrapper else value
 
 
+def is_array_like(value: Any) -> bool:
+    # Under a transformation JAX 0.8 wraps a NumPy array in a private class of its own.
+    is_wrapped = hasattr(value, "__array__") and isinstance(getattr(value, "dtype", 0), np.dtype)
+    return isinstance(value, ARRAY_LIKE) or is_wrapped
+
+
 def as_array(owner: str, name: str, value: Any) -> Array:
     if value is None:
         raise AclnnTypeError(f"{owner}: {name} is None, but must be an array.", PARAM_NULLPTR)
     value = unwrapped(value)
-    if not isinstance(value, ARRAY_LIKE):
+    if not is_array_like(value):
         raise AclnnTypeError(
             f"{owner}: {name} is a {type(value).__name__}, but must be a JAX or NumPy array or a "
             f"Python scalar. Convert it with jnp.asarray({name})."

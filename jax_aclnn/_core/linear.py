@@ -57,7 +57,7 @@ class _Linear(Primitive, abc.ABC):
     def _mapped_primals(
         self, level: frozenset[str], linear: frozenset[Any], wrt: Names, of: Outputs
     ) -> frozenset[str]:
-        """``level``, and the primals that it must map too, as their tangents or gradients have it."""
+        """``level``, and the primals that it must map because their tangents or gradients are."""
 
     def apply(
         self,
@@ -93,16 +93,16 @@ class _Linear(Primitive, abc.ABC):
     def _transpose(self, cotangents: Sequence[Any], *args: Any, **params: Any) -> list[Any]:
         linear, primals = self._split(args, params)
         wanted = [label for label, value in linear.items() if ad.is_undefined_primal(value)]
-        given = _nonzero(params[self.gives], cotangents)
+        given = nonzero(params[self.gives], cotangents)
         results = self.transpose.apply(given, wanted, primals, params)
         return [*map(results.get, linear), *[None] * len(primals)]
 
     def _jvp(self, args: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
         results = self.bind(*args, **params)
         linear, primals = self._split(args, params)
-        moving = _nonzero(linear, tangents[: len(linear)])
+        moving = nonzero(linear, tangents[: len(linear)])
         moved = self.apply(moving, params[self.gives], primals, params)
-        if bending := _nonzero(range(len(linear), len(args)), tangents[len(linear) :]):
+        if bending := nonzero(range(len(linear), len(args)), tangents[len(linear) :]):
             options = tuple(item for item in params.items() if item[0] != "settings")
             avals = tuple(map(jax.typeof, results))
             # Run step by step, a formula would show `debug_nans` the branches that it discards.
@@ -136,7 +136,7 @@ class _Linear(Primitive, abc.ABC):
         return self.bind(*args, **params), [0 if m else None for m in mapped[self.gives]]
 
 
-def _nonzero(labels: Iterable[Any], values: Sequence[Any]) -> dict[Any, Array]:
+def nonzero(labels: Iterable[Any], values: Sequence[Any]) -> dict[Any, Array]:
     return {
         label: value
         for label, value in zip(labels, values, strict=True)

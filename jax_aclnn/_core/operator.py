@@ -43,6 +43,10 @@ class Operator(abc.ABC):
         """The operands that an output depends on; None for all of them."""
         return None
 
+    def is_linear_in(self, names: Collection[str]) -> bool:
+        """Whether `jax.linear_transpose` may transpose it for these operands together."""
+        return False
+
     def has_work_for_kernel(self, call: Call) -> bool:
         # Some kernels leave their outputs unwritten when an input is empty.
         return not any(0 in operand.shape for operand in call.operands.values())

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive
@@ -13,7 +12,7 @@ from jax_aclnn import _settings
 from jax_aclnn._compat import vary_alike
 from jax_aclnn._core import evaluation, levels
 from jax_aclnn._core.call import Batch
-from jax_aclnn._core.linear import linear_primitives, zero_tangent
+from jax_aclnn._core.linear import linear_primitives, nonzero, zero_tangent
 from jax_aclnn._core.operator import Operator
 from jax_aclnn._lowering.launcher import Launcher
 from jax_aclnn._settings import Settings
@@ -34,6 +33,7 @@ class OperatorPrimitive(Primitive):
         self.def_abstract_eval(self._abstract_eval)
         evaluation.register_lowering(self, self._formula, self._kernels)
         ad.primitive_jvps[self] = self._jvp
+        ad.primitive_transposes[self] = self._transpose
         batching.fancy_primitive_batchers[self] = self._batch
 
     def bind(self, *args: Any, **params: Any) -> Any:
@@ -67,16 +67,24 @@ class OperatorPrimitive(Primitive):
     def _jvp(self, primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
         results = self.apply(primals, **params)
         names = self.operator.operand_names(len(primals), params)
-        moving = {
-            name: tangent
-            for name, tangent in zip(names, tangents, strict=True)
-            if not isinstance(tangent, ad.Zero) and tangent.dtype != jax.dtypes.float0
-        }
+        moving = nonzero(names, tangents)
         outputs = [i for i, y in enumerate(results) if jnp.issubdtype(y.dtype, jnp.inexact)]
         moved = self._jvp_p.apply(moving, outputs, primals, params)
         return self._packed(results), self._packed(
             [moved[i] if i in moved else zero_tangent(y) for i, y in enumerate(results)]
         )
+
+    def _transpose(self, cotangents: Any, *args: Any, **params: Any) -> list[Array | None]:
+        names = self.operator.operand_names(len(args), params)
+        linear = {n: x.aval for n, x in zip(names, args, strict=True) if ad.is_undefined_primal(x)}
+        if not self.operator.is_linear_in(linear):
+            raise NotImplementedError(f"{self.operator.name} is not linear in {', '.join(linear)}.")
+        # A linear map has the same derivative everywhere, so take it at zero.
+        zeros = {name: ad.instantiate_zeros(ad.Zero(aval)) for name, aval in linear.items()}
+        primals = [zeros.get(name, x) for name, x in zip(names, args, strict=True)]
+        cotangents = cotangents if self.multiple_results else [cotangents]
+        given = nonzero(range(len(cotangents)), cotangents)
+        return list(map(self._jvp_p.transpose.apply(given, linear, primals, params).get, names))
 
     def _batch(
         self, axis_data: Any, args: Sequence[Array], axes: Sequence[int | None], **params: Any
