@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import timing
-from benchmarks.cases import Case, Function
+from benchmarks.cases import MODES, Case, Function
 
 TORCH_PEERS = ("torch", "compile")
 PEERS = ("jax", *TORCH_PEERS, "memory")
@@ -93,7 +93,7 @@ def measure(
     if dtype == "float32":  # in half precision some peers overflow, or round every step
         for name in calls.keys() - {"ours"}:
             _check_agreement(case, name, ours, calls[name]())
-    if "memory" in peers:
+    if "memory" in peers and case.modes == MODES:  # a whole step has no such limit
         calls["memory"] = _memory_limit(operands, ours)
 
     row = {"case": case.name, "mode": mode, "dtype": dtype, "size": size}

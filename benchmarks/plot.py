@@ -1,6 +1,7 @@
 """One dot for each case and peer, at the size nearest to the targets'."""
 
 from collections.abc import Sequence
+from fractions import Fraction
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -14,7 +15,7 @@ _STYLES = {
     "compile": ("torch.compile", "^", "#CC79A7"),
     "memory": ("memory limit", "|", "#444444"),
 }
-_TICKS = (0.25, 0.5, 1, 2, 4, 8, 16, 32)
+_TICKS = (1 / 16, 1 / 4, 1, 4, 16)
 
 
 def save(rows: Sequence[Row], title: str, path: Path) -> None:
@@ -28,17 +29,18 @@ def save(rows: Sequence[Row], title: str, path: Path) -> None:
     panes = figure.subplots(1, len(panels), sharex=True, sharey=True, squeeze=False)[0]
     for pane, (dtype, mode) in zip(panes, panels, strict=True):
         shown = [row for row in rows if (row["dtype"], row["mode"]) == (dtype, mode)]
-        heights = [names.index(row["case"]) for row in shown]
         for peer in shown[0]["ratio"]:
             label, marker, colour = _STYLES[peer]
+            ratios = {row["case"]: row["ratio"][peer] for row in shown if peer in row["ratio"]}
+            heights = list(map(names.index, ratios))
             low, median, high = (
-                [row["ratio"][peer][key] for row in shown] for key in ("low", "median", "high")
+                [ratio[key] for ratio in ratios.values()] for key in ("low", "median", "high")
             )
             pane.hlines(heights, low, high, colour, linewidth=0.8)
             pane.scatter(median, heights, s=18, color=colour, marker=marker, label=label, zorder=3)
         pane.axvline(1, color="black", linewidth=0.8)
         pane.set_xscale("log")
-        pane.set_xticks(_TICKS, [f"{tick:g}" for tick in _TICKS])
+        pane.set_xticks(_TICKS, [str(Fraction(tick)) for tick in _TICKS])
         pane.minorticks_off()
         pane.grid(color="0.92")
         pane.set_title(f"{dtype}, {mode}", fontsize=10)
