@@ -23,5 +23,5 @@ def is_large_on_cpu(x: jax.Array) -> bool:
 
 
 def calls_libm() -> bool:
-    """Whether XLA would compute `sin`, `cos` and `atan` one element at a time, as it does `tan`."""
+    """Whether XLA would compute `sin` and `cos` one element at a time, as it does `tan`."""
     return single_cpu() and jax.__version_info__ < (0, 12)

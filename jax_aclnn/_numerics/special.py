@@ -15,7 +15,6 @@ from jax_aclnn._numerics.arithmetic import (
     times_sign,
     within,
 )
-from jax_aclnn._numerics.context import calls_libm
 from jax_aclnn._numerics.derivatives import with_derivatives, with_slope
 from jax_aclnn._numerics.exponential import UNDERFLOW, decay
 from jax_aclnn._numerics.fusion import in_one_loop
@@ -158,8 +157,6 @@ def _atan_slope(x: Array) -> Array:
 
 @with_derivatives(lambda t, x: t * _atan_slope(x))
 def atan(x: Array) -> Array:
-    if not calls_libm():
-        return jnp.arctan(x)
     a = jnp.abs(x)
     small = jnp.where(a > 1, 1 / a, a)
     angle = odd_series(coefficients.ATAN, small, small * small)
