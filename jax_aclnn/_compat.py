@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from jax import Array, lax
 
+VECTORIZES_TRIGONOMETRY = jax.__version_info__ >= (0, 12)
 _HAS_PCAST = hasattr(lax, "pcast")
 
 

@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 
 from jax_aclnn._core import arguments
 from jax_aclnn._errors import AclnnTypeError
-from jax_aclnn._families.custom import GRADIENT, Custom, Layout
+from jax_aclnn._families.custom import GRADIENT, Custom, Layout, Static
 from jax_aclnn._lowering import encoding
 from jax_aclnn._lowering.kernel import Kernel, Parameter
 
@@ -56,6 +56,8 @@ def define(
         ...     print(jax.grad(silu)(0.0))
         0.5
     """
+    if not isinstance(core_rank, Mapping | None) or not isinstance(dtypes, list | tuple):
+        raise TypeError(f"{name}: core_rank must be a dict, as in {{'x': 1}}, and dtypes a list.")
     core_rank = dict(core_rank or {})
     signature = _checked_signature(name, kernel, reference)
     if backward is not None:
@@ -64,7 +66,7 @@ def define(
     operator = Custom(name, kernel, reference, backward, core_rank, tuple(map(jnp.dtype, dtypes)))
 
     @functools.partial(jax.jit, static_argnums=(1, 2))
-    def apply(operands: list[Array], layout: Layout, static: tuple[Any, ...]) -> Any:
+    def apply(operands: list[Array], layout: Layout, static: Static) -> Any:
         call = operator.call(operands, layout=layout, static=static)
         operator.check(call)
         # Only the reference knows how many members an output list has, or that one is absent.
@@ -72,7 +74,7 @@ def define(
             lambda xs: [*operator.outputs(call.replace(xs)).values()], call.operands
         )
         results = operator.primitive.apply(operands, **call.options)
-        per_output = jax.tree.structure(outputs).unflatten(results)
+        per_output = jax.tree.unflatten(jax.tree.structure(outputs), results)
         return tuple(per_output) if len(per_output) > 1 else per_output[0]
 
     @functools.wraps(reference)
@@ -82,7 +84,7 @@ def define(
         values = {p.name: _converted(name, p, bound.arguments[p.name]) for p in kernel.inputs}
         dynamic = {key: value for key, value in values.items() if isinstance(value, Array | list)}
         layout = tuple((k, len(v) if isinstance(v, list) else None) for k, v in dynamic.items())
-        static = tuple(item for item in values.items() if item[0] not in dynamic)
+        static = Static({key: value for key, value in values.items() if key not in dynamic})
         return apply(jax.tree.leaves(list(dynamic.values())), layout, static)
 
     function.__name__ = function.__qualname__ = name
@@ -95,14 +97,16 @@ def _converted(owner: str, parameter: Parameter, value: Any) -> Any:
     if parameter.is_tensor and value is None:
         return None
     if kind == "tensor":
-        return arguments.as_array(owner, name, value)
+        convert = arguments.as_float if isinstance(value, float) else arguments.as_array
+        return convert(owner, name, value)
     if kind == "tensors":
         if not isinstance(value, list | tuple) or not value:
             raise AclnnTypeError(f"{owner}: {name} must be a list of at least one array, or None.")
         return [arguments.as_array(owner, f"{name}[{i}]", x) for i, x in enumerate(value)]
+    value = arguments.unwrapped(value)
     if kind == "scalar" and isinstance(value, jax.core.Tracer):
         arguments.as_scalar(owner, name, value)
-        return value
+        return arguments.weakly_typed(value, value.dtype)  # as the Python number is below
     for leaf in jax.tree.leaves(value):
         arguments.check_static(owner, name, leaf)
     if isinstance(value, Array | np.ndarray | np.generic):
@@ -125,8 +129,8 @@ def _checked_signature(name: str, kernel: Kernel, reference: Any) -> inspect.Sig
     named = [p.name for p in signature.parameters.values() if p.kind in by_keyword]
     if sorted(named) != sorted(inputs) or len(named) != len(signature.parameters):
         raise TypeError(
-            f"{name}: the reference takes ({', '.join(map(str, signature.parameters.values()))}), "
-            f"but must take the inputs of {kernel.name} by name: {', '.join(inputs)}."
+            f"{name}: the reference takes {signature}, but must take the inputs of {kernel.name} "
+            f"by name: {', '.join(inputs)}."
         )
     if not any(p.is_tensor for p in kernel.inputs):
         raise ValueError(f"{name}: {kernel.name} must have a tensor among its inputs.")

@@ -129,6 +129,12 @@ class TestNllLoss2d:
             check(ja.nll_loss2d(X, labels(0, 2**32 + 1, dtype=np.int64)), nan)
             check(ja.nll_loss2d(X, labels(0, 2**40, dtype=np.int64), ignore_index=2**40), 1)
 
+    def test_numpy_int64_labels_never_wrap_with_x64_off(self):
+        check(ja.nll_loss2d(X, labels(0, 2**32 + 1, dtype=np.int64)), nan)
+        check(
+            ja.nll_loss2d(X, labels(-100, 2**40, dtype=np.int64), None, "none", 2**40), [[[nan, 0]]]
+        )
+
     def test_sizes_past_32_bits_trace_and_lower(self):
         x = jax.ShapeDtypeStruct((65537, 32768, 1, 1), jnp.float32)
         target = jax.ShapeDtypeStruct((65537, 1, 1), jnp.int32)
@@ -244,6 +250,10 @@ class TestForeach:
         result = ja.foreach_mul([f32(1, 2), np.float16([3, 4])], [2, 0.5])
         assert_close(result, [f32(2, 4), f32(1.5, 2)])
         assert result[1].dtype == np.float16
+
+    def test_a_scalar_partner_is_not_rounded_to_float16(self):
+        (quotient,) = ja.foreach_div([np.float16([1024])], [np.float32(65536)])
+        assert (quotient.dtype, quotient.tolist()) == (np.float16, [2**-6])
 
     def test_lerp_hits_both_ends(self):
         start, end = [f32(1e8, 0.1)], [f32(0.1, 1e8)]

@@ -84,8 +84,10 @@ def test_rows_may_be_sharded(kind, on_emulator):
     with jax.set_mesh(mesh):
         compiled = jax.jit(rms_norm).lower(sharded, gamma).compile()
         actual = compiled(sharded, gamma)
-        gradients = jax.jit(jax.grad(lambda *a: rms_norm(*a)[0].sum(), (0, 1)))(sharded, gamma)
-    assert "all-gather" not in compiled.as_text()
+        backward = jax.jit(jax.grad(lambda *a: rms_norm(*a)[0].sum(), (0, 1)))
+        backward = backward.lower(sharded, gamma).compile()
+        gradients = backward(sharded, gamma)
+    assert "all-gather" not in compiled.as_text() + backward.as_text()
     assert_close(actual, rms_norm_reference(x, gamma))
     assert_close(gradients, jax.grad(lambda *a: rms_norm_reference(*a)[0].sum(), (0, 1))(x, gamma))
 
@@ -245,3 +247,11 @@ def test_bad_arguments():
         rms_norm(x, gamma, "small")
     with pytest.raises(jax_aclnn.AclnnError, match="static_argnames"):
         jax.jit(rms_norm)(x, gamma, 1e-3)
+
+
+def test_a_scalar_means_the_same_however_it_arrives():
+    kernel = Kernel("aclnnLeakyRelu", "aclTensor* x, aclScalar* slope, out aclTensor* y")
+    scale = define("scale", kernel, lambda x, slope: x * slope)
+    assert [scale(jnp.arange(2), slope).dtype for slope in (2, 2.0)] == [np.int32, np.float32]
+    for function in (scale, jax.jit(scale)):
+        assert function(np.float16([1]), jnp.float32(0.5)).dtype == np.float16

@@ -163,6 +163,19 @@ def test_an_unused_output_puts_no_nan_into_a_gradient(backend):
     assert jax.grad(first_sum)(1.0) == 2
 
 
+def test_linear_foreach_operators_transpose(backend):
+    def linear(xs):
+        mixed = jax_aclnn.foreach_lerp(
+            jax_aclnn.foreach_mul(xs, 8), jax_aclnn.foreach_neg(xs), 0.25
+        )
+        return jax_aclnn.foreach_sub(mixed, jax_aclnn.foreach_div(xs, [np.float32([1, 2])]), 2)
+
+    ones = [np.ones(2, np.float32)]
+    assert_close(jax.linear_transpose(linear, ones)(ones), ([np.array([3.75, 4.75])],))
+    with pytest.raises(NotImplementedError, match="not linear in tensors"):
+        jax.linear_transpose(lambda xs: jax_aclnn.foreach_mul(xs, xs), ones)(ones)
+
+
 def test_the_total_weight_alone_has_its_own_gradient(backend):
     def total(x, weight):
         labels = np.int32([[[0, 0, 1]]])

@@ -72,12 +72,31 @@ def test_strict_promotion_refuses_mixed_dtypes():
 @pytest.mark.parametrize("name", ["nll_loss2d", "cross_entropy"])
 def test_checkify_names_a_label_out_of_range(name):
     x, labels = np.zeros((1, 3, 1, 2), np.float32), np.int32([[[0, -100]]])
-    loss = jax.value_and_grad(getattr(jax_aclnn, name))
+    loss = jax.value_and_grad(jax.jit(getattr(jax_aclnn, name)))
     checked = jax.jit(checkify.checkify(loss, checkify.index_checks))
     assert checked(x, labels)[0].get() is None
     for bad in (17, -1):
         labels[0, 0, 0] = bad
         assert f"index {bad} is out of bounds" in checked(x, labels)[0].get()
+
+
+def test_checkify_raises_no_false_alarm():
+    def curvature(x, labels):
+        def loss(x):
+            distance = jax_aclnn.smooth_l1_loss(x, 1.0, "sum", beta=0.0)
+            return distance + jax_aclnn.cross_entropy(x, labels, jnp.ones(3), "sum")
+
+        return jax.jvp(jax.grad(loss), [x], [x])[1]
+
+    checked = jax.jit(checkify.checkify(curvature, checkify.all_checks))
+    for labels in (np.int32([-100, 1]), np.int32([])):
+        assert checked(np.zeros((len(labels), 3), np.float32), labels)[0].get() is None
+
+
+def test_the_lookup_for_checkify_is_compiled_away():
+    losses = jax.jit(lambda x, labels: jax_aclnn.nll_loss(x, labels, reduction="none"))
+    compiled = losses.lower(jnp.ones((5, 7)), jnp.arange(5)).compile()
+    assert "pred[7]" not in compiled.as_text()
 
 
 def test_a_second_call_does_not_trace():

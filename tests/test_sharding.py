@@ -143,6 +143,13 @@ def test_a_weighted_mean_is_not_a_mean_of_means(kind):
     assert jax_aclnn.nll_loss2d(x, put(mesh, np.int32([[[0, -100]], [[0, 0]]]), "batch")) == 3
 
 
+def test_a_replicated_member_stays_replicated():
+    specs, members = [P("batch"), P()], [np.float32([0, 1, 2, 3]), np.float32([4])]
+    mesh = mesh_of(AxisType.Auto, batch=4)
+    sines = jax.shard_map(jax_aclnn.foreach_sin, mesh=mesh, in_specs=(specs,), out_specs=specs)
+    assert_close(jax.jit(sines)(members), [np.sin(x) for x in members])
+
+
 def test_partly_manual_meshes():
     mesh, x = mesh_of(AxisType.Auto, rows=2, columns=2), Draw().floats()
     loss = jax.shard_map(

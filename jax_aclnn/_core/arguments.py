@@ -47,7 +47,7 @@ def as_float(owner: str, name: str, value: Any) -> Array:
     array = as_array(owner, name, value)
     is_python_scalar = array.weak_type and array.ndim == 0 and not jnp.iscomplexobj(array)
     if is_python_scalar and array.dtype not in FLOATS:
-        return _converted(array, FLOATS[0], weak_type=True)
+        return weakly_typed(array, FLOATS[0])
     check_dtype(owner, name, array.dtype)
     return array
 
@@ -74,13 +74,11 @@ def cast(array: Array, dtype: np.dtype) -> Array:
 
 def joined(array: Array, other: Array) -> Array:
     """For outlines: typed like ``array``, but broadcast and sharded together with ``other``."""
-    return lax.add(array, _converted(other, array.dtype, jax.typeof(array).weak_type))
+    return lax.add(array, weakly_typed(other, array.dtype))
 
 
-def _converted(array: Array, dtype: np.dtype, weak_type: bool) -> Array:
-    return lax.convert_element_type_p.bind(
-        array, new_dtype=dtype, weak_type=weak_type, sharding=None
-    )
+def weakly_typed(array: Array, dtype: np.dtype) -> Array:
+    return lax.convert_element_type_p.bind(array, new_dtype=dtype, weak_type=True, sharding=None)
 
 
 def promote(arrays: Sequence[Array]) -> list[Array]:

@@ -37,7 +37,7 @@ def jit_when_eager(
     Args:
         function: The public function.
         dynamic: A test for each argument that `jit` traces. The other arguments are static.
-        needs_attention: Tells from the arguments whether ``function`` will warn.
+        needs_attention: Tells from the arguments whether ``function`` must see their values.
     """
     tests = {name: dynamic.get(name, _is_simple) for name in inspect.signature(function).parameters}
     in_order = tuple(tests.values())

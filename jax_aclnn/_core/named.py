@@ -18,7 +18,7 @@ Option = Choice | Integer | Number
 class NamedOperator(Operator):
     """Tensors, then options. An absent tensor and a concrete number are stored as static."""
 
-    # Tells from a public function's arguments whether it will warn.
+    # Tells from a public function's arguments whether it must see their values, as to warn.
     needs_attention: Callable[..., bool] | None = None
 
     def __init__(
@@ -75,7 +75,7 @@ class NamedOperator(Operator):
 
     def function(self, function: dispatch.Function) -> dispatch.Function:
         """Decorate the operator's public function."""
-        tests = dict.fromkeys(self.tensors, dispatch.is_concrete)
+        tests: dict[str, dispatch.Test] = dict.fromkeys(self.tensors, dispatch.is_concrete)
         tests |= {number.name: _is_ordinary(number) for number in self.numbers}
         return dispatch.jit_when_eager(function, tests, self.needs_attention)
 

@@ -16,7 +16,7 @@ from jax_aclnn._lowering.launcher import Launcher
 
 
 class AlongAxis(NamedOperator):
-    """``formula(x, axis)`` sees float32."""
+    """``formula(x, axis)`` widens ``x`` itself, after taking the maximum, and gives float32."""
 
     def __init__(
         self, name: str, formula: Callable[[Array, int], Array], forward: Kernel, backward: Kernel
@@ -45,7 +45,7 @@ class AlongAxis(NamedOperator):
 
     def formula(self, call: Call) -> list[Array]:
         x, axis = _with_axis(call, call["x"])
-        return [self.along(x.astype(jnp.float32), axis).astype(x.dtype).reshape(call["x"].shape)]
+        return [self.along(x, axis).astype(x.dtype).reshape(call["x"].shape)]
 
     def forward(self, launch: Launcher, call: Call) -> list[Array]:
         return [self.launch_forward(launch, *_with_axis(call, call["x"])).reshape(call["x"].shape)]

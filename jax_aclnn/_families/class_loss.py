@@ -91,6 +91,7 @@ class ClassLoss(NamedOperator):
     """
 
     multiple_results = True
+    needs_attention = staticmethod(labels.is_too_wide)
 
     def __init__(self, name: str, kernels: NllKernels, options: Sequence[Option] = ()) -> None:
         self._kernels = kernels
@@ -104,11 +105,19 @@ class ClassLoss(NamedOperator):
         x = arguments.as_float(self.name, "x", x)
         if weight is not None:
             weight = arguments.as_dtype_of(self.name, "weight", weight, x)
+        if labels.is_too_wide(x, target):
+            reduction, ignore_index, *others = options
+            target = labels.narrowed(
+                target, arguments.as_integer(self.name, "ignore_index", ignore_index)
+            )
+            options = (reduction, labels.SKIPPED, *others)
         operands, static = self.parse(x, target, weight, *options)
         call = self.call(operands, **static, relaxed=True)
         self.check(call)
-        labels.show_to_checkify(call["target"], Pixels(call).classes, call["ignore_index"])
-        return self.bind(operands, call.options)
+        target = labels.shown_to_checkify(
+            call["target"], Pixels(call).classes, call["ignore_index"]
+        )
+        return self.bind([*call.replace({"target": target}).operands.values()], call.options)
 
     def sources(self, output: int) -> Collection[str] | None:
         return ("target", "weight") if output == 1 else None

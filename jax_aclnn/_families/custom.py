@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jax_aclnn._compat import vary_alike
 from jax_aclnn._core import arguments
 from jax_aclnn._core.call import Call
 from jax_aclnn._core.operator import Operator
@@ -23,6 +24,19 @@ GRADIENT = "grad_"
 
 # The operands of a call: each one's parameter, and the length of a list or None for one array.
 Layout = tuple[tuple[str, int | None], ...]
+
+
+class Static(dict[str, Any]):
+    """The arguments that are not arrays. As a cache key it tells 2 from 2.0, and 0.0 from -0.0."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(repr(self))
+
+    def __eq__(self, other: object) -> bool:
+        return repr(self) == repr(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
 
 
 def _parameter_of(operand: str) -> str:
@@ -97,7 +111,9 @@ class Custom(Operator):
         return {p.name: value for p, value in zip(outputs, per_output, strict=True)}
 
     def formula(self, call: Call) -> list[Array]:
-        return call.map_examples(lambda e: jax.tree.leaves(list(self.outputs(e).values())))
+        results = call.map_examples(lambda e: jax.tree.leaves(list(self.outputs(e).values())))
+        # Inside `shard_map` all of a kernel's outputs vary, even a constant one.
+        return vary_alike([*results, *call.operands.values()])[: len(results)]
 
     def forward(self, launch: Launcher, call: Call) -> list[Array]:
         if call.batch and not self._is_rowwise(call):
@@ -114,10 +130,13 @@ class Custom(Operator):
         wrt = [name for name in wrt if GRADIENT + _parameter_of(name) in given]
         if not wrt or any(GRADIENT + owners[i] not in taken for i in cotangents):
             return {}
+        if launch.is_partitioned and self._core_rank and not all(map(self._has_rows, given)):
+            return {}  # it sums over the rows, so it would gather them
         if call.batch and not self._is_rowwise(call):
             gradients = _loop(call, cotangents, lambda e, cts: self.backward(launch, e, cts, wrt))
             return {name: call.gradient_for(name, gradients[name]) for name in wrt}
 
+        tree: Any
         structs, tree = jax.tree.flatten(list(outputs.values()))
         seeds = [cotangents.get(i, jnp.zeros(s.shape, s.dtype)) for i, s in enumerate(structs)]
         values = dict(zip((GRADIENT + n for n in outputs), tree.unflatten(seeds), strict=True))
@@ -128,7 +147,7 @@ class Custom(Operator):
         results = self._launch(launch, kernel, call, values, out)
         flat = {
             name: gradient
-            for parameter, length in call["layout"]
+            for parameter, length in call.options["layout"]
             for name, gradient in zip(
                 _names(parameter, length),
                 jax.tree.leaves(results.get(GRADIENT + parameter)),
@@ -141,8 +160,8 @@ class Custom(Operator):
         }
 
     def _inputs(self, call: Call) -> dict[str, Any]:
-        values = dict(call["static"])
-        for parameter, length in call["layout"]:
+        values = dict(call.options["static"])
+        for parameter, length in call.options["layout"]:
             members = [call[name] for name in _names(parameter, length)]
             values[parameter] = members[0] if length is None else members
         return values

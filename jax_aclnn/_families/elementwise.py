@@ -38,7 +38,10 @@ def _rounded(value: Any, dtype: np.dtype) -> Any:
 
 
 class Elementwise(NamedOperator):
-    """``formula(*tensors, *options)`` sees float32 tensors of one shape."""
+    """``formula(*tensors, *options)`` sees float32 tensors of one shape.
+
+    With ``widens=False`` it only selects, which is exact in half precision too.
+    """
 
     def __init__(
         self,
@@ -49,7 +52,9 @@ class Elementwise(NamedOperator):
         options: Sequence[Option] = (),
         tensors: Sequence[str] = ("x",),
         optional: Sequence[str] = (),
+        widens: bool = True,
     ) -> None:
+        self._widens = widens
         self._formula, self._forward, self._backward = formula, forward, backward
         self.forward_kernels, self.backward_kernels = (forward.kernel,), (backward.kernel,)
         super().__init__(name, tensors, options, optional)
@@ -81,7 +86,9 @@ class Elementwise(NamedOperator):
         return [result]
 
     def formula(self, call: Call) -> list[Array]:
-        return [self._values(call).astype(self._dtype(call))]
+        # The gradient of an `x` that grows is a sum, which needs float32.
+        dtype = FLOAT32 if self._widens or self._grows(call, "x") else self._dtype(call)
+        return [self._formula(*self._arguments(call, dtype)).astype(self._dtype(call))]
 
     def forward(self, launch: Launcher, call: Call) -> list[Array]:
         return [self._kernel_values(launch, call, widen=False).astype(self._dtype(call))]

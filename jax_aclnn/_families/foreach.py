@@ -1,6 +1,6 @@
 """Operators over lists of tensors, which one launch handles together."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from jax_aclnn._core.operator import Operator
 from jax_aclnn._core.primitive import OperatorPrimitive
 from jax_aclnn._errors import PARAM_NULLPTR, TILING_ERROR, AclnnTypeError, AclnnValueError
 from jax_aclnn._families.route import Route
+from jax_aclnn._families.trees import check_same_shape, map_in_groups
 from jax_aclnn._lowering.kernel import MAX_RANK, Kernel
 from jax_aclnn._lowering.launcher import Launcher, Shared
 
@@ -25,22 +26,12 @@ def chunks(members: Sequence[int]) -> list[Sequence[int]]:
     return [members[i : i + _LONGEST_LIST] for i in range(0, len(members), _LONGEST_LIST)]
 
 
-def _check_same_shape(owner: str, shapes: Mapping[str, tuple[int, ...]]) -> None:
-    (first, expected), *others = shapes.items()
-    for name, shape in others:
-        if shape != expected:
-            raise AclnnValueError(
-                f"{owner}: {name} has shape {shape}, but must have that of {first}, {expected}. "
-                "Broadcast it with jnp.broadcast_to.",
-                TILING_ERROR,
-            )
-
-
 class Foreach(Operator):
     """``formula(*members, scalar)`` maps one float32 member of each list to one result.
 
     The primitive takes the members of each list in turn, and then the scalar if there is one.
-    With ``widens=False`` the formula also takes half precision as it is.
+    With ``widens=False`` the formula also takes half precision as it is. ``linear_in`` has each
+    group of arguments in which, taken together, the formula is linear.
     """
 
     multiple_results = True
@@ -53,49 +44,19 @@ class Foreach(Operator):
         lists: Sequence[str] = ("tensors",),
         scalar: str | None = None,
         widens: bool = True,
+        linear_in: Sequence[Collection[str]] = (),
     ) -> None:
         self.name, self._formula, self._route, self._widens = name, formula, route, widens
         self._lists, self._scalars = tuple(lists), () if scalar is None else (scalar,)
-        self.forward_kernels = (route.kernel,)
+        self.forward_kernels, self._linear_in = (route.kernel,), linear_in
         self._result = jax.jit(self._rounded_once)  # traced for each shape, not for each member
         self.primitive = OperatorPrimitive(self)
 
     def apply(self, owner: str, *values: Any, **options: Any) -> Any:
         """The body of the public function ``owner``: a pytree for each list, then the scalar."""
-        trees, scalars = values[: len(self._lists)], values[len(self._lists) :]
-        scalars = tuple(arguments.as_scalar(owner, *n) for n in zip(self._scalars, scalars))  # noqa: B905
-        structure: Any
-        paths, structure = jax.tree.flatten_with_path(trees[0])
-        for name, tree in zip(self._lists, trees, strict=True):
-            if tree is None:
-                raise AclnnTypeError(f"{owner}: {name} is None, but needs arrays.", PARAM_NULLPTR)
-            if structure != jax.tree.structure(tree):
-                raise AclnnValueError(
-                    f"{owner}: {name} has the structure {jax.tree.structure(tree)}, but must have "
-                    f"that of {self._lists[0]}, {structure}.",
-                    TILING_ERROR,
-                )
-        by_dtype: dict[np.dtype, dict[int, list[Array]]] = {}
-        for i, leaves in enumerate(zip(*map(jax.tree.leaves, trees), strict=True)):
-            member = self._member(owner, jax.tree_util.keystr(paths[i][0]), leaves)
-            by_dtype.setdefault(member[0].dtype, {})[i] = member
-        results: dict[int, Array] = {}
-        for members in by_dtype.values():
-            operands = [x for column in zip(*members.values(), strict=True) for x in column]
-            results |= zip(members, self.primitive.apply([*operands, *scalars], **options))  # noqa: B905
-        return structure.unflatten(results[i] for i in range(len(paths)))
-
-    def _member(self, owner: str, path: str, leaves: Sequence[Any]) -> list[Array]:
-        arrays = {
-            name + path: arguments.as_float(owner, name + path, leaf)
-            for name, leaf in zip(self._lists, leaves, strict=True)
-        }
-        first = self._lists[0] + path
-        shape = arrays[first].shape
-        arguments.check_rank(owner, first, shape, TILING_ERROR)
-        _check_same_shape(owner, {n: x.shape for n, x in arrays.items() if x.ndim or n == first})
-        promoted = arguments.promote(list(arrays.values()))
-        return [x if x.shape == shape else lax.broadcast(x, shape) for x in promoted]
+        named = dict(zip((*self._lists, *self._scalars), values, strict=True))
+        scalars = [arguments.as_scalar(owner, name, named.pop(name)) for name in self._scalars]
+        return map_in_groups(owner, named, lambda xs: self.primitive.apply(xs + scalars, **options))
 
     def parse(self, *args: Any, **kwargs: Any) -> tuple[list[Array], dict[str, Any]]:
         args += tuple(kwargs.pop(name) for name in self._scalars if name in kwargs)
@@ -123,6 +84,10 @@ class Foreach(Operator):
     def sources(self, output: int) -> list[str]:
         return [*self._names(output), *self._scalars]
 
+    def is_linear_in(self, names: Collection[str]) -> bool:
+        parameters = {name.partition("[")[0] for name in names}
+        return any(parameters.issubset(group) for group in self._linear_in)
+
     def check(self, call: Call) -> None:
         first = self._names(0)[0]
         names = [name for name in call.operands if name not in self._scalars]
@@ -136,7 +101,7 @@ class Foreach(Operator):
                 TILING_ERROR,
             )
         for i in self._members(call):
-            _check_same_shape(self.name, {n: call.example_shape(n) for n in self._names(i)})
+            check_same_shape(self.name, {n: call.example_shape(n) for n in self._names(i)})
 
     def has_work_for_kernel(self, call: Call) -> bool:
         return True  # `forward` passes over empty members

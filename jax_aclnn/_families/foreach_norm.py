@@ -19,7 +19,7 @@ from jax_aclnn._lowering.launcher import Launcher
 
 def parse_order(owner: str, value: Any) -> float:
     arguments.check_static(owner, "ord", value)
-    if not isinstance(value, arguments.ARRAY_LIKE) or jnp.ndim(value) or math.isnan(value):
+    if not arguments.is_array_like(value) or jnp.ndim(value) or math.isnan(value):
         raise AclnnValueError(f"{owner}: ord is {value!r}, but must be a number, such as 2.")
     return float(value)
 

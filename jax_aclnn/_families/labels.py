@@ -1,5 +1,6 @@
 """Class labels: which ones count, and what they pick."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -8,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_aclnn._lowering.meshes import with_automatic_axes
 from jax_aclnn._numerics.context import size_on_single_cpu
 from jax_aclnn._numerics.derivatives import with_derivatives
 
@@ -42,20 +42,42 @@ def classify(target: Array, classes: Any, ignore_index: int) -> Labels:
     return Labels(index, ~(in_range | ignored))
 
 
-def show_to_checkify(target: Array, classes: Any, ignore_index: int) -> None:
-    """Index with the raw labels, for `checkify.index_checks` to see. XLA drops the dead gather.
+def is_too_wide(_: Any = None, target: Any = None, *__: Any, **___: Any) -> bool:
+    """Whether JAX would wrap one of these NumPy labels while it narrows them to 32 bits."""
+    if not isinstance(target, np.ndarray | np.integer) or target.dtype not in (np.int64, np.uint64):
+        return False
+    return bool((target.astype(jax.dtypes.canonicalize_dtype(target.dtype)) != target).any())
+
+
+def narrowed(target: np.ndarray, ignore_index: int) -> np.ndarray:
+    """In int32, where ``SKIPPED`` is to be ignored and what was out of range still is."""
+    clipped = np.clip(target.astype(np.int64), -1, np.iinfo(np.int32).max)
+    return np.where(target == ignore_index, SKIPPED, clipped).astype(np.int32)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def shown_to_checkify(target: Array, classes: Any, ignore_index: int) -> Array:
+    """``target``, after indexing with it for `checkify.index_checks` to see.
 
     `checkify.debug_check` has an effect, which slows every dispatch and stops serialisation.
     """
-
-    def gather(target: Array) -> list[Array]:
-        labels = jnp.where(_is_ignored(target, ignore_index), 0, target)
-        labels = labels.astype(jnp.int32) if labels.dtype.itemsize < 4 else labels
-        numbers = lax.GatherDimensionNumbers((), (0,), (0,))
-        return [lax.gather(jnp.zeros(classes, bool), labels[..., None], numbers, (1,), mode="clip")]
-
-    if classes != 0:
-        with_automatic_axes(gather, [jax.typeof(target)])(target)
+    if classes == 0 or 0 in target.shape:
+        return target
+    labels = jnp.where(_is_ignored(target, ignore_index), 0, target)
+    labels = labels.astype(jnp.int32) if labels.dtype.itemsize < 4 else labels
+    sharding = jax.typeof(target).sharding
+    with jax.sharding.use_abstract_mesh(sharding.mesh):
+        looked_up = (
+            jnp.zeros(classes, bool)
+            .at[labels]
+            .get(
+                mode="clip",
+                wrap_negative_indices=False,
+                out_sharding=sharding if sharding.mesh.explicit_axes else None,
+            )
+        )
+    # JAX would drop an unused gather before `checkify` sees it. XLA folds this one away.
+    return jnp.where(looked_up & False, 0, target)
 
 
 def weights_of(labels: Labels, weight: Array | None) -> Array:
@@ -65,7 +87,7 @@ def weights_of(labels: Labels, weight: Array | None) -> Array:
     weight = weight.astype(jnp.float32)
     if weight.shape == (2,):  # unlike a gather, this vectorizes
         return jnp.where(labels.kept, jnp.where(labels.index == 0, weight[0], weight[1]), 0)
-    return jnp.where(labels.kept, weight.at[labels.index].get(mode="clip"), 0)
+    return jnp.where(labels.kept, weight.at[jnp.maximum(labels.index, 0)].get(mode="clip"), 0)
 
 
 def hits(scores: Array, index: Array, axis: int) -> Array:
@@ -96,7 +118,7 @@ def negated_scores(scores: Array, labels: Labels, axis: int) -> Array:
     """
 
     # This transposes to a select, which is faster than the scatter that a gather would give.
-    def rule(tangent: Array, _: Array, index: Array, invalid: Array) -> Array:
+    def rule(tangent: Array, scores: Array, index: Array, invalid: Array) -> Array:
         at_label = jnp.where(hits(scores, index, axis), tangent, 0)
         moved = (at_label + jnp.where(jnp.expand_dims(invalid, axis), tangent, 0)).sum(axis)
         # XLA would repeat a product for every class, but it stores a quotient.

@@ -61,6 +61,7 @@ class Launcher:
         """
         unnamed = [p.name for p in kernel.inputs if p.name not in named]
         values = dict(zip(unnamed, inputs, strict=True)) | named
+        out_tree: Any
         structs, out_tree = jax.tree.flatten(out)
         buffers = _Buffers(structs[0].shape, rows, self.partitions)
 

@@ -39,7 +39,7 @@ mlir.register_lowering(_probe_p, _lower)
 @functools.cache
 def verify(device: Any, settings: Settings) -> None:
     """Raise unless a custom call with a known, non-zero answer comes back right on ``device``."""
-    x, target = np.float32([3, -2, 0.5]), np.float32([1, 5, -1])
+    x, target = np.array([[3, -2, 0.5], [1, 5, -1]], np.float32)
     bind = functools.partial(_probe_p.bind, launcher=Launcher(settings, device.platform, 1))
 
     def run() -> np.ndarray:

@@ -2,6 +2,8 @@
 
 import jax
 
+from jax_aclnn._compat import VECTORIZES_TRIGONOMETRY
+
 # A user context, so that a formula traced under one answer is not reused under the other.
 lowering_for_single_cpu = jax.make_user_context(False)
 
@@ -24,4 +26,4 @@ def is_large_on_cpu(x: jax.Array) -> bool:
 
 def calls_libm() -> bool:
     """Whether XLA would compute `sin` and `cos` one element at a time, as it does `tan`."""
-    return single_cpu() and jax.__version_info__ < (0, 12)
+    return single_cpu() and not VECTORIZES_TRIGONOMETRY

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -39,10 +40,12 @@ def _scalars_as_list(kernel: Kernel, *alpha: float) -> Callable[..., Any]:
 
 
 def _is_one_scalar(value: Any) -> bool:
-    return isinstance(value, arguments.ARRAY_LIKE) and jnp.ndim(value) == 0
+    value = arguments.unwrapped(value)
+    return arguments.is_array_like(value) and np.ndim(value) == 0
 
 
 _PAIR = ("tensors", "other")
+_EITHER = [("tensors",), ("other",)]
 
 ADD = Foreach(
     "foreach_add",
@@ -50,6 +53,7 @@ ADD = Foreach(
     Route(_ADD_LIST, folded=_scale_second_list),
     _PAIR,
     scalar="alpha",
+    linear_in=[_PAIR],
 )
 ADD_SCALAR = Foreach(
     "foreach_add_scalar",
@@ -64,6 +68,7 @@ SUB = Foreach(
     Route(_SUB_LIST, folded=_scale_second_list, widen=True),
     _PAIR,
     scalar="alpha",
+    linear_in=[_PAIR],
 )
 SUB_SCALAR = Foreach(
     "foreach_sub_scalar",
@@ -112,12 +117,13 @@ def foreach_sub(tensors: Tree, other: Tree | ArrayLike, alpha: ArrayLike = 1.0) 
     return _shift(SUB, SUB_SCALAR, tensors, other, alpha)
 
 
-MUL = Foreach("foreach_mul", operator.mul, Route(_MUL_LIST), _PAIR)
+MUL = Foreach("foreach_mul", operator.mul, Route(_MUL_LIST), _PAIR, linear_in=_EITHER)
 MUL_SCALAR = Foreach(
     "foreach_mul_scalar",
     operator.mul,
     Route(foreach_kernel("aclnnForeachMulScalar", _SCALAR), folded=_scalars_as_list(_MUL_LIST)),
     scalar="other",
+    linear_in=_EITHER,
 )
 
 
@@ -132,12 +138,13 @@ def foreach_mul(tensors: Tree, other: Tree | ArrayLike) -> Tree:
     return (MUL_SCALAR if _is_one_scalar(other) else MUL).apply("foreach_mul", tensors, other)
 
 
-DIV = Foreach("foreach_div", operator.truediv, Route(_DIV_LIST), _PAIR)
+DIV = Foreach("foreach_div", operator.truediv, Route(_DIV_LIST), _PAIR, linear_in=_EITHER[:1])
 DIV_SCALAR = Foreach(
     "foreach_div_scalar",
     operator.truediv,
     Route(foreach_kernel("aclnnForeachDivScalar", _SCALAR), folded=_scalars_as_list(_DIV_LIST)),
     scalar="other",
+    linear_in=_EITHER[:1],
 )
 
 
@@ -159,7 +166,13 @@ def _lerp(start: Array, end: Array, weight: Array) -> Array:
     return jnp.where(is_early, start, end) + jnp.where(is_early, weight, weight - 1) * (end - start)
 
 
-LERP = Foreach("foreach_lerp", _lerp, Route(_LERP_LIST), ("tensors", "ends", "weight"))
+LERP = Foreach(
+    "foreach_lerp",
+    _lerp,
+    Route(_LERP_LIST),
+    ("tensors", "ends", "weight"),
+    linear_in=[("tensors", "ends")],
+)
 LERP_SCALAR = Foreach(
     "foreach_lerp_scalar",
     _lerp,
@@ -169,6 +182,7 @@ LERP_SCALAR = Foreach(
     ),
     ("tensors", "ends"),
     scalar="weight",
+    linear_in=[("tensors", "ends")],
 )
 
 

@@ -60,7 +60,13 @@ LOG = _unary("log", jnp.log)
 LOG10 = _unary("log10", jnp.log10)
 LOG1P = _unary("log1p", jnp.log1p, **_AWAY_FROM_ZERO)
 LOG2 = _unary("log2", jnp.log2)
-NEG = _unary("neg", jnp.negative, widens=False)
+NEG = Foreach(
+    "foreach_neg",
+    jnp.negative,
+    Route(foreach_kernel("aclnnForeachNeg")),
+    widens=False,
+    linear_in=[["tensors"]],
+)
 RECIPROCAL = _unary("reciprocal", jnp.reciprocal)
 SIGMOID = _unary("sigmoid", special.sigmoid)
 SIGN = _unary("sign", jnp.sign, widens=False, trusted=lambda x: ~jnp.isnan(x))

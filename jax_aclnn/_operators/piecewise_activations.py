@@ -5,7 +5,6 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_aclnn._core.arguments import Number
-from jax_aclnn._core.call import Call
 from jax_aclnn._families.elementwise import Elementwise
 from jax_aclnn._families.route import Route
 from jax_aclnn._numerics.arithmetic import within
@@ -19,16 +18,7 @@ def _hardshrink(x: Array, lambd: Array) -> Array:
     return jnp.where(jnp.abs(x) <= jnp.maximum(lambd, 0), 0, x)
 
 
-class _Selection(Elementwise):
-    """Its formula only selects, which is exact in half precision and saves rounding."""
-
-    def formula(self, call: Call) -> list[Array]:
-        if self._grows(call, "x"):  # the gradient is then a sum
-            return super().formula(call)
-        return [self._formula(*self._arguments(call, self._dtype(call)))]
-
-
-HARDSHRINK = _Selection(
+HARDSHRINK = Elementwise(
     "hardshrink",
     _hardshrink,
     Route(
@@ -41,6 +31,7 @@ HARDSHRINK = _Selection(
         trusted=lambda g, x, lambd: jnp.isfinite(g),  # A2 and A3 multiply by a mask
     ),
     [Number("lambd", 0.5, is_rounded_to_x=True)],
+    widens=False,
 )
 
 

@@ -77,8 +77,8 @@ def binary_cross_entropy_with_logits(
 
     Examples:
         >>> logits, labels = jnp.array([0.0, jnp.inf]), jnp.array([1, 1])
-        >>> print(jax_aclnn.binary_cross_entropy_with_logits(logits, labels, None, "none").round(4))
-        [0.6931 0.    ]
+        >>> print(f"{jax_aclnn.binary_cross_entropy_with_logits(logits, labels):.4f}")
+        0.3466
     """
     return BINARY_CROSS_ENTROPY_WITH_LOGITS.apply(x, target, weight, pos_weight, reduction)
 

@@ -104,7 +104,8 @@ def _ratio(difference: Array, beta: Array) -> Array:
 )
 def _smooth_l1(difference: Array, beta: Array) -> Array:
     distance = jnp.abs(difference)
-    return jnp.where(distance < beta, 0.5 * distance * (distance / beta), distance - 0.5 * beta)
+    near = 0.5 * distance * (distance / jnp.where(beta > 0, beta, 1))
+    return jnp.where(distance < beta, near, distance - 0.5 * beta)
 
 
 def _smooth_l1_at_unit_beta(

@@ -29,8 +29,8 @@ def log_sigmoid(x: ArrayLike) -> Array:
     """`log(1 / (1 + exp(-x)))`, accurate in both tails.
 
     Examples:
-        >>> print(jax_aclnn.log_sigmoid(jnp.array([-300.0, 0.0])).round(4))
-        [-300.       -0.6931]
+        >>> print(*(f"{y:.4f}" for y in jax_aclnn.log_sigmoid(jnp.array([-300.0, 0.0]))))
+        -300.0000 -0.6931
     """
     return LOG_SIGMOID.apply(x)
 
@@ -101,8 +101,8 @@ def softplus(x: ArrayLike, beta: ArrayLike = 1.0, threshold: ArrayLike = 20.0) -
         threshold: A scalar, which may be traced. Nothing overflows if it is infinite.
 
     Examples:
-        >>> print(jax_aclnn.softplus(jnp.array([0.0, 100.0])).round(4))
-        [  0.6931 100.    ]
+        >>> print(*(f"{y:.4f}" for y in jax_aclnn.softplus(jnp.array([0.0, 100.0]))))
+        0.6931 100.0000
     """
     return SOFTPLUS.apply(x, beta, threshold)
 
@@ -125,8 +125,8 @@ def silu(x: ArrayLike) -> Array:
     """`x * sigmoid(x)`.
 
     Examples:
-        >>> print(jax_aclnn.silu(jnp.array([0.0, 1.0])).round(4))
-        [0.     0.7311]
+        >>> print(*(f"{y:.4f}" for y in jax_aclnn.silu(jnp.array([0.0, 1.0]))))
+        0.0000 0.7311
     """
     return SILU.apply(x)
 
@@ -144,8 +144,8 @@ def mish(x: ArrayLike) -> Array:
     """`x * tanh(log(1 + exp(x)))`.
 
     Examples:
-        >>> print(jax_aclnn.mish(jnp.array([0.0, 1.0])).round(4))
-        [0.     0.8651]
+        >>> print(*(f"{y:.4f}" for y in jax_aclnn.mish(jnp.array([0.0, 1.0]))))
+        0.0000 0.8651
     """
     return MISH.apply(x)
 
@@ -181,7 +181,7 @@ def gelu(x: ArrayLike, approximate: str = "none") -> Array:
             `(1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3))) / 2`, the default of `jax.nn.gelu`.
 
     Examples:
-        >>> print(jax_aclnn.gelu(jnp.array([-1.0, 1.0])).round(4))
-        [-0.1587  0.8413]
+        >>> print(*(f"{y:.4f}" for y in jax_aclnn.gelu(jnp.array([-1.0, 1.0]))))
+        -0.1587 0.8413
     """
     return GELU.apply(x, approximate)

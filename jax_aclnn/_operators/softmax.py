@@ -3,7 +3,6 @@
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_aclnn._core.call import Call
 from jax_aclnn._families.along_axis import AlongAxis
 from jax_aclnn._lowering.kernel import CHIPS, Kernel
 from jax_aclnn._numerics import normalisation
@@ -12,17 +11,7 @@ from jax_aclnn._operators.kernels import backward_kernel, forward_kernel
 _DIM = "int64_t dim"
 
 
-class _Normalisation(AlongAxis):
-    """Its formula widens `x` itself, after taking the maximum, which is cheaper before."""
-
-    def formula(self, call: Call) -> list[Array]:
-        x, rank = call["x"], len(call.example_shape("x"))
-        if rank == 0:
-            return super().formula(call)
-        return [self.along(x, len(call.batch) + call["axis"] % rank).astype(x.dtype)]
-
-
-SOFTMAX = _Normalisation(
+SOFTMAX = AlongAxis(
     "softmax",
     normalisation.softmax,
     Kernel("aclnnSoftmax", f"aclTensor* self, {_DIM}, out aclTensor* out", " ".join(CHIPS)),
@@ -41,7 +30,7 @@ def softmax(x: ArrayLike, axis: int = -1) -> Array:
     return SOFTMAX.apply(x, axis)
 
 
-LOG_SOFTMAX = _Normalisation(
+LOG_SOFTMAX = AlongAxis(
     "log_softmax",
     normalisation.log_softmax,
     forward_kernel("aclnnLogSoftmax", _DIM),

@@ -106,6 +106,7 @@ def check_operator(
     """
     if backend not in ("emulator", "ascend"):
         raise ValueError(f"backend is {backend!r}, but must be 'emulator' or 'ascend'.")
+    tree: Any
     leaves, tree = jax.tree.flatten((args, kwargs))
     floats = {i: jnp.asarray(leaf) for i, leaf in enumerate(leaves) if _is_float(leaf)}
     if not floats:

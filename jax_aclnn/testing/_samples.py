@@ -62,7 +62,8 @@ class Sample:
 
 
 def _samples(operator: str, arrays: Arrays, *options: Any, note: str = "") -> list[Sample]:
-    return [Sample(operator, arrays, each, note) for each in options or [{}]]
+    options = options or ({},)
+    return [Sample(operator, arrays, each, note) for each in options]
 
 
 def _one(draw: Draw) -> tuple[Any, ...]:
