@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -27,6 +27,13 @@ _KERNEL_LABELS = tuple(map(np.dtype, ("int32", "int64", "uint8")))
 
 def _class_axis(shape: Sequence[int]) -> int:
     return min(len(shape) - 1, 1)
+
+
+def _map_with_own_labels(call: Call, function: Callable[[Call], Array]) -> Array:
+    """Mapped weights with shared labels would need a transpose, whose sum JAX 0.8.1 gets wrong."""
+    batch = tuple(level | {"target"} for level in call.batch)
+    spread = call.replace({"target": call.spread("target")})
+    return dataclasses.replace(spread, batch=batch).map_examples(function)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +62,7 @@ class Pixels:
         """What scales each pixel's loss. XLA would make ``0 * NaN`` 0 for a converted mask."""
         if self.call["weight"] is None:
             return jnp.ones((), jnp.float32)
-        return self.call.map_examples(self._example_weights)
+        return _map_with_own_labels(self.call, self._example_weights)
 
     def _sum(self, values: Array, first_axis: int) -> Array:
         """A value for each pixel is worth keeping out of memory only beside very few classes."""
@@ -69,7 +76,7 @@ class Pixels:
                 return total(weights, tuple(range(weights.ndim)))
             return self._sum(weights, first_axis=0)
 
-        return call.map_examples(example_total)
+        return _map_with_own_labels(call, example_total)
 
     def reduce(self, losses: Array) -> Array:
         if self.call["reduction"] == NONE:
