@@ -90,6 +90,15 @@ def test_per_example_gradients_need_no_collective(name, kind):
     assert_close(actual, run(*batch))
 
 
+def test_per_example_gradients_of_a_shared_operand_stay_sharded():
+    mesh, shared = mesh_of(AxisType.Explicit, batch=4), np.float32([1, 2])
+    x = put(mesh, np.zeros((4, 2), np.float32), "batch")
+    with jax.set_mesh(mesh):
+        gradients = jax.jit(jax.vmap(jax.grad(jax_aclnn.mse_loss), (None, 0)))(shared, x)
+    assert_close(gradients, np.tile(shared, (4, 1)))
+    assert jax.typeof(gradients) == jax.typeof(x)
+
+
 @representatives
 def test_shard_map_with_only_one_argument_sharded(sample):
     examples = [sample.arrays(Draw((2, 3), seed=seed)) for seed in range(4)]
