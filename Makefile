@@ -21,7 +21,7 @@ demo: $(VENV)/.installed
 	$(RUN) -m jax_aclnn demo
 
 test: $(VENV)/.with-test
-	$(RUN) -m pytest --numprocesses auto --dist worksteal $(ARGS)
+	$(RUN) -m pytest --numprocesses auto --dist loadfile $(ARGS)
 
 test-torch: $(VENV)/.with-test,torch
 	$(RUN) -m pytest --numprocesses auto tests/test_torch.py $(ARGS)
