@@ -33,7 +33,7 @@ def run_python():
     """Run a program in a new process, with more environment variables, and return its output."""
 
     def run(program, *arguments, **environment):
-        command = [sys.executable, "-W", "error", "-c", program, *map(str, arguments)]
+        command = [sys.executable, "-P", "-W", "error", "-c", program, *map(str, arguments)]
         done = subprocess.run(
             command, env=os.environ | environment, capture_output=True, text=True, timeout=300
         )
