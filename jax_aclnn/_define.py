@@ -70,9 +70,14 @@ def define(
         call = operator.call(operands, layout=layout, static=static)
         operator.check(call)
         # Only the reference knows how many members an output list has, or that one is absent.
-        outputs = jax.eval_shape(
-            lambda xs: [*operator.outputs(call.replace(xs)).values()], call.operands
-        )
+        traced, outputs = jax.make_jaxpr(
+            lambda xs: [*operator.outputs(call.replace(xs)).values()], return_shape=True
+        )(call.operands)
+        if any(isinstance(value, jax.core.Tracer) for value in traced.consts):
+            raise TypeError(
+                f"{name}: the reference closes over a traced value, which {kernel.name} cannot "
+                "see. Pass it as one of the kernel's inputs."
+            )
         results = operator.primitive.apply(operands, **call.options)
         per_output = jax.tree.unflatten(jax.tree.structure(outputs), results)
         return tuple(per_output) if len(per_output) > 1 else per_output[0]

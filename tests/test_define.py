@@ -195,6 +195,7 @@ def test_a_mistake_in_a_kernel(name, parameters, message):
         ({"backward": Kernel("aclnnSilu", "aclTensor* dy, out aclTensor* grad_x")}, "'dy'"),
         ({"core_rank": {"input": 1}}, "core_rank has 'input'"),
         ({"core_rank": {"x": 3}}, "needs that many"),
+        ({"reference": lambda x, gamma, epsilon=0: (x, gamma), "core_rank": {"x": 1}}, "leading"),
         ({"dtypes": [jnp.float16]}, "x has dtype float32, but must be float16"),
     ],
 )
@@ -247,6 +248,13 @@ def test_bad_arguments():
         rms_norm(x, gamma, "small")
     with pytest.raises(jax_aclnn.AclnnError, match="static_argnames"):
         jax.jit(rms_norm)(x, gamma, 1e-3)
+
+
+@pytest.mark.parametrize("transform", [jax.jit, jax.grad])
+def test_a_reference_cannot_close_over_a_traced_value(transform):
+    kernel = Kernel("aclnnSilu", "aclTensor* x, out aclTensor* y")
+    with pytest.raises(TypeError, match="closes over a traced value"):
+        transform(lambda scale: define("scaled", kernel, lambda x: x * scale)(1.0))(2.0)
 
 
 def test_a_scalar_means_the_same_however_it_arrives():

@@ -94,7 +94,7 @@ class Custom(Operator):
     def outputs(self, call: Call) -> dict[str, Any]:
         """What the reference gives for one example, by output parameter."""
         results = self._reference(**self._inputs(call))
-        outputs = self._kernel.outputs
+        outputs, leading = self._kernel.outputs, self._leading_shape(call) or ()
         per_output = results if len(outputs) > 1 else (results,)
         if not isinstance(per_output, tuple | list) or len(per_output) != len(outputs):
             raise TypeError(
@@ -108,6 +108,12 @@ class Custom(Operator):
                     f"{self.name}: the reference returned a {type(value).__name__} for "
                     f"{parameter.name}, which needs {'a list' if is_list else 'one JAX array'}."
                 )
+            for shape in map(jnp.shape, jax.tree.leaves(value)):
+                if shape[: len(leading)] != leading:
+                    raise AclnnValueError(
+                        f"{self.name}: {parameter.name} has shape {shape}, but with core_rank "
+                        f"every output must start with the leading axes {leading}."
+                    )
         return {p.name: value for p, value in zip(outputs, per_output, strict=True)}
 
     def formula(self, call: Call) -> list[Array]:
@@ -212,11 +218,6 @@ class Custom(Operator):
         def shape_for(name: str, x: Any) -> tuple[int, ...]:
             if leading is None or not self._has_rows(name):
                 return x.shape
-            if x.shape[: len(leading)] != leading:
-                raise AclnnValueError(
-                    f"{self.name}: {name} has shape {x.shape}, but with core_rank every output "
-                    f"must start with the leading axes {leading}."
-                )
             return (
                 (math.prod(leading), *x.shape[len(leading) :])
                 if call.batch and not split
