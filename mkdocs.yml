@@ -11,6 +11,8 @@ plugins:
           options:
             # Most functions get their signatures and docstrings when they are made.
             force_inspection: true
+            extensions: [tools/docs_annotations.py]
+            filters: ["!^_"]
             show_root_heading: true
             show_root_full_path: false
             show_source: false

@@ -7,11 +7,10 @@ from jax_aclnn._core.arguments import FLOATS
 from jax_aclnn._core.operator import Operator
 from jax_aclnn._lowering.kernel import CHIPS, Kernel
 
-_OPERATORS: list[Operator] = [
-    primitive.operator
-    for name, primitive in sorted(vars(jax_aclnn.primitives).items())
-    if name.endswith("_p")
-]
+_OPERATORS: list[Operator] = sorted(
+    (value.operator for name, value in vars(jax_aclnn.primitives).items() if name.endswith("_p")),
+    key=lambda operator: operator.name,
+)
 
 
 def _names(kernels: tuple[Kernel, ...]) -> str:
