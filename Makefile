@@ -23,8 +23,8 @@ demo: $(VENV)/.installed
 test: $(VENV)/.with-test
 	$(RUN) -m pytest --numprocesses auto --dist loadfile $(ARGS)
 
-test-torch: $(VENV)/.with-test,torch
-	$(RUN) -m pytest --numprocesses auto tests/test_torch.py $(ARGS)
+test-torch: $(VENV)/.with-test,torch,bench
+	$(RUN) -m pytest --numprocesses auto tests/test_torch.py tests/test_benchmark.py $(ARGS)
 
 lint: $(VENV)/.with-lint,bench
 	$(BIN)/ruff check
