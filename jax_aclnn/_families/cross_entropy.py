@@ -18,7 +18,7 @@ from jax_aclnn._lowering.launcher import Launcher
 from jax_aclnn._numerics.derivatives import with_derivatives
 from jax_aclnn._numerics.exponential import exp_neg
 from jax_aclnn._numerics.fusion import stored
-from jax_aclnn._numerics.normalisation import peak_and_mass, softmax
+from jax_aclnn._numerics.normalisation import is_short, peak_and_mass, softmax
 
 
 def _without_ignored(values: Array, labels: Labels, axis: int) -> Array:
@@ -38,7 +38,11 @@ def _probabilities(x: Array, as_given: Array, labels: Labels, axis: int) -> Arra
     @with_derivatives(rule, None, None)
     def value(_: Array, as_given: Array, labels: Labels) -> Array:
         peak, mass = peak_and_mass(as_given, axis)
-        return _without_ignored(exp_neg(stored(peak) - as_given) * (1 / mass), labels, axis)
+        if as_given.dtype == jnp.bfloat16 or is_short(as_given, axis):
+            powers = exp_neg(stored(peak) - as_given)
+        else:  # the terms of `mass`: XLA keeps them, in float32 where the gradient will go
+            powers = jnp.exp(as_given.astype(jnp.float32) - peak)
+        return _without_ignored(powers * (1 / mass), labels, axis)
 
     return value(x, as_given, labels)
 
