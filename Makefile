@@ -11,7 +11,7 @@ ARGS ?=
 BIN := $(VENV)/bin
 NATIVE := $(shell find lowering -type f -not -path 'lowering/tests/*')
 install = $(BIN)/pip install --quiet $(PIN) $(if $(WHEEL),'$(WHEEL)$(1)',--editable '.$(1)')
-# -P keeps this folder off the path, where its sources would hide the installed libraries.
+# -P keeps this folder off the path, so that a WHEEL is tested and not the sources here.
 RUN := $(BIN)/python -P
 
 .PHONY: demo test test-torch lint bench accuracy notebooks run-notebooks docs

@@ -65,7 +65,8 @@ find_package(Threads REQUIRED)
 
 add_subdirectory(handler)
 add_subdirectory(emulator)
-install(TARGETS jax_aclnn_handler jax_aclnn_emulator LIBRARY DESTINATION jax_aclnn/_native)
+# Beside the Python package, so that a checkout on the path does not hide them.
+install(TARGETS jax_aclnn_handler jax_aclnn_emulator LIBRARY DESTINATION jax_aclnn_native)
 
 if(JAX_ACLNN_TESTS)
   enable_testing()

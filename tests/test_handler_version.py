@@ -62,10 +62,12 @@ def python(source, first_on_path="", **environment):
 
 @pytest.fixture
 def native(tmp_path):
-    """The empty folder for libraries in a copy of the package."""
-    source, copy = Path(jax_aclnn.__file__).parent, tmp_path / "jax_aclnn"
-    shutil.copytree(source, copy, ignore=shutil.ignore_patterns("*.so"))
-    return copy / "_native"
+    """An empty folder for the libraries, which hides the real one from a copy of the package."""
+    shutil.copytree(Path(jax_aclnn.__file__).parent, tmp_path / "jax_aclnn")
+    folder = tmp_path / "jax_aclnn_native"
+    folder.mkdir()
+    (folder / "__init__.py").touch()
+    return folder
 
 
 def build_handler(native, minor):
@@ -105,7 +107,16 @@ def test_a_future_jaxlib_that_refuses_the_handler_as_too_old(native, tmp_path):
 
 def test_without_the_native_libraries(native, tmp_path):
     seen = python(TRY_EACH_BACKEND, tmp_path)
-    assert_only_jnp_runs(seen, f"libjax_aclnn_handler.so) is missing from {native}", "compiler")
+    assert_only_jnp_runs(seen, "libjax_aclnn_handler.so) is missing", "compiler")
+
+
+def test_a_checkout_before_the_installed_package_finds_its_libraries(tmp_path):
+    shutil.copytree(Path(jax_aclnn.__file__).parent, tmp_path / "jax_aclnn")
+    source = """if True:
+        import json, jax_aclnn
+        print(json.dumps([float(jax_aclnn.mse_loss(3.0, 1.0)), *jax_aclnn.__path__]))"""
+    seen = python(source, tmp_path, JAX_ACLNN_BACKEND="emulator")
+    assert seen == [4, str(tmp_path / "jax_aclnn")]
 
 
 def test_without_the_emulator(native):

@@ -2,32 +2,33 @@
 
 import ctypes
 import functools
+import importlib.util
 from pathlib import Path
 
-from jax_aclnn import _native
+# The libraries lie beside the package and not inside it, where a source checkout would hide them.
+_FOLDER = "jax_aclnn_native"
+
+
+def _find(name: str) -> Path | None:
+    spec = importlib.util.find_spec(_FOLDER)
+    folders = (spec and spec.submodule_search_locations) or ()
+    paths = (Path(folder, f"libjax_aclnn_{name}.so") for folder in folders)
+    return next(filter(Path.exists, paths), None)
 
 
 def is_built(name: str) -> bool:
-    return bool(_copies(name))
-
-
-def _copies(name: str) -> list[Path]:
-    # An editable install keeps the sources and the libraries in two folders of one package.
-    paths = (Path(folder, f"libjax_aclnn_{name}.so") for folder in _native.__path__)
-    return [path for path in paths if path.exists()]
+    return _find(name) is not None
 
 
 def path(name: str) -> Path:
     """The file of the ``"handler"`` or the ``"emulator"``."""
-    if not is_built(name):
-        raise RuntimeError(
-            f"jax_aclnn's native {name} (libjax_aclnn_{name}.so) is missing from "
-            f"{_native.__path__[0]}, so only the jnp lowering can run. Install a C++17 compiler "
-            "on Linux (x86-64 or AArch64) and reinstall jax-aclnn with pip's --no-cache-dir. If "
-            "that folder is a source checkout, it hides the installed package: leave it, or "
-            "install with `pip install -e .`."
-        )
-    return _copies(name)[0]
+    if found := _find(name):
+        return found
+    raise RuntimeError(
+        f"jax_aclnn's native {name} (libjax_aclnn_{name}.so) is missing from {_FOLDER}/ on "
+        "Python's path, so only the jnp lowering can run. Install a C++17 compiler on Linux "
+        "(x86-64 or AArch64) and reinstall jax-aclnn with pip's --no-cache-dir."
+    )
 
 
 @functools.cache
