@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_aclnn._families.labels import SKIPPED, Labels
-from jax_aclnn._families.reduction import NONE
 from jax_aclnn._lowering.kernel import Kernel
 from jax_aclnn._lowering.launcher import Launcher, Shared
+from jax_aclnn._numerics.labels import SKIPPED, Labels
+from jax_aclnn._numerics.reductions import NONE
 
 _INPUTS = "aclTensor* self, aclTensor* target, aclTensor* weight, int64_t reduction, int64_t ignore"
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -18,22 +18,17 @@ from jax_aclnn._core.named import NamedOperator, Option
 from jax_aclnn._errors import PARAM_NULLPTR, AclnnTypeError, AclnnValueError
 from jax_aclnn._families import labels
 from jax_aclnn._families.class_kernels import NllKernels, NllLaunch
-from jax_aclnn._families.reduction import MEAN, NONE, Reduction
+from jax_aclnn._families.reduction import Reduction
 from jax_aclnn._lowering.launcher import Launcher
-from jax_aclnn._numerics.reductions import total
+from jax_aclnn._numerics.class_losses import loss_of_picked, nll_loss
+from jax_aclnn._numerics.labels import SKIPPED, Labels, classify, total_weight
+from jax_aclnn._numerics.reductions import NONE
 
 _KERNEL_LABELS = tuple(map(np.dtype, ("int32", "int64", "uint8")))
 
 
 def _class_axis(shape: Sequence[int]) -> int:
     return min(len(shape) - 1, 1)
-
-
-def _map_with_own_labels(call: Call, function: Callable[[Call], Array]) -> Array:
-    """Mapped weights with shared labels would need a transpose, whose sum JAX 0.8.1 gets wrong."""
-    batch = tuple(level | {"target"} for level in call.batch)
-    spread = call.replace({"target": call.spread("target")})
-    return dataclasses.replace(spread, batch=batch).map_examples(function)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,43 +46,12 @@ class Pixels:
         return self.call.example_shape("x")[self.axis - len(self.call.batch)]
 
     @functools.cached_property
-    def labels(self) -> labels.Labels:
-        return labels.classify(self.call.spread("target"), self.classes, self.call["ignore_index"])
+    def labels(self) -> Labels:
+        return classify(self.call.spread("target"), self.classes, self.call["ignore_index"])
 
-    def _example_weights(self, call: Call) -> Array:
-        classified = labels.classify(call["target"], self.classes, call["ignore_index"])
-        return labels.weights_of(classified, call["weight"])
-
-    def weights(self) -> Array:
-        """What scales each pixel's loss. XLA would make ``0 * NaN`` 0 for a converted mask."""
-        if self.call["weight"] is None:
-            return jnp.ones((), jnp.float32)
-        return _map_with_own_labels(self.call, self._example_weights)
-
-    def _sum(self, values: Array, first_axis: int) -> Array:
-        """A value for each pixel is worth keeping out of memory only beside very few classes."""
-        axes = tuple(range(first_axis, values.ndim))
-        return total(values, axes, parts=4) if self.classes == 2 else lax.reduce_sum(values, axes)
-
-    def total_weight(self, call: Call) -> Array:
-        def example_total(example: Call) -> Array:
-            weights = self._example_weights(example)
-            if example["weight"] is None:
-                return total(weights, tuple(range(weights.ndim)))
-            return self._sum(weights, first_axis=0)
-
-        return _map_with_own_labels(call, example_total)
-
-    def reduce(self, losses: Array) -> Array:
-        if self.call["reduction"] == NONE:
-            return losses
-        summed = self._sum(losses, first_axis=len(self.call.batch))
-        if self.call["reduction"] != MEAN:
-            return summed
-        # The mean of nothing is NaN, and its derivatives are 0 in both modes.
-        weight = self.total_weight(self.call)
-        undefined = lax.stop_gradient(summed / weight)
-        return jnp.where(weight == 0, undefined, summed / jnp.where(weight == 0, 1, weight))
+    @property
+    def weight(self) -> Array | None:
+        return None if self.call["weight"] is None else self.call.aligned("weight")
 
 
 class ClassLoss(NamedOperator):
@@ -117,7 +81,7 @@ class ClassLoss(NamedOperator):
             target = labels.narrowed(
                 target, arguments.as_integer(self.name, "ignore_index", ignore_index)
             )
-            options = (reduction, labels.SKIPPED, *others)
+            options = (reduction, SKIPPED, *others)
         operands, static = self.parse(x, target, weight, *options)
         call = self.call(operands, **static, relaxed=True)
         self.check(call)
@@ -185,10 +149,22 @@ class ClassLoss(NamedOperator):
         return self._results(call, call.map_examples(loss), weight)
 
     def formula(self, call: Call) -> list[Array]:
-        # Widened once and first, so that the terms of a gradient are summed in float32.
-        wide = {n: call[n].astype(jnp.float32) for n in ("x", "weight") if n in call.operands}
-        pixels = Pixels(call.replace(wide))
-        return self._with_total(Pixels(call), self._loss_of(pixels, call.spread("x")))
+        pixels = Pixels(call)
+        if call.spread("x").shape != call["x"].shape:  # its gradient is a sum, which needs float32
+            x = call.replace({"x": call["x"].astype(jnp.float32)}).spread("x")
+        else:
+            x = call["x"]
+        options = {name: call[name] for name in ("reduction", "ignore_index")}
+        loss = self._formula(
+            x,
+            call.spread("target"),
+            pixels.weight,
+            call=call,
+            axis=pixels.axis,
+            batch_rank=len(call.batch),
+            **options,
+        )
+        return self._with_total(pixels, loss)
 
     def forward(self, launch: Launcher, call: Call) -> list[Array]:
         pixels = Pixels(call)
@@ -209,16 +185,18 @@ class ClassLoss(NamedOperator):
         g, _ = self._pull_back(pixels, scores, cotangents[0])
         return {"x": call.gradient_for("x", self._nll(launch, pixels, scores).gradient(g))}
 
-    def _loss_of(self, pixels: Pixels, as_given: Array) -> Array:
-        """``pixels`` has ``x`` in float32, and ``as_given`` is ``x`` in its own dtype."""
-        return self._loss_of_scores(pixels, pixels.call.spread("x"))
+    def _formula(self, x: Array, *operands: Any, call: Call, **options: Any) -> Array:
+        return nll_loss(x, *operands, **options)
 
-    def _loss_of_scores(self, pixels: Pixels, scores: Array) -> Array:
-        return self._loss(pixels, labels.negated_scores(scores, pixels.labels, pixels.axis), scores)
+    def _smoothing(self, call: Call) -> Any:
+        return 0
 
     def _loss(self, pixels: Pixels, picked: Array, scores: Array) -> Array:
-        """The float32 loss, which is linear in ``picked`` and ``scores``."""
-        return pixels.reduce(pixels.weights() * picked)
+        call = pixels.call
+        layout = pixels.axis, len(call.batch), call["reduction"]
+        return loss_of_picked(
+            picked, scores, pixels.labels, pixels.weight, *layout, self._smoothing(call)
+        )
 
     def _pull_back(self, pixels: Pixels, scores: Array, cotangent: Array) -> tuple[Array, Array]:
         picked, scores = vary_alike([jnp.zeros(pixels.labels.index.shape, jnp.float32), scores])
@@ -230,7 +208,9 @@ class ClassLoss(NamedOperator):
 
     def _with_total(self, pixels: Pixels, loss: Array) -> list[Array]:
         # The kernel's own total is rounded to half precision, and unwritten with no reduction.
-        weight = pixels.total_weight(pixels.call.only(("target", "weight")))
+        own = pixels.call.only(("target", "weight"))
+        classified = classify(own.spread("target"), pixels.classes, own["ignore_index"])
+        weight = total_weight(classified, Pixels(own).weight, len(own.batch))
         return self._results(pixels.call, loss, weight)
 
     def _results(self, call: Call, loss: Array, weight: Array) -> list[Array]:

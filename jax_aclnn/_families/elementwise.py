@@ -17,24 +17,9 @@ from jax_aclnn._errors import AclnnValueError
 from jax_aclnn._families.route import Route
 from jax_aclnn._lowering.kernel import Kernel
 from jax_aclnn._lowering.launcher import Launcher
-from jax_aclnn._numerics.derivatives import with_derivatives
+from jax_aclnn._numerics.rounding import rounded_to, to_float32
 
 FLOAT32 = np.dtype("float32")
-
-
-def _rounded(value: Any, dtype: np.dtype) -> Any:
-    if not isinstance(value, Array):
-        with np.errstate(over="ignore"):
-            return np.float32(np.float64(value).astype(dtype))
-    if dtype == FLOAT32:
-        return value
-
-    @with_derivatives(lambda tangent, _: tangent)
-    def rounded(value: Array) -> Array:
-        # XLA may skip a round trip through a narrower dtype, but not `reduce_precision`.
-        return lax.reduce_precision(value, 8, jnp.finfo(dtype).nmant).astype(dtype).astype(FLOAT32)
-
-    return rounded(value)
 
 
 class Elementwise(NamedOperator):
@@ -123,7 +108,8 @@ class Elementwise(NamedOperator):
         example = self._example_shape(call)
 
         def tensor(name: str) -> Array:
-            aligned = call.aligned(name, len(example)).astype(dtype)
+            aligned = call.aligned(name, len(example))
+            aligned = to_float32(aligned) if dtype == FLOAT32 else aligned.astype(dtype)
             return jnp.broadcast_to(aligned, call.batch_shape + example)
 
         def option(option: Option) -> Any:
@@ -131,7 +117,7 @@ class Elementwise(NamedOperator):
             if not isinstance(option, Number):
                 return call[name]
             value = call.aligned(name, len(example)) if call.is_batched(name) else call[name]
-            return _rounded(value, self._dtype(call) if option.is_rounded_to_x else FLOAT32)
+            return rounded_to(value, self._dtype(call) if option.is_rounded_to_x else FLOAT32)
 
         tensors = [tensor(name) if name in call.operands else None for name in self.tensors]
         return [*tensors, *map(option, self._formula_options())]

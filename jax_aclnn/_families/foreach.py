@@ -17,6 +17,7 @@ from jax_aclnn._families.route import Route
 from jax_aclnn._families.trees import check_same_shape, map_in_groups
 from jax_aclnn._lowering.kernel import MAX_RANK, Kernel
 from jax_aclnn._lowering.launcher import Launcher, Shared
+from jax_aclnn._numerics.rounding import to_float32
 
 # Up to CANN 9.1 the kernels read only the first 50 members, and say nothing about the rest.
 _LONGEST_LIST = 48
@@ -146,7 +147,7 @@ class Foreach(Operator):
         return self._formula(*self._broadcast(call, member))
 
     def _rounded_once(self, *operands: Array) -> Array:
-        wide = [x.astype(jnp.float32) for x in operands] if self._widens else operands
+        wide = list(map(to_float32, operands)) if self._widens else operands
         return self._formula(*jnp.broadcast_arrays(*wide)).astype(operands[0].dtype)
 
     def _kernel_values(self, launch: Launcher, call: Call) -> list[Array]:

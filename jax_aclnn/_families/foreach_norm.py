@@ -25,7 +25,7 @@ def parse_order(owner: str, value: Any) -> float:
 
 
 class ForeachNorm(Foreach):
-    """``norm(x, axes, ord)`` sees float32.
+    """``norm(x, axes, ord)`` widens ``x`` itself.
 
     The kernel reduces whole members and takes any order but 1 for 2, without a word. Where that is
     not enough, ``magnitudes`` gives the absolute values and jnp reduces them.
@@ -63,7 +63,7 @@ class ForeachNorm(Foreach):
         return norms
 
     def _reduced(self, call: Call, name: str, x: Array) -> Array:
-        norm = self._norm(x.astype(jnp.float32), _axes(call, name), call["ord"])
+        norm = self._norm(x, _axes(call, name), call["ord"])
         return norm.astype(self._dtype(call))
 
 

@@ -1,45 +1,14 @@
-"""Class labels: which ones count, and what they pick."""
+"""Class labels on their way in: NumPy's wide integers, and `checkify`."""
 
 import functools
-import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from jax_aclnn._numerics.context import size_on_single_cpu
-from jax_aclnn._numerics.derivatives import with_derivatives
-
-SKIPPED = -100
-
-
-class Labels(NamedTuple):
-    """``index`` is int32, and ``SKIPPED`` for a label that is ignored or out of range."""
-
-    index: Array  # type: ignore[assignment]  # it hides `tuple.index`
-    invalid: Array
-
-    @property
-    def kept(self) -> Array:
-        return self.index >= 0
-
-
-def _is_ignored(target: Array, ignore_index: int) -> Array:
-    limits = jnp.iinfo(target.dtype)
-    if not limits.min <= ignore_index <= limits.max:
-        return jnp.zeros_like(target, bool)
-    return target == np.asarray(ignore_index, target.dtype)
-
-
-def classify(target: Array, classes: Any, ignore_index: int) -> Labels:
-    """Compare in a dtype that holds both sides, so that no label wraps."""
-    ignored = _is_ignored(target, ignore_index)
-    wide = target.astype(jnp.int32) if target.dtype.itemsize < 4 else target
-    in_range = (wide >= 0) & (wide < jnp.asarray(classes, wide.dtype))
-    index = jnp.where(in_range & ~ignored, wide.astype(jnp.int32), SKIPPED)
-    return Labels(index, ~(in_range | ignored))
+from jax_aclnn._numerics.labels import SKIPPED, is_ignored
 
 
 def is_too_wide(_: Any = None, target: Any = None, *__: Any, **___: Any) -> bool:
@@ -63,7 +32,7 @@ def shown_to_checkify(target: Array, classes: Any, ignore_index: int) -> Array:
     """
     if classes == 0 or 0 in target.shape:
         return target
-    labels = jnp.where(_is_ignored(target, ignore_index), 0, target)
+    labels = jnp.where(is_ignored(target, ignore_index), 0, target)
     labels = labels.astype(jnp.int32) if labels.dtype.itemsize < 4 else labels
     sharding = jax.typeof(target).sharding
     with jax.sharding.use_abstract_mesh(sharding.mesh):
@@ -78,58 +47,3 @@ def shown_to_checkify(target: Array, classes: Any, ignore_index: int) -> Array:
         )
     # JAX would drop an unused gather before `checkify` sees it. XLA folds this one away.
     return jnp.where(looked_up & False, 0, target)
-
-
-def weights_of(labels: Labels, weight: Array | None) -> Array:
-    """Each label's float32 weight; 0 where it is skipped."""
-    if weight is None or weight.shape == (0,):
-        return labels.kept.astype(jnp.float32)
-    weight = weight.astype(jnp.float32)
-    if weight.shape == (2,):  # unlike a gather, this vectorizes
-        return jnp.where(labels.kept, jnp.where(labels.index == 0, weight[0], weight[1]), 0)
-    return jnp.where(labels.kept, weight.at[jnp.maximum(labels.index, 0)].get(mode="clip"), 0)
-
-
-def hits(scores: Array, index: Array, axis: int) -> Array:
-    """True at each label's class."""
-    return lax.broadcasted_iota(jnp.int32, scores.shape, axis) == jnp.expand_dims(index, axis)
-
-
-def _gathered(scores: Array, index: Array, axis: int) -> Array:
-    """Each label's float32 score, and any score for a skipped label."""
-    if scores.shape[axis] == 2:  # unlike a gather, this vectorizes
-        first, second = (c.astype(jnp.float32) for c in jnp.unstack(scores, axis=axis))
-        return jnp.where(index == 0, first, second)
-    # One offset for each label: XLA would write a tuple of coordinates to memory.
-    strides = [math.prod(scores.shape[i + 1 :]) for i in range(scores.ndim)]
-    offset = jnp.maximum(index, 0) * strides.pop(axis)
-    for i, stride in enumerate(strides):
-        offset += lax.broadcasted_iota(jnp.int32, index.shape, i) * stride
-    # As integers, or XLA would widen all of a bfloat16 array first.
-    bits = scores.ravel().view(f"uint{8 * scores.dtype.itemsize}")
-    taken = bits.at[offset].get(mode="promise_in_bounds", wrap_negative_indices=False)
-    return taken.view(scores.dtype).astype(jnp.float32)
-
-
-def negated_scores(scores: Array, labels: Labels, axis: int) -> Array:
-    """Minus each label's score: 0 where it is ignored, and NaN where it is out of range.
-
-    Selecting, not multiplying by a mask, keeps the other classes' infinities out.
-    """
-
-    # This transposes to a select, which is faster than the scatter that a gather would give.
-    def rule(tangent: Array, scores: Array, index: Array, invalid: Array) -> Array:
-        at_label = jnp.where(hits(scores, index, axis), tangent, 0)
-        moved = (at_label + jnp.where(jnp.expand_dims(invalid, axis), tangent, 0)).sum(axis)
-        # XLA would repeat a product for every class, but it stores a quotient.
-        return moved / jnp.where(invalid, np.float32("nan"), np.float32(-1))
-
-    @with_derivatives(rule, None, None)
-    def pick(scores: Array, index: Array, invalid: Array) -> Array:
-        if 0 < size_on_single_cpu(scores) < 2**31:
-            picked = jnp.where(index >= 0, -_gathered(scores, index, axis), 0)
-        else:
-            picked = jnp.where(hits(scores, index, axis), -scores.astype(jnp.float32), 0).sum(axis)
-        return jnp.where(invalid, jnp.nan, picked)
-
-    return pick(scores, *labels)

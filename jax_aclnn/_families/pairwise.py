@@ -13,10 +13,17 @@ from jax_aclnn._core.call import Call
 from jax_aclnn._core.named import Option
 from jax_aclnn._errors import AclnnValueError
 from jax_aclnn._families.elementwise import FLOAT32, Elementwise
-from jax_aclnn._families.reduction import BATCH_MEAN, MEAN, NONE, Reduction, count
+from jax_aclnn._families.reduction import Reduction
 from jax_aclnn._families.route import Route
 from jax_aclnn._lowering.launcher import Launcher
-from jax_aclnn._numerics.reductions import total
+from jax_aclnn._numerics.reductions import (
+    BATCH_MEAN,
+    MEAN,
+    NONE,
+    element_count,
+    reduce_loss,
+    sum_over,
+)
 
 
 def _is_outer_product(x: Any = None, target: Any = None, *_: Any, **__: Any) -> bool:
@@ -93,7 +100,9 @@ class PairwiseLoss(Elementwise):
         return [lax.reduce_sum(super().outline(call)[0], self._axes(call))]
 
     def formula(self, call: Call) -> list[Array]:
-        return [self._reduced(call, self._values(call))]
+        operands = self._arguments(call, FLOAT32)
+        loss = reduce_loss(self._formula, operands, self._axes(call), self._divisor(call))
+        return [loss.astype(self._dtype(call))]
 
     def forward(self, launch: Launcher, call: Call) -> list[Array]:
         route = self._forward
@@ -133,11 +142,11 @@ class PairwiseLoss(Elementwise):
 
     def _divisor(self, call: Call) -> Any:
         averaged = {MEAN: len(self._axes(call)), BATCH_MEAN: 1}.get(call["reduction"], 0)
-        return count(self._example_shape(call)[:averaged])
+        return element_count(self._example_shape(call)[:averaged])
 
     def _reduced(self, call: Call, losses: Array) -> Array:
         if axes := self._axes(call):
-            losses = total(losses, axes) / self._divisor(call)
+            losses = sum_over(losses, axes) / self._divisor(call)
         return losses.astype(self._dtype(call))
 
     def _kernel_can_reduce(self, launch: Launcher, route: Route, call: Call) -> bool:

@@ -1,18 +1,12 @@
 """The `reduction` option of the losses."""
 
 import dataclasses
-import math
-from collections.abc import Iterable
 from typing import Any
-
-import jax
-import jax.numpy as jnp
 
 from jax_aclnn._core import arguments
 from jax_aclnn._core.arguments import Integer
 from jax_aclnn._errors import AclnnValueError
-
-NONE, MEAN, SUM, BATCH_MEAN = range(4)
+from jax_aclnn._numerics.reductions import MEAN
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,11 +29,3 @@ class Reduction(Integer):
             f"{arguments.one_of([repr(name) for name in self.names])} "
             f"(or the kernels' {arguments.one_of(range(len(self.names)))})."
         )
-
-
-def count(sizes: Iterable[Any]) -> Any:
-    """A number of elements as a float, because it can overflow int32."""
-    return math.prod(
-        jnp.asarray(size, jnp.float32) if jax.export.is_symbolic_dim(size) else float(size)
-        for size in sizes
-    )

@@ -30,7 +30,7 @@ def at_least(x: Array, limit: float | Array) -> Array:
     return jnp.where(x < limit, limit, x)
 
 
-def within(x: Array, limit: float | Array) -> Array:
+def clip_magnitude(x: Array, limit: float | Array) -> Array:
     """``clip(x, -limit, limit)``."""
     return at_least(at_most(x, limit), -limit)
 

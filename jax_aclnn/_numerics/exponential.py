@@ -23,7 +23,7 @@ from jax_aclnn._numerics.arithmetic import (
 from jax_aclnn._numerics.derivatives import with_derivatives
 from jax_aclnn._numerics.fusion import in_one_loop
 
-UNDERFLOW = 88.0  # `decay` is exactly 0 from here on
+UNDERFLOW = 88.0  # `exp_neg_abs` is exactly 0 from here on
 
 _LN2_HIGH = 355 / 512  # so few bits that its multiples are exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -51,8 +51,8 @@ def exp_neg(a: Array) -> Array:
     return power * (1 + rest)
 
 
-@with_derivatives(lambda t, x: t * jnp.where(x > 0, -decay(x), decay(x)))
-def decay(x: Array) -> Array:
+@with_derivatives(lambda t, x: t * jnp.where(x > 0, -exp_neg_abs(x), exp_neg_abs(x)))
+def exp_neg_abs(x: Array) -> Array:
     """``exp(-|x|)``. At 0 it has the derivatives of ``exp(x)``: callers branch on ``x > 0``."""
     return exp_neg(jnp.abs(x))
 

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax_aclnn._numerics.derivatives import with_derivatives
 
 
-def sealed(x: Array) -> Array:
+def end_of_loop(x: Array) -> Array:
     """Keep the formula behind ``x`` in one loop, even if a sum follows.
 
     XLA hands a sum to a library together with the arithmetic before it. Each operand that the
@@ -20,11 +20,11 @@ def sealed(x: Array) -> Array:
 
 def in_one_loop(formula: Callable[..., Array]) -> Callable[..., Array]:
     """Seal the result of a long formula."""
-    return functools.wraps(formula)(lambda *arguments: sealed(formula(*arguments)))
+    return functools.wraps(formula)(lambda *arguments: end_of_loop(formula(*arguments)))
 
 
 @with_derivatives(lambda t, x: t)
-def stored(x: Array) -> Array:
+def computed_once(x: Array) -> Array:
     """Compute ``x`` once, and not again for each element that it is broadcast to.
 
     XLA repeats cheap operations, but not a division. JAX 0.10 drops `optimization_barrier` early.

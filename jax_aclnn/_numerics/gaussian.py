@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_aclnn._numerics import coefficients
-from jax_aclnn._numerics.arithmetic import at_least, at_most, polynomial, within
+from jax_aclnn._numerics.arithmetic import at_least, at_most, clip_magnitude, polynomial
 from jax_aclnn._numerics.derivatives import with_derivatives
-from jax_aclnn._numerics.exponential import decay, exp_neg
+from jax_aclnn._numerics.exponential import exp_neg, exp_neg_abs
 from jax_aclnn._numerics.fusion import in_one_loop
 from jax_aclnn._numerics.special import sigmoid
 
@@ -29,7 +29,7 @@ def _tail_over_bell(a: Array) -> tuple[Array, Array]:
 
 
 def _gelu_curvature(x: Array) -> Array:
-    x = within(x, _REACH)
+    x = clip_magnitude(x, _REACH)
     return _PEAK * (2 - x * x) * _bell(x)
 
 
@@ -57,8 +57,8 @@ _CUBIC = 0.044715 * _LINEAR
 
 @in_one_loop
 def _gelu_tanh_slope(x: Array) -> Array:
-    x = within(x, _REACH)
-    e = decay(x * (_LINEAR + _CUBIC * (x * x)))
+    x = clip_magnitude(x, _REACH)
+    e = exp_neg_abs(x * (_LINEAR + _CUBIC * (x * x)))
     steepness = x * (_LINEAR + 3 * _CUBIC * (x * x))
     return (jnp.where(x > 0, 1, e) * (1 + e) + steepness * e) / jnp.square(1 + e)
 
@@ -71,7 +71,9 @@ def gelu_tanh(x: Array) -> Array:
     return x * sigmoid(x * (_LINEAR + _CUBIC * (x * x)))
 
 
-@with_derivatives(lambda t, x: t * (-2 / math.sqrt(math.pi) * exp_neg(jnp.square(within(x, 10)))))
+@with_derivatives(
+    lambda t, x: t * (-2 / math.sqrt(math.pi) * exp_neg(jnp.square(clip_magnitude(x, 10))))
+)
 def erfc(x: Array) -> Array:
     above, below = _tail_over_bell(at_most(math.sqrt(2) * jnp.abs(x), _REACH))
     tail = above * exp_neg(x * x)

@@ -3,21 +3,34 @@
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_aclnn._numerics.context import is_large_on_cpu
 from jax_aclnn._numerics.derivatives import with_derivatives
-from jax_aclnn._numerics.fusion import sealed
+from jax_aclnn._numerics.fusion import end_of_loop
+
+# The values of a loss's `reduction`, numbered as the kernels number them.
+NONE, MEAN, SUM, BATCH_MEAN = range(4)
+
+
+def element_count(sizes: Iterable[Any]) -> Any:
+    """A number of elements as a float, because it can overflow int32."""
+    return math.prod(
+        jnp.asarray(size, jnp.float32) if jax.export.is_symbolic_dim(size) else float(size)
+        for size in sizes
+    )
 
 
 def add_up(terms: Sequence[Array]) -> Array:
     return functools.reduce(operator.add, terms)
 
 
-def _folded_total(values: Array, axes: tuple[int, ...], axis: int, parts: int) -> Array:
+def _sum_of_slices(values: Array, axes: tuple[int, ...], axis: int, parts: int) -> Array:
     size = values.shape[axis]
     length = math.ceil(size / parts)
     starts = [min(part * length, size - length) for part in range(parts)]
@@ -26,11 +39,11 @@ def _folded_total(values: Array, axes: tuple[int, ...], axis: int, parts: int) -
         last = jnp.where(lax.broadcasted_iota(jnp.int32, last.shape, axis) < overlap, 0, last)
     folded = add_up([*slices, last])
     if len(axes) == values.ndim:  # JAX 0.8 sums a vector more accurately than a matrix
-        return lax.reduce_sum(sealed(folded.ravel()), (0,))
-    return lax.reduce_sum(sealed(folded), axes)
+        return lax.reduce_sum(end_of_loop(folded.ravel()), (0,))
+    return lax.reduce_sum(end_of_loop(folded), axes)
 
 
-def total(values: Array, axes: tuple[int, ...], parts: int = 8) -> Array:
+def sum_over(values: Array, axes: tuple[int, ...], parts: int = 8) -> Array:
     """The sum of float32 ``values`` over ``axes``.
 
     On a CPU, XLA writes all but the simplest ``values`` to memory before it sums them. It does
@@ -40,7 +53,15 @@ def total(values: Array, axes: tuple[int, ...], parts: int = 8) -> Array:
     if is_large_on_cpu(values):
         for axis in axes:
             if (parts - 1) * math.ceil(values.shape[axis] / parts) < values.shape[axis]:
-                fold = functools.partial(_folded_total, axes=axes, axis=axis, parts=parts)
+                fold = functools.partial(_sum_of_slices, axes=axes, axis=axis, parts=parts)
                 rule = with_derivatives(lambda tangent, _: lax.reduce_sum(tangent, axes))
                 return rule(fold)(values)
     return lax.reduce_sum(values, axes)
+
+
+def reduce_loss(
+    loss: Callable[..., Array], arguments: Sequence[Any], axes: tuple[int, ...], divisor: Any
+) -> Array:
+    """The sum of ``loss(*arguments)`` over ``axes``, divided by an `element_count`."""
+    losses = loss(*arguments)
+    return sum_over(losses, axes) / divisor if axes else losses

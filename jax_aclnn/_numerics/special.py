@@ -10,13 +10,13 @@ from jax_aclnn._numerics import coefficients
 from jax_aclnn._numerics.arithmetic import (
     at_least,
     at_most,
+    clip_magnitude,
     odd_series,
     polynomial,
     times_sign,
-    within,
 )
 from jax_aclnn._numerics.derivatives import with_derivatives, with_slope
-from jax_aclnn._numerics.exponential import UNDERFLOW, decay
+from jax_aclnn._numerics.exponential import UNDERFLOW, exp_neg_abs
 from jax_aclnn._numerics.fusion import in_one_loop
 
 _PI_ROUNDING = float(np.float32(math.pi)) - math.pi
@@ -30,7 +30,7 @@ def magnitude(x: Array) -> Array:
 
 def _odds(x: Array) -> tuple[Array, Array]:
     """``p`` and ``q`` with ``p / q = exp(x)``, the larger of them 1."""
-    e = decay(x)
+    e = exp_neg_abs(x)
     return jnp.where(x > 0, 1, e), jnp.where(x > 0, e, 1)
 
 
@@ -38,20 +38,20 @@ def _odds(x: Array) -> tuple[Array, Array]:
 @in_one_loop
 def sigmoid_slope(x: Array) -> Array:
     """``sigmoid(x) * sigmoid(-x)``."""
-    e = decay(x)
+    e = exp_neg_abs(x)
     return e / (1 + e * (2 + e))
 
 
 @with_derivatives(lambda t, x: t * sigmoid_slope(x))
 @in_one_loop
 def sigmoid(x: Array) -> Array:
-    return _odds(x)[0] / (1 + decay(x))
+    return _odds(x)[0] / (1 + exp_neg_abs(x))
 
 
 @with_derivatives(lambda t, x: t * -sigmoid_slope(x))
 @in_one_loop
 def sigmoid_of_negative(x: Array) -> Array:
-    return _odds(x)[1] / (1 + decay(x))
+    return _odds(x)[1] / (1 + exp_neg_abs(x))
 
 
 @with_derivatives(lambda t, x: t * (4 * sigmoid_slope(2 * x)))
@@ -69,7 +69,7 @@ def sqrt(x: Array) -> Array:
 
 def log1p_exp_neg_abs(x: Array) -> Array:
     """``log(1 + exp(-|x|))``, for values only: its callers bring their own derivatives."""
-    e = decay(x)
+    e = exp_neg_abs(x)
     return e + e * e * polynomial(coefficients.LOG1P, e)
 
 
@@ -87,8 +87,8 @@ def softplus(x: Array) -> Array:
 
 @in_one_loop
 def _silu_slope(x: Array) -> Array:
-    e = decay(x)
-    return (_odds(x)[0] * (1 + e) + within(x, UNDERFLOW) * e) / jnp.square(1 + e)
+    e = exp_neg_abs(x)
+    return (_odds(x)[0] * (1 + e) + clip_magnitude(x, UNDERFLOW) * e) / jnp.square(1 + e)
 
 
 @with_derivatives(lambda t, x: t * _silu_slope(x))
@@ -108,14 +108,14 @@ def _mish_terms(x: Array) -> tuple[Array, Array, Array]:
 def _mish_curvature(x: Array) -> Array:
     n, d, s = _mish_terms(x)
     bend = sigmoid_of_negative(x) - 2 * sigmoid(x) * n / d
-    return s / (d * d) * (2 + within(x, UNDERFLOW) * bend)
+    return s / (d * d) * (2 + clip_magnitude(x, UNDERFLOW) * bend)
 
 
 @with_derivatives(lambda t, x: t * _mish_curvature(x))
 @in_one_loop
 def _mish_slope(x: Array) -> Array:
     n, d, s = _mish_terms(x)
-    return (n * d + within(x, UNDERFLOW) * s) / (d * d)
+    return (n * d + clip_magnitude(x, UNDERFLOW) * s) / (d * d)
 
 
 @with_derivatives(lambda t, x: t * _mish_slope(x))
@@ -150,7 +150,7 @@ def asin(x: Array) -> Array:
     return times_sign(jnp.where(outer, math.pi / 2 - 2 * angle, angle), x)
 
 
-@with_derivatives(lambda t, x: t * -2 * within(x, 1e30) * jnp.square(_atan_slope(x)))
+@with_derivatives(lambda t, x: t * -2 * clip_magnitude(x, 1e30) * jnp.square(_atan_slope(x)))
 def _atan_slope(x: Array) -> Array:
     return 1 / (1 + x * x)
 

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
@@ -16,7 +15,7 @@ from jax_aclnn._families.foreach import Foreach
 from jax_aclnn._families.foreach_norm import ForeachNorm, parse_order
 from jax_aclnn._families.route import Route
 from jax_aclnn._lowering.kernel import Kernel
-from jax_aclnn._numerics import normalisation
+from jax_aclnn._numerics import foreach, norms
 from jax_aclnn._operators.kernels import foreach_kernel
 
 Tree = TypeVar("Tree")
@@ -49,7 +48,7 @@ _EITHER = [("tensors",), ("other",)]
 
 ADD = Foreach(
     "foreach_add",
-    lambda x, y, alpha: x + alpha * y,
+    foreach.add,
     Route(_ADD_LIST, folded=_scale_second_list),
     _PAIR,
     scalar="alpha",
@@ -57,13 +56,13 @@ ADD = Foreach(
 )
 ADD_SCALAR = Foreach(
     "foreach_add_scalar",
-    operator.add,
+    foreach.add_scalar,
     Route(foreach_kernel("aclnnForeachAddScalar", _SCALAR), folded=_scalars_as_list(_ADD_LIST, 1)),
     scalar="other",
 )
 SUB = Foreach(
     "foreach_sub",
-    lambda x, y, alpha: x - alpha * y,
+    foreach.sub,
     # A2 and A3 round the product to float16, and the 950 misreads alpha beside bfloat16.
     Route(_SUB_LIST, folded=_scale_second_list, widen=True),
     _PAIR,
@@ -72,7 +71,7 @@ SUB = Foreach(
 )
 SUB_SCALAR = Foreach(
     "foreach_sub_scalar",
-    operator.sub,
+    foreach.sub_scalar,
     Route(
         foreach_kernel("aclnnForeachSubScalar", _SCALAR, lacking="950"),
         folded=_scalars_as_list(_SUB_LIST, 1),
@@ -117,10 +116,10 @@ def foreach_sub(tensors: Tree, other: Tree | ArrayLike, alpha: ArrayLike = 1.0) 
     return _shift(SUB, SUB_SCALAR, tensors, other, alpha)
 
 
-MUL = Foreach("foreach_mul", operator.mul, Route(_MUL_LIST), _PAIR, linear_in=_EITHER)
+MUL = Foreach("foreach_mul", foreach.mul, Route(_MUL_LIST), _PAIR, linear_in=_EITHER)
 MUL_SCALAR = Foreach(
     "foreach_mul_scalar",
-    operator.mul,
+    foreach.mul,
     Route(foreach_kernel("aclnnForeachMulScalar", _SCALAR), folded=_scalars_as_list(_MUL_LIST)),
     scalar="other",
     linear_in=_EITHER,
@@ -138,10 +137,10 @@ def foreach_mul(tensors: Tree, other: Tree | ArrayLike) -> Tree:
     return (MUL_SCALAR if _is_one_scalar(other) else MUL).apply("foreach_mul", tensors, other)
 
 
-DIV = Foreach("foreach_div", operator.truediv, Route(_DIV_LIST), _PAIR, linear_in=_EITHER[:1])
+DIV = Foreach("foreach_div", foreach.div, Route(_DIV_LIST), _PAIR, linear_in=_EITHER[:1])
 DIV_SCALAR = Foreach(
     "foreach_div_scalar",
-    operator.truediv,
+    foreach.div,
     Route(foreach_kernel("aclnnForeachDivScalar", _SCALAR), folded=_scalars_as_list(_DIV_LIST)),
     scalar="other",
     linear_in=_EITHER[:1],
@@ -160,22 +159,16 @@ def foreach_div(tensors: Tree, other: Tree | ArrayLike) -> Tree:
     return (DIV_SCALAR if _is_one_scalar(other) else DIV).apply("foreach_div", tensors, other)
 
 
-def _lerp(start: Array, end: Array, weight: Array) -> Array:
-    """From the nearer end, so that both ends come out exactly."""
-    is_early = jnp.abs(weight) < 0.5
-    return jnp.where(is_early, start, end) + jnp.where(is_early, weight, weight - 1) * (end - start)
-
-
 LERP = Foreach(
     "foreach_lerp",
-    _lerp,
+    foreach.lerp,
     Route(_LERP_LIST),
     ("tensors", "ends", "weight"),
     linear_in=[("tensors", "ends")],
 )
 LERP_SCALAR = Foreach(
     "foreach_lerp_scalar",
-    _lerp,
+    foreach.lerp,
     Route(
         foreach_kernel("aclnnForeachLerpScalar", f"{_LIST}, aclScalar* weight"),
         folded=_scalars_as_list(_LERP_LIST),
@@ -203,19 +196,19 @@ def foreach_lerp(tensors: Tree, ends: Tree, weight: Tree | ArrayLike) -> Tree:
     return lerp.apply("foreach_lerp", tensors, ends, weight)
 
 
-def _add_scaled(name: str, combine: Callable[[Array, Array], Array]) -> Foreach:
+def _add_scaled(name: str, formula: Callable[..., Array]) -> Foreach:
     more = f"{_LIST}, aclTensorList* x3, {_SCALAR}"
     return Foreach(
         f"foreach_{name}",
-        lambda x, a, b, value: x + value * combine(a, b),
+        formula,
         Route(foreach_kernel(f"aclnnForeach{name.title()}Scalar", more), folded=_scale_second_list),
         ("tensors", "tensors1", "tensors2"),
         scalar="value",
     )
 
 
-ADDCMUL = _add_scaled("addcmul", operator.mul)
-ADDCDIV = _add_scaled("addcdiv", operator.truediv)
+ADDCMUL = _add_scaled("addcmul", foreach.addcmul)
+ADDCDIV = _add_scaled("addcdiv", foreach.addcdiv)
 
 
 @jit_over_trees
@@ -244,7 +237,7 @@ def foreach_addcdiv(tensors: Tree, tensors1: Tree, tensors2: Tree, value: ArrayL
 
 NORM = ForeachNorm(
     "foreach_norm",
-    normalisation.norm,
+    norms.norm,
     foreach_kernel("aclnnForeachNorm", "aclScalar* ord"),
     magnitudes=Route(foreach_kernel("aclnnForeachAbs")),
 )

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jax_aclnn._core.dispatch import jit_over_trees
 from jax_aclnn._families.foreach import Foreach
 from jax_aclnn._families.route import Route
-from jax_aclnn._numerics import exponential, gaussian, special, trigonometric
+from jax_aclnn._numerics import foreach
 from jax_aclnn._operators.kernels import foreach_kernel
 
 Tree = TypeVar("Tree")
@@ -46,35 +46,35 @@ def _function(operator: Foreach, mathematics: str, at_one_half: str) -> TreeFunc
 # A2 and A3 compose expm1 and log1p from two instructions, which loses a small argument.
 _AWAY_FROM_ZERO: dict[str, Any] = {"widen": True, "trusted": lambda x: jnp.abs(x) > 0.25}
 
-ABS = _unary("abs", special.magnitude, widens=False)
-ACOS = _unary("acos", special.acos)
-ASIN = _unary("asin", special.asin)
-ATAN = _unary("atan", special.atan)
-COS = _unary("cos", trigonometric.cos)
-COSH = _unary("cosh", exponential.cosh)
-ERF = _unary("erf", lax.erf)
-ERFC = _unary("erfc", gaussian.erfc)
-EXP = _unary("exp", jnp.exp)
-EXPM1 = _unary("expm1", exponential.expm1, **_AWAY_FROM_ZERO)
-LOG = _unary("log", jnp.log)
-LOG10 = _unary("log10", jnp.log10)
-LOG1P = _unary("log1p", jnp.log1p, **_AWAY_FROM_ZERO)
-LOG2 = _unary("log2", jnp.log2)
+ABS = _unary("abs", foreach.abs, widens=False)
+ACOS = _unary("acos", foreach.acos)
+ASIN = _unary("asin", foreach.asin)
+ATAN = _unary("atan", foreach.atan)
+COS = _unary("cos", foreach.cos)
+COSH = _unary("cosh", foreach.cosh)
+ERF = _unary("erf", foreach.erf)
+ERFC = _unary("erfc", foreach.erfc)
+EXP = _unary("exp", foreach.exp)
+EXPM1 = _unary("expm1", foreach.expm1, **_AWAY_FROM_ZERO)
+LOG = _unary("log", foreach.log)
+LOG10 = _unary("log10", foreach.log10)
+LOG1P = _unary("log1p", foreach.log1p, **_AWAY_FROM_ZERO)
+LOG2 = _unary("log2", foreach.log2)
 NEG = Foreach(
     "foreach_neg",
-    jnp.negative,
+    foreach.neg,
     Route(foreach_kernel("aclnnForeachNeg")),
     widens=False,
     linear_in=[["tensors"]],
 )
-RECIPROCAL = _unary("reciprocal", jnp.reciprocal)
-SIGMOID = _unary("sigmoid", special.sigmoid)
-SIGN = _unary("sign", jnp.sign, widens=False, trusted=lambda x: ~jnp.isnan(x))
-SIN = _unary("sin", trigonometric.sin)
-SINH = _unary("sinh", exponential.sinh)
-SQRT = _unary("sqrt", special.sqrt, widens=False)
-TAN = _unary("tan", trigonometric.tan)
-TANH = _unary("tanh", special.tanh)
+RECIPROCAL = _unary("reciprocal", foreach.reciprocal)
+SIGMOID = _unary("sigmoid", foreach.sigmoid)
+SIGN = _unary("sign", foreach.sign, widens=False, trusted=lambda x: ~jnp.isnan(x))
+SIN = _unary("sin", foreach.sin)
+SINH = _unary("sinh", foreach.sinh)
+SQRT = _unary("sqrt", foreach.sqrt, widens=False)
+TAN = _unary("tan", foreach.tan)
+TANH = _unary("tanh", foreach.tanh)
 
 foreach_abs = _function(ABS, "`|x|`, with slope 0 at 0,", "0.5000")
 foreach_acos = _function(ACOS, "`arccos(x)`, which is NaN outside `[-1, 1]`,", "1.0472")

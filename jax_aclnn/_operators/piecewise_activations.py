@@ -1,33 +1,28 @@
 """Activations made of linear and quadratic pieces."""
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from jax_aclnn._core.arguments import Number
 from jax_aclnn._families.elementwise import Elementwise
 from jax_aclnn._families.route import Route
-from jax_aclnn._numerics.arithmetic import within
-from jax_aclnn._numerics.derivatives import with_derivatives
+from jax_aclnn._numerics import activations
 from jax_aclnn._operators.kernels import backward_kernel, forward_kernel
 
 _LAMBD = "aclScalar* lambd"
 
 
-def _hardshrink(x: Array, lambd: Array) -> Array:
-    return jnp.where(jnp.abs(x) <= jnp.maximum(lambd, 0), 0, x)
-
-
 HARDSHRINK = Elementwise(
     "hardshrink",
-    _hardshrink,
+    activations.hardshrink,
     Route(
         forward_kernel("aclnnHardshrink", _LAMBD, lacking="950"),
-        folded=lambda run, x, lambd: run(_hardshrink(x, lambd), 0.0),
+        folded=lambda run, x, lambd: run(activations.hardshrink(x, lambd), 0.0),
     ),
     Route(
         backward_kernel("aclnnHardshrinkBackward", _LAMBD, lacking="310P"),
-        folded=lambda run, g, x, lambd: run(g, _hardshrink(x, lambd), 0.0),
+        folded=lambda run, g, x, lambd: run(g, activations.hardshrink(x, lambd), 0.0),
         trusted=lambda g, x, lambd: jnp.isfinite(g),  # A2 and A3 multiply by a mask
     ),
     [Number("lambd", 0.5, is_rounded_to_x=True)],
@@ -51,21 +46,17 @@ def hardshrink(x: ArrayLike, lambd: ArrayLike = 0.5) -> Array:
     return HARDSHRINK.apply(x, lambd)
 
 
-def _softshrink(x: Array, lambd: Array) -> Array:
-    return jnp.where(jnp.abs(x) <= lambd, 0, x - within(lax.stop_gradient(x), lambd))
-
-
 SOFTSHRINK = Elementwise(
     "softshrink",
-    _softshrink,
+    activations.softshrink,
     Route(
         forward_kernel("aclnnSoftshrink", _LAMBD),
-        folded=lambda run, x, lambd: run(_softshrink(x, lambd), 0.0),
+        folded=lambda run, x, lambd: run(activations.softshrink(x, lambd), 0.0),
         trusted=lambda x, lambd: ~jnp.isnan(x),  # the 950 turns NaN into 0
     ),
     Route(
         backward_kernel("aclnnSoftshrinkBackward", _LAMBD),
-        folded=lambda run, g, x, lambd: run(g, _hardshrink(x, lambd), 0.0),
+        folded=lambda run, g, x, lambd: run(g, activations.hardshrink(x, lambd), 0.0),
     ),
     [Number("lambd", 0.5, low=0.0, is_rounded_to_x=True)],
 )
@@ -86,19 +77,9 @@ def softshrink(x: ArrayLike, lambd: ArrayLike = 0.5) -> Array:
     return SOFTSHRINK.apply(x, lambd)
 
 
-def _hardswish_rule(tangent: Array, x: Array) -> Array:
-    return jnp.where(x <= -3, 0, tangent * jnp.where(x >= 3, 1, (within(x, 3) + 1.5) * (1 / 3)))
-
-
-@with_derivatives(_hardswish_rule)
-def _hardswish(x: Array) -> Array:
-    inner = within(x, 3)
-    return jnp.where(x >= 3, x, inner * (inner + 3) * (1 / 6))
-
-
 HARDSWISH = Elementwise(
     "hardswish",
-    _hardswish,
+    activations.hardswish,
     # The kernels multiply where they should select, so infinities and overflow give NaN or inf.
     Route(forward_kernel("aclnnHardswish", lacking="310P"), trusted=lambda x: jnp.abs(x) < 1e37),
     Route(
@@ -119,24 +100,22 @@ def hardswish(x: ArrayLike) -> Array:
     return HARDSWISH.apply(x)
 
 
-def _gain(x: Array, negative_slope: Array) -> Array:
-    return jnp.where(x > 0, 1, negative_slope)
-
-
 _SLOPE = "aclScalar* negativeSlope"
 
 LEAKY_RELU = Elementwise(
     "leaky_relu",
-    lambda x, slope: x * _gain(x, slope),
+    activations.leaky_relu,
     Route(
         forward_kernel("aclnnLeakyRelu", _SLOPE, lacking="310P"),
-        folded=lambda run, x, slope: run(x * _gain(x, slope), 1.0),
+        folded=lambda run, x, slope: run(x * activations.leaky_relu_slope(x, slope), 1.0),
         widen=True,  # with float16 data the slope would be rounded to float16
     ),
     Route(
         backward_kernel("aclnnLeakyReluBackward", f"{_SLOPE}, bool selfIsResult"),
         call=lambda run, g, x, slope: run(g, x, slope, False),
-        folded=lambda run, g, x, slope: run(g * _gain(x, slope), x, 1.0, False),
+        folded=lambda run, g, x, slope: run(
+            g * activations.leaky_relu_slope(x, slope), x, 1.0, False
+        ),
     ),
     [Number("negative_slope", 0.01)],
 )

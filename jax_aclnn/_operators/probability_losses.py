@@ -8,41 +8,14 @@ from jax_aclnn._core.arguments import Choice
 from jax_aclnn._families.pairwise import PairwiseLoss
 from jax_aclnn._families.reduction import Reduction
 from jax_aclnn._families.route import Route
-from jax_aclnn._numerics import special
-from jax_aclnn._numerics.derivatives import with_derivatives
-from jax_aclnn._numerics.fusion import in_one_loop
+from jax_aclnn._numerics import losses
 from jax_aclnn._operators.kernels import backward_kernel, forward_kernel
-
-
-def _weighted(weight: Array, loss: Array) -> Array:
-    """``weight * loss``, where a weight of 0 silences even an infinite loss."""
-    return weight * jnp.where((weight == 0) & jnp.isinf(loss), 0, loss)
-
-
-@with_derivatives(
-    lambda t, x, y, p: t * ((1 - y) * special.sigmoid(x) - p * y * special.sigmoid_of_negative(x)),
-    lambda t, x, y, p: t * (_weighted(p, special.softplus(-x)) - special.softplus(x)),
-    lambda t, x, y, p: t * _weighted(y, special.softplus(-x)),
-)
-@in_one_loop
-def _logistic_loss(x: Array, y: Array, p: Array) -> Array:
-    """``(1 - y) softplus(x) + p y softplus(-x)``, from terms that never cancel."""
-    linear = _weighted(jnp.where(x > 0, 1 - y, p * y), jnp.abs(x))
-    return linear + (1 - y + p * y) * special.log1p_exp_neg_abs(x)
-
-
-def _binary_cross_entropy(
-    x: Array, target: Array, weight: Array | None, pos_weight: Array | None
-) -> Array:
-    losses = _logistic_loss(x, target, jnp.ones_like(x) if pos_weight is None else pos_weight)
-    return losses if weight is None else _weighted(weight, losses)
-
 
 _WEIGHTED = "aclTensor* target, aclTensor* weight, aclTensor* posWeight, int64_t reduction"
 
 BINARY_CROSS_ENTROPY_WITH_LOGITS = PairwiseLoss(
     "binary_cross_entropy_with_logits",
-    _binary_cross_entropy,
+    losses.binary_cross_entropy,
     # Both kernels subtract nearly equal terms when a prediction is confident and right.
     Route(
         forward_kernel("aclnnBinaryCrossEntropyWithLogits", _WEIGHTED),
@@ -83,25 +56,16 @@ def binary_cross_entropy_with_logits(
     return BINARY_CROSS_ENTROPY_WITH_LOGITS.apply(x, target, weight, pos_weight, reduction)
 
 
-def _with_mass(x: Array, target: Array, log_target: bool) -> tuple[Array, Array]:
-    """Where the target has no mass, make both sides certain: their divergence is 0 too."""
-    is_massless = jnp.isneginf(target) if log_target else target == 0
-    return jnp.where(is_massless, 0, x), jnp.where(is_massless, 0 if log_target else 1, target)
-
-
-def _kl_div(x: Array, target: Array, log_target: bool) -> Array:
-    x, target = _with_mass(x, target, log_target)
-    return jnp.exp(target) * (target - x) if log_target else target * (jnp.log(target) - x)
-
-
 _KL = "aclTensor* target, int64_t reduction, bool logTarget"
 
 KL_DIV = PairwiseLoss(
     "kl_div",
-    _kl_div,
+    losses.kl_div,
     Route(
         forward_kernel("aclnnKlDiv", _KL),
-        call=lambda run, x, target, is_log: run(*_with_mass(x, target, is_log), is_log),
+        call=lambda run, x, target, is_log: run(
+            *losses.without_zero_targets(x, target, is_log), is_log
+        ),
     ),
     Route(backward_kernel("aclnnKlDivBackward", _KL, lacking="910 310P")),
     [Choice("log_target", (False, True))],

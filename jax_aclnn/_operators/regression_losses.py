@@ -9,21 +9,16 @@ from jax.typing import ArrayLike
 from jax_aclnn._core.arguments import Number
 from jax_aclnn._families.pairwise import PairwiseLoss
 from jax_aclnn._families.route import Route
-from jax_aclnn._numerics.derivatives import with_derivatives
-from jax_aclnn._numerics.special import magnitude
+from jax_aclnn._numerics import losses
 from jax_aclnn._operators.kernels import backward_kernel, forward_kernel
 
 _PAIR = "aclTensor* target, int64_t reduction"
 _MSE_BACKWARD = Route(backward_kernel("aclnnMseLossBackward", _PAIR, lacking="910"))
 
 
-def _squared_error(x: Array, target: Array) -> Array:
-    return jnp.square(x - target)
-
-
 MSE_LOSS = PairwiseLoss(
     "mse_loss",
-    _squared_error,
+    losses.squared_error,
     Route(forward_kernel("aclnnMseLoss", _PAIR)),
     _MSE_BACKWARD,
     of_difference=True,
@@ -48,7 +43,7 @@ def mse_loss(x: ArrayLike, target: ArrayLike, reduction: str | int = "mean") -> 
 
 MSE_LOSS_OUT = PairwiseLoss(
     "mse_loss_out",
-    _squared_error,
+    losses.squared_error,
     # It would store the squares in half precision before it sums them.
     Route(forward_kernel("aclnnMseLossOut", _PAIR), widen=True),
     _MSE_BACKWARD,
@@ -70,7 +65,7 @@ def mse_loss_out(x: ArrayLike, target: ArrayLike, reduction: str | int = "mean")
 
 L1_LOSS = PairwiseLoss(
     "l1_loss",
-    lambda x, target: magnitude(x - target),
+    losses.absolute_error,
     Route(forward_kernel("aclnnL1Loss", _PAIR)),
     Route(
         backward_kernel("aclnnL1LossBackward", _PAIR),
@@ -91,27 +86,10 @@ def l1_loss(x: ArrayLike, target: ArrayLike, reduction: str | int = "mean") -> A
     return L1_LOSS.apply(x, target, reduction)
 
 
-def _ratio(difference: Array, beta: Array) -> Array:
-    """``clip(difference / beta, -1, 1)``, which is the sign when ``beta`` is 0."""
-    is_near = jnp.abs(difference) < beta
-    near = jnp.where(is_near, difference, 0) / jnp.where(beta > 0, beta, 1)
-    return jnp.where(is_near, near, jnp.sign(difference))
-
-
-@with_derivatives(
-    lambda t, difference, beta: t * _ratio(difference, beta),
-    lambda t, difference, beta: t * (-0.5 * jnp.square(_ratio(difference, beta))),
-)
-def _smooth_l1(difference: Array, beta: Array) -> Array:
-    distance = jnp.abs(difference)
-    near = 0.5 * distance * (distance / jnp.where(beta > 0, beta, 1))
-    return jnp.where(distance < beta, near, distance - 0.5 * beta)
-
-
 def _smooth_l1_at_unit_beta(
     run: Callable[..., Array], x: Array, target: Array, beta: Array
 ) -> Array:
-    near = beta * run(_ratio(x - target, beta), jnp.zeros_like(x), 1.0)
+    near = beta * run(losses.smooth_l1_slope(x - target, beta), jnp.zeros_like(x), 1.0)
     return near + jnp.maximum(jnp.abs(x - target) - beta, 0)
 
 
@@ -119,13 +97,13 @@ def _slope_at_unit_beta(
     run: Callable[..., Array], g: Array, x: Array, target: Array, beta: Array
 ) -> Array:
     """The kernel divides by ``beta + 1e-6``, and on the 950 gives NaN for a tiny ``beta``."""
-    ratio = _ratio(x - target, beta)
+    ratio = losses.smooth_l1_slope(x - target, beta)
     return run(g, jnp.where(jnp.abs(ratio) < 1, ratio, 2 * ratio), jnp.zeros_like(x), 1.0)
 
 
 SMOOTH_L1_LOSS = PairwiseLoss(
     "smooth_l1_loss",
-    lambda x, target, beta: _smooth_l1(x - target, beta),
+    losses.smooth_l1,
     Route(
         forward_kernel("aclnnSmoothL1Loss", f"{_PAIR}, float beta"), folded=_smooth_l1_at_unit_beta
     ),

@@ -10,12 +10,12 @@ from jax.typing import ArrayLike
 from jax_aclnn._core.arguments import Choice, Number
 from jax_aclnn._families.elementwise import Elementwise
 from jax_aclnn._families.route import Route
-from jax_aclnn._numerics import gaussian, special
+from jax_aclnn._numerics import activations
 from jax_aclnn._operators.kernels import backward_kernel, forward_kernel
 
 LOG_SIGMOID = Elementwise(
     "log_sigmoid",
-    special.log_sigmoid,
+    activations.log_sigmoid,
     Route(forward_kernel("aclnnLogSigmoid", lacking="310P")),
     Route(
         backward_kernel("aclnnLogSigmoidBackward", "aclTensor* buffer"),
@@ -39,7 +39,7 @@ _SIGMOID = forward_kernel("aclnnSigmoid")
 
 SIGMOID = Elementwise(
     "sigmoid",
-    special.sigmoid,
+    activations.sigmoid,
     Route(_SIGMOID),
     Route(
         backward_kernel("aclnnSigmoidBackward"),
@@ -61,9 +61,7 @@ def sigmoid(x: ArrayLike) -> Array:
     return SIGMOID.apply(x)
 
 
-def _softplus(
-    x: Array, beta: Array, threshold: Array, curve: Callable[[Array], Array] = special.softplus
-) -> Array:
+def _softplus(x: Array, beta: Array, threshold: Array, curve: Callable[[Array], Array]) -> Array:
     is_linear = beta * x > threshold
     return jnp.where(is_linear, x, curve(beta * jnp.where(is_linear, 0, x)) / beta)
 
@@ -72,7 +70,7 @@ _BETA_AND_THRESHOLD = "aclScalar* beta, aclScalar* threshold"
 
 SOFTPLUS = Elementwise(
     "softplus",
-    _softplus,
+    activations.softplus,
     Route(
         forward_kernel("aclnnSoftplus", _BETA_AND_THRESHOLD, lacking="950"),
         folded=lambda run, x, beta, threshold: _softplus(
@@ -114,7 +112,7 @@ def _x_is_finite(*arguments: Array) -> Array:
 
 SILU = Elementwise(
     "silu",
-    special.silu,
+    activations.silu,
     Route(forward_kernel("aclnnSilu"), trusted=_x_is_finite),
     Route(backward_kernel("aclnnSiluBackward", lacking="310P"), trusted=_x_is_finite),
 )
@@ -133,7 +131,7 @@ def silu(x: ArrayLike) -> Array:
 
 MISH = Elementwise(
     "mish",
-    special.mish,
+    activations.mish,
     Route(forward_kernel("aclnnMish", lacking="310P"), trusted=_x_is_finite),
     Route(backward_kernel("aclnnMishBackward"), trusted=_x_is_finite),
 )
@@ -157,7 +155,7 @@ def _gelu_kernels_hold(x: Array) -> Array:
 
 GELU = Elementwise(
     "gelu",
-    lambda x, approximate: gaussian.gelu_tanh(x) if approximate == "tanh" else gaussian.gelu(x),
+    activations.gelu,
     Route(
         forward_kernel("aclnnGeluV2", "int64_t approximate"),
         call=lambda run, x, approximate: run(x, int(approximate == "tanh")),

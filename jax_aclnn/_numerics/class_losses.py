@@ -1,0 +1,164 @@
+"""The losses of class labels.
+
+``x`` comes in its own dtype, with its classes along ``axis``. It and ``target`` have all
+``batch_rank`` leading axes of `vmap`. ``weight`` is None or has those axes too, each in full or of
+size 1. ``label_smoothing`` is the Python number 0, or float32 that broadcasts against ``target``.
+Every loss is float32.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_aclnn._numerics.derivatives import with_derivatives
+from jax_aclnn._numerics.exponential import exp_neg
+from jax_aclnn._numerics.fusion import computed_once
+from jax_aclnn._numerics.labels import (
+    Labels,
+    classify,
+    is_label,
+    label_weights,
+    negated_scores,
+    sum_over_labels,
+    total_weight,
+)
+from jax_aclnn._numerics.normalisation import (
+    has_many_short_rows,
+    log_softmax,
+    max_and_exp_sum,
+    softmax,
+)
+from jax_aclnn._numerics.reductions import MEAN, NONE, element_count
+
+
+def nll_loss(
+    x: Array,
+    target: Array,
+    weight: Array | None,
+    *,
+    axis: int,
+    batch_rank: int,
+    reduction: int,
+    ignore_index: int,
+) -> Array:
+    labels = classify(target, x.shape[axis], ignore_index)
+    x = x.astype(jnp.float32)
+    picked = negated_scores(x, labels, axis)
+    return loss_of_picked(picked, x, labels, weight, axis, batch_rank, reduction)
+
+
+def cross_entropy(
+    x: Array,
+    target: Array,
+    weight: Array | None,
+    *,
+    axis: int,
+    batch_rank: int,
+    reduction: int,
+    ignore_index: int,
+    label_smoothing: Any = 0,
+) -> Array:
+    labels = classify(target, x.shape[axis], ignore_index)
+    scores = x.astype(jnp.float32)
+    if _is_static_zero(label_smoothing):
+        # JAX 0.10 would not vectorize two bfloat16 columns.
+        picked = _surprisals(scores, scores if x.shape[axis] == 2 else x, labels, axis)
+    else:
+        scores = log_softmax(without_ignored(scores, labels, axis), axis)
+        picked = negated_scores(scores, labels, axis)
+    return loss_of_picked(
+        picked, scores, labels, weight, axis, batch_rank, reduction, label_smoothing
+    )
+
+
+def loss_of_picked(
+    picked: Array,
+    scores: Array,
+    labels: Labels,
+    weight: Array | None,
+    axis: int,
+    batch_rank: int,
+    reduction: int,
+    label_smoothing: Any = 0,
+) -> Array:
+    """Weigh, smooth and reduce ``picked``, the `negated_scores` of log-probabilities ``scores``.
+
+    The result is linear in those two. Without smoothing only the shape of ``scores`` is read.
+    """
+    classes = scores.shape[axis]
+    weight = None if weight is None else weight.astype(jnp.float32)
+    # Not a mask of ones and zeros: XLA would make a select of the product, and lose a NaN.
+    losses = picked if weight is None else label_weights(labels, weight) * picked
+    if not _is_static_zero(label_smoothing):
+        smoothing = jnp.broadcast_to(jnp.asarray(label_smoothing, jnp.float32), picked.shape)
+        # A smoothing that turns out to be 0 must not meet a masked class's infinity.
+        masked = jnp.isneginf(scores) & jnp.expand_dims(smoothing == 0, axis)
+        terms = jnp.where(masked | ~jnp.expand_dims(labels.kept, axis), 0, scores)
+        if weight is not None:
+            terms *= jnp.expand_dims(
+                weight, [i for i in range(batch_rank, scores.ndim) if i != axis]
+            )
+        losses = (1 - smoothing) * losses - smoothing * (terms.sum(axis) / element_count([classes]))
+    if reduction == NONE:
+        return losses
+    summed = sum_over_labels(losses, batch_rank, classes)
+    if reduction != MEAN:
+        return summed
+    # The mean of nothing is NaN, and its derivatives are 0 in both modes.
+    divisor = total_weight(labels, weight, batch_rank)
+    undefined = lax.stop_gradient(summed / divisor)
+    return jnp.where(divisor == 0, undefined, summed / jnp.where(divisor == 0, 1, divisor))
+
+
+def _is_static_zero(value: Any) -> bool:
+    return isinstance(value, int | float) and value == 0
+
+
+def without_ignored(values: Array, labels: Labels, axis: int) -> Array:
+    """The scores of an ignored label may hold anything, NaN included."""
+    return jnp.where(jnp.expand_dims(labels.kept | labels.invalid, axis), values, 0)
+
+
+def _probabilities(x: Array, as_given: Array, labels: Labels, axis: int) -> Array:
+    """The softmax, and 0 at ignored labels. Only its derivative needs a masked copy of ``x``."""
+
+    def rule(tangent: Array, x: Array, _: Array, labels: Labels) -> Array:
+        def masked(x: Array) -> Array:
+            return without_ignored(softmax(without_ignored(x, labels, axis), axis), labels, axis)
+
+        return jax.jvp(masked, (x,), (tangent,))[1]
+
+    @with_derivatives(rule, None, None)
+    def value(_: Array, as_given: Array, labels: Labels) -> Array:
+        peak, mass = max_and_exp_sum(as_given, axis)
+        if as_given.dtype == jnp.bfloat16 or has_many_short_rows(as_given, axis):
+            powers = exp_neg(computed_once(peak) - as_given)
+        else:  # the terms of `mass`: XLA keeps them, in float32 where the gradient will go
+            powers = jnp.exp(as_given.astype(jnp.float32) - peak)
+        return without_ignored(powers * (1 / mass), labels, axis)
+
+    return value(x, as_given, labels)
+
+
+def _surprisals(x: Array, as_given: Array, labels: Labels, axis: int) -> Array:
+    """``negated_scores(log_softmax(x))``, without the log-probabilities of the other classes.
+
+    Only derivatives go through the float32 ``x``: with several readers XLA would store it.
+    """
+
+    def rule(tangent: Array, x: Array, as_given: Array, labels: Labels) -> Array:
+        slopes = _probabilities(x, as_given, labels, axis)
+        slopes = jnp.where(is_label(x, labels.index, axis), slopes - 1, slopes)
+        moved = (without_ignored(tangent, labels, axis) * slopes).sum(axis)
+        return moved / jnp.where(labels.invalid, np.float32("nan"), np.float32(1))
+
+    @with_derivatives(rule, None, None)
+    def value(_: Array, as_given: Array, labels: Labels) -> Array:
+        peak, mass = (statistic.squeeze(axis) for statistic in max_and_exp_sum(as_given, axis))
+        picked = negated_scores(as_given, labels, axis)
+        return jnp.where(labels.kept, peak + picked + jnp.log(mass), picked)
+
+    return value(x, as_given, labels)

@@ -1,0 +1,120 @@
+"""Class labels: which ones count, what they weigh, and which scores they pick."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_aclnn._numerics.context import size_on_single_cpu
+from jax_aclnn._numerics.derivatives import with_derivatives
+from jax_aclnn._numerics.reductions import sum_over
+
+SKIPPED = -100
+
+
+class Labels(NamedTuple):
+    """``index`` is int32, and ``SKIPPED`` for a label that is ignored or out of range."""
+
+    index: Array  # type: ignore[assignment]  # it hides `tuple.index`
+    invalid: Array
+
+    @property
+    def kept(self) -> Array:
+        return self.index >= 0
+
+
+def is_ignored(target: Array, ignore_index: int) -> Array:
+    limits = jnp.iinfo(target.dtype)
+    if not limits.min <= ignore_index <= limits.max:
+        return jnp.zeros_like(target, bool)
+    return target == np.asarray(ignore_index, target.dtype)
+
+
+def classify(target: Array, classes: Any, ignore_index: int) -> Labels:
+    """Compare in a dtype that holds both sides, so that no label wraps."""
+    ignored = is_ignored(target, ignore_index)
+    wide = target.astype(jnp.int32) if target.dtype.itemsize < 4 else target
+    in_range = (wide >= 0) & (wide < jnp.asarray(classes, wide.dtype))
+    index = jnp.where(in_range & ~ignored, wide.astype(jnp.int32), SKIPPED)
+    return Labels(index, ~(in_range | ignored))
+
+
+def label_weights(labels: Labels, weight: Array | None) -> Array:
+    """Each label's float32 weight; 0 where it is skipped.
+
+    The leading axes of ``weight`` are batch axes, each of size 1 or as long as that of the labels.
+    """
+    if weight is None or weight.shape[-1] == 0:
+        return labels.kept.astype(jnp.float32)
+    if weight.ndim > 1:
+        if weight.shape[0] == 1:
+            return jax.vmap(label_weights, (0, None))(labels, weight[0])
+        return jax.vmap(label_weights)(labels, weight)
+    weight = weight.astype(jnp.float32)
+    if weight.shape == (2,):  # unlike a gather, this vectorizes
+        return jnp.where(labels.kept, jnp.where(labels.index == 0, weight[0], weight[1]), 0)
+    return jnp.where(labels.kept, weight.at[jnp.maximum(labels.index, 0)].get(mode="clip"), 0)
+
+
+def sum_over_labels(values: Array, batch_rank: int, classes: Any) -> Array:
+    """A value for each label is worth keeping out of memory only beside very few classes."""
+    axes = tuple(range(batch_rank, values.ndim))
+    return sum_over(values, axes, parts=4) if classes == 2 else lax.reduce_sum(values, axes)
+
+
+def total_weight(labels: Labels, weight: Array | None, batch_rank: int) -> Array:
+    """The float32 sum of `label_weights`, for each example of the batch."""
+    weights = label_weights(labels, weight)
+    if weight is None:
+        return sum_over(weights, tuple(range(batch_rank, weights.ndim)))
+    return sum_over_labels(weights, batch_rank, weight.shape[-1])
+
+
+def is_label(scores: Array, index: Array, axis: int) -> Array:
+    """True at each label's class."""
+    return lax.broadcasted_iota(jnp.int32, scores.shape, axis) == jnp.expand_dims(index, axis)
+
+
+def _gathered(scores: Array, index: Array, axis: int) -> Array:
+    """Each label's float32 score, and any score for a skipped label."""
+    if scores.shape[axis] == 2:  # unlike a gather, this vectorizes
+        first, second = (c.astype(jnp.float32) for c in jnp.unstack(scores, axis=axis))
+        return jnp.where(index == 0, first, second)
+    # One offset for each label: XLA would write a tuple of coordinates to memory.
+    strides = [math.prod(scores.shape[i + 1 :]) for i in range(scores.ndim)]
+    offset = jnp.maximum(index, 0) * strides.pop(axis)
+    for i, stride in enumerate(strides):
+        offset += lax.broadcasted_iota(jnp.int32, index.shape, i) * stride
+    # As integers, or XLA would widen all of a bfloat16 array first.
+    bits = scores.ravel().view(f"uint{8 * scores.dtype.itemsize}")
+    taken = bits.at[offset].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return taken.view(scores.dtype).astype(jnp.float32)
+
+
+def negated_scores(scores: Array, labels: Labels, axis: int) -> Array:
+    """Minus each label's score: 0 where it is ignored, and NaN where it is out of range.
+
+    Selecting, not multiplying by a mask, keeps the other classes' infinities out.
+    """
+
+    # This transposes to a select, which is faster than the scatter that a gather would give.
+    def rule(tangent: Array, scores: Array, index: Array, invalid: Array) -> Array:
+        at_label = jnp.where(is_label(scores, index, axis), tangent, 0)
+        moved = (at_label + jnp.where(jnp.expand_dims(invalid, axis), tangent, 0)).sum(axis)
+        # XLA would repeat a product for every class, but it stores a quotient.
+        return moved / jnp.where(invalid, np.float32("nan"), np.float32(-1))
+
+    @with_derivatives(rule, None, None)
+    def pick(scores: Array, index: Array, invalid: Array) -> Array:
+        if 0 < size_on_single_cpu(scores) < 2**31:
+            picked = jnp.where(index >= 0, -_gathered(scores, index, axis), 0)
+        else:
+            picked = jnp.where(is_label(scores, index, axis), -scores.astype(jnp.float32), 0).sum(
+                axis
+            )
+        return jnp.where(invalid, jnp.nan, picked)
+
+    return pick(scores, *labels)
