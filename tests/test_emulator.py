@@ -364,6 +364,107 @@ def test_foreach_members():
             run("ForeachAcos", [f32(0, 0)], [Out()], soc=soc)
 
 
+def foreach(name, x, soc=A2):
+    return run(f"Foreach{name}", [x], [Out(x.shape, x.dtype.name)], soc=soc)
+
+
+@pytest.mark.parametrize(
+    ("name", "exact", "good", "bad", "least_error"),
+    [
+        ("Tanh", np.tanh, (0.1, 20), (1e-7, 2e-7), 0.1),
+        ("Sinh", np.sinh, (0.2, 8), (1e-7, 2e-7), 0.1),
+        ("Cosh", np.cosh, (0, 8), (65, 88), 1e-6),
+        ("Sin", np.sin, (0.1, 3), (3e5, 1e6), 0.01),
+        ("Cos", np.cos, (0, 1.5), (3e5, 1e6), 0.01),
+        ("Tan", np.tan, (0.1, 1.5), (3e5, 1e6), 0.01),
+        ("Asin", np.arcsin, (1e-18, 0.5), (0.7, 0.71), 5e-5),
+        ("Asin", np.arcsin, (0.87, 1), (1e-30, 1e-23), 0.99),
+        ("Acos", np.arccos, (-0.5, 0.5), (0.7, 0.71), 5e-5),
+        ("Atan", np.arctan, (1e-6, 0.25), (0.4, 0.414), 1e-5),
+        ("Atan", np.arctan, (3, 1e4), (1e7, 1e30), 6e-5),
+    ],
+)
+def test_the_a2s_math_library_is_good_only_in_a_range(name, exact, good, bad, least_error):
+    def error(ends, soc):
+        x = np.linspace(*ends, 1000, dtype=np.float32)
+        return np.abs(foreach(name, x, soc) / exact(x.astype(np.float64)) - 1).max()
+
+    assert error(good, A2) < 1e-6
+    assert error(bad, A2) > least_error
+    assert max(error(good, ASCEND_950), error(bad, ASCEND_950)) < 2e-7
+
+
+def test_the_a2s_sine_is_good_to_65504_and_unbounded_far_out():
+    x = np.linspace(-65504, 65504, 10001, dtype=np.float32)
+    assert_allclose(foreach("Sin", x), np.sin(x.astype(np.float64)), rtol=0, atol=2e-7)
+    assert_allclose(foreach("Cos", x), np.cos(x.astype(np.float64)), rtol=0, atol=2e-7)
+    assert np.abs(foreach("Sin", x * 1e5)).max() > 1
+    assert np.abs(foreach("Cos", x * 1e5)).max() == 1
+
+
+def test_the_a2_keeps_float16_between_steps():
+    assert foreach("Sigmoid", f16(-11.5)) == 0
+    assert foreach("Sigmoid", f16(-11.5), ASCEND_950) == np.float16(1.013e-5)
+    x = np.arange(2, 1000, dtype=np.float16)
+    exact = np.log10(x.astype(np.float64)).astype(np.float16)
+    assert_array_equal(foreach("Log10", x, ASCEND_950), exact)
+    assert (foreach("Log10", x) != exact).any()
+    assert_allclose(foreach("Log10", x), exact, rtol=2e-3)
+
+
+def test_the_a2s_log2_misses_some_powers_of_two():
+    exponents = np.arange(-100, 100, dtype=np.float32)
+    assert_array_equal(foreach("Log2", 2**exponents, ASCEND_950), exponents)
+    assert (foreach("Log2", 2**exponents) != exponents).any()
+    assert_allclose(foreach("Log2", 2**exponents), exponents, rtol=2e-7)
+
+
+@pytest.mark.parametrize(
+    ("soc", "size", "exact"), [(A2, 63, 63), (A2, 128, 128), (A2, 130, 128), (ASCEND_950, 130, 130)]
+)
+def test_lerp_list_may_miss_the_end_in_trailing_elements(soc, size, exact):
+    start, end, weight = ([np.full(size, v, np.float32)] for v in (1e8, 1, 1))
+    y = run("ForeachLerpList", start, end, weight, [Out((size,))], soc=soc)
+    assert_array_equal(y, [1] * exact + [0] * (size - exact))
+
+
+def test_norm_squares_in_float32():
+    assert run("ForeachNorm", [f32(1e-23, 1e-23)], 2, [Out()]) == 0
+    assert run("ForeachNorm", [f32(1.5e19, 1.5e19)], 2, [Out()]) == np.inf
+    assert run("ForeachNorm", [f16(3e4, 4e4)], 2, [Out((), "float16")]) == np.float16(5e4)
+
+
+@pytest.mark.parametrize(
+    ("soc", "dtype", "ratio"),
+    [(A2, "float16", 1.0133), (A2, "float32", 1), (ASCEND_950, "float16", 1)],
+)
+def test_kl_div_backward_holds_one_over_the_count_in_float16(soc, dtype, ratio):
+    grad, ones = np.array([1e4], dtype), np.ones(10**6, dtype)
+    slopes = run("KlDivBackward", grad, ones, ones, MEAN, False, Out(ones.shape, dtype), soc=soc)
+    assert_allclose(slopes, -0.01 * ratio, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("soc", "expected"), [(A2, 0), (ASCEND_950, np.float16(1e-4))])
+def test_leaky_relu_backward_rounds_the_slope(soc, expected):
+    out = Out((1,), "float16")
+    assert run("LeakyReluBackward", f16(1e4), f16(-1), 1e-8, False, out, soc=soc) == expected
+
+
+def test_the_tails_of_silu_and_gelu():
+    x = f16(-8, -1000)
+    assert_allclose(run("Silu", x, Out((2,), "float16")), [-2.683e-3, -1000 / 65504], rtol=1e-3)
+    assert run("Silu", x, Out((2,), "float16"), soc=ASCEND_950)[1] == 0
+    assert run("Silu", f32(-np.inf), Out((1,))) == -np.inf
+    assert np.isnan(run("SiluBackward", f32(1, 1), f32(np.inf, -np.inf), Out((2,)))).all()
+    y = run("GeluV2", f32(-4, -6, -8, -np.inf), 0, Out((4,)))
+    assert_allclose(y, [-1.2668e-4, -3.2e-10, 0, np.nan], rtol=0.1)  # -5.9e-9 at -6 is right
+
+
+def test_log_softmax_rounds_its_total_to_float32():
+    assert_array_equal(run("LogSoftmax", f32(0, -20), 0, Out((2,))), [0, -20])
+    assert run("LogSoftmax", np.array([0, -20.0]), 0, Out((2,), "float64"))[0] < 0
+
+
 def test_smooth_l1_loss():
     x = f32(0, 0.5, -2)
     assert_array_equal(run("SmoothL1Loss", x, f32(0), NONE, 1, Out((3,))), [0, 0.125, 1.5])

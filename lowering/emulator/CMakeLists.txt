@@ -8,6 +8,8 @@ add_library(jax_aclnn_emulator SHARED ${emulator_sources})
 target_compile_features(jax_aclnn_emulator PUBLIC cxx_std_17)
 target_include_directories(jax_aclnn_emulator PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}/..")
 target_link_libraries(jax_aclnn_emulator PRIVATE Threads::Threads)
+# The kernels round after each float32 operation, on every host.
+target_compile_options(jax_aclnn_emulator PRIVATE -ffp-contract=off)
 # Users compile this at install, and most of each file's cost is the standard headers.
 target_precompile_headers(jax_aclnn_emulator PRIVATE kernel.h <deque> <map> <memory> <mutex>)
 set_target_properties(jax_aclnn_emulator PROPERTIES

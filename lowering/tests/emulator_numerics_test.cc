@@ -109,7 +109,7 @@ void Use950() { jax_aclnn_emulator_set_soc("Ascend950PR_9599"); }
 void ActivationsAtTheirEdges() {
   const Array y = Zeros(1), one = Floats({1}), half = Half(0);
   CHECK(Softshrink(one, Scalar(-1), y) == kInvalid);
-  CHECK(!Softshrink(Floats({NAN}), Scalar(1), y) && std::isnan(y[0]));
+  CHECK(!Softshrink(Floats({NAN}), Scalar(1), y) && y[0] == 0);
   CHECK(!Softshrink(Half(0x34CD), Scalar(0.3f), half) && half.Bits() == 0);  // 0.30005
   CHECK(!Softplus(Floats({100}), Scalar(1), Scalar(80), y) && y[0] == 100);
   CHECK(!Softplus(Floats({100}), Scalar(1), Scalar(200), y) && std::isinf(y[0]));
@@ -118,6 +118,10 @@ void ActivationsAtTheirEdges() {
   CHECK(!GeluV2(one, 2, y) && Near(y[0], 0.8413447f));
   CHECK(!GeluV2(Floats({-6}), 0, y) && y[0] < 0);
   CHECK(GeluBackwardV2(one, one, "erf", y) == kInvalid);
+  for (const char* form : {"none", "tanh"}) {
+    CHECK(!GeluBackwardV2(one, Floats({INFINITY}), form, y) && y[0] == 1);
+    CHECK(!GeluBackwardV2(one, Floats({-INFINITY}), form, y) && std::abs(y[0]) == 0);
+  }
   CHECK(!Hardswish(Floats({1e38f}), y) && y[0] == 1e38f);
   CHECK(!HardswishBackwardV2(one, Floats({3}), y) && y[0] == 1);
   CHECK(!HardswishBackwardV2(one, Floats({-3}), y) && y[0] == 0);
@@ -131,6 +135,7 @@ void ActivationsAtTheirEdges() {
   CHECK(!Softplus(one, Scalar(1e-8f), Scalar(20), y) && std::isinf(y[0]));
   CHECK(!LeakyRelu(Half(0xE400), Scalar(1e-8f), half) && half.Bits() > 0x8000);
   CHECK(!GeluV2(Floats({-6}), 0, y) && y[0] == 0);
+  CHECK(!GeluBackwardV2(one, Floats({INFINITY}), "none", y) && std::isnan(y[0]));
   CHECK(!Hardswish(Floats({1e38f}), y) && std::isinf(y[0]));
   OK(SiluBackward(one, Zeros(2), Zeros(2)));
 }
@@ -216,6 +221,14 @@ void ForeachArithmetic() {
   CHECK(ForeachMulScalar(Repeated(51, one), one, Repeated(51, y)) == kTiling);
 }
 
+void ForeachNormOverrunsOnHugeMembers() {
+  const Array one = Floats({1});
+  const int64_t size = 300'000'000, stride = 0, stored = 1;
+  aclTensor* huge =
+      aclCreateTensor(&size, 1, ACL_FLOAT, &stride, 0, ACL_FORMAT_ND, &stored, 1, one.memory);
+  CHECK(ForeachNorm(aclCreateTensorList(&huge, 1), Scalar(2), Zeros(1)) == kFault);
+}
+
 void RmsNormKeepsItsStatisticsInFloat32() {
   const Array x = Floats({2, -4}).Shaped({2, 1}), y = Zeros(2).Shaped({2, 1}), gain = Floats({3});
   const Array rstd = Zeros(2).Shaped({2, 1}), half = Half(0x3C00), one = Floats({1});
@@ -232,5 +245,6 @@ void RmsNormKeepsItsStatisticsInFloat32() {
 
 int main() {
   return RunTests({ActivationsAtTheirEdges, L1AndNll, BinaryCrossEntropyAndDivergence, ForeachUnary,
-                   ForeachArithmetic, RmsNormKeepsItsStatisticsInFloat32});
+                   ForeachArithmetic, ForeachNormOverrunsOnHugeMembers,
+                   RmsNormKeepsItsStatisticsInFloat32});
 }

@@ -86,11 +86,8 @@ ACLNN_KERNEL(aclnnSoftshrink, const aclTensor* self, const aclScalar* lambd, acl
     const double given = option(plan, lambd, "lambd"), limit = op.narrowed(given);
     require(!(given < 0), "lambd must not be negative");
     check_max_rank({op.x});
-    const bool drops_nan = plan.chip() == Chip::k950;
-    op.run([=](double x) {
-      if (std::isnan(x) && !drops_nan) return x;
-      return std::abs(x) > limit ? x - std::copysign(limit, x) : 0;
-    });
+    // NaN gives 0.
+    op.run([=](double x) { return std::abs(x) > limit ? x - std::copysign(limit, x) : 0; });
   });
 }
 
@@ -153,7 +150,13 @@ ACLNN_KERNEL(aclnnSigmoidBackward, const aclTensor* gradOutput, const aclTensor*
 
 ACLNN_KERNEL(aclnnSilu, const aclTensor* self, aclTensor* out) {
   return ACLNN_PLAN([&](Plan& plan) {
-    Forward(plan, self, out, Mixing::kSameDtype).run([](double x) { return x * sigmoid(x); });
+    const Forward op(plan, self, out, Mixing::kSameDtype);
+    // Off the 950 the exponential is capped where the dtype would overflow, so the tail grows
+    // again.
+    const double cap = plan.chip() == Chip::k950   ? INFINITY
+                       : op.x.dtype == ACL_FLOAT16 ? 11.09
+                                                   : 88.7;
+    op.run([=](double x) { return x / (1 + f32(std::exp(std::min(-x, cap)))); });
   });
 }
 
@@ -166,7 +169,10 @@ ACLNN_KERNEL(aclnnSiluBackward, const aclTensor* gradOutput, const aclTensor* se
                       lenient ? Shapes::kBroadcast : Shapes::kEqual);
     plan.missing_on({Chip::k310P});
     op.check_result_is_promoted();
-    op.run([](double g, double x) { return g * sigmoid(x) * (1 + x * sigmoid(-x)); });
+    op.run([](double g, double x) {
+      const double gate = f32(1 / f32(1 + f32(std::exp(-x))));
+      return g * gate * (1 + x * (1 - gate));
+    });
   });
 }
 
@@ -175,7 +181,10 @@ ACLNN_KERNEL(aclnnGeluV2, const aclTensor* x, int64_t approximate, aclTensor* y)
     const bool cancels = plan.chip() == Chip::k950;
     // Every code but 1 means the exact form.
     Forward(plan, x, y, Mixing::kSameDtype).run([=](double v) {
-      return v * (approximate == 1 ? sigmoid(gelu_logit(v)) : normal_cdf(v, cancels));
+      if (approximate == 1) return v * sigmoid(gelu_logit(v));
+      // Elsewhere it is the sigmoid of a polynomial, which does not cancel but dies too early.
+      const double decay = cancels || !(v < -4.5) ? 1 : std::exp(0.39 * std::pow(v + 4.5, 5));
+      return v * normal_cdf(v, cancels) * decay;
     });
   });
 }
@@ -187,12 +196,14 @@ ACLNN_KERNEL(aclnnGeluBackwardV2, const aclTensor* gradOutput, const aclTensor* 
     const Backward op(plan, gradOutput, self, gradInput, Mixing::kAnyDtype, Shapes::kBroadcast);
     op.check_result_is_promoted();
     const bool exact = approximate == std::string("none"), is_950 = plan.chip() == Chip::k950;
+    const bool is_a2 = plan.on({Chip::kA2, Chip::kA3}), drops_nan = plan.chip() != Chip::k910;
     require(exact || approximate == std::string("tanh"), "approximate must be none or tanh");
     op.run([=](double g, double x) {
+      if (exact && is_a2) x = std::clamp(x, -30.0, 30.0);
       if (exact) return g * (normal_cdf(x, is_950) + x * kNormalPeak * std::exp(-x * x / 2));
       const double logit = gelu_logit(x), rate = 4 * kNormalPeak * (1 + 3 * kGeluCubic * x * x);
       const double bend = x * rate * sigmoid(logit) * sigmoid(-logit);
-      return g * (sigmoid(logit) + (is_950 && std::isnan(bend) ? 0 : bend));
+      return g * (sigmoid(logit) + (drops_nan && std::isnan(bend) ? 0 : bend));
     });
   });
 }
@@ -255,8 +266,10 @@ ACLNN_KERNEL(aclnnLeakyReluBackward, const aclTensor* gradOutput, const aclTenso
   return ACLNN_PLAN([&](Plan& plan) {
     const Backward op(plan, gradOutput, self, out, Mixing::kAnyDtype, Shapes::kBroadcast,
                       {ACL_DOUBLE});
-    const double slope = option(plan, negativeSlope, "negativeSlope");
-    require(!(selfIsResult && slope < 0), "with a negative slope, self must be the input");
+    const double given = option(plan, negativeSlope, "negativeSlope");
+    require(!(selfIsResult && given < 0), "with a negative slope, self must be the input");
+    const bool half = promote({op.g, op.x}) == ACL_FLOAT16 && plan.chip() != Chip::k950;
+    const double slope = half ? round_to(ACL_FLOAT16, given) : given;
     op.run([=](double g, double x) { return x > 0 ? g : slope * g; });
   });
 }

@@ -66,9 +66,10 @@ double low_half_as_bfloat16(double value) {
   return number;
 }
 
-double lerp(double start, double end, double weight) {
+double lerp(double start, double end, double weight, bool other_end = false) {
   const double span = f32(end - start);
-  return std::abs(weight) < 0.5 ? start + weight * span : end - (1 - weight) * span;
+  return (std::abs(weight) < 0.5) != other_end ? start + f32(weight * span)
+                                               : end - f32(f32(1 - weight) * span);
 }
 
 }  // namespace
@@ -162,7 +163,16 @@ ACLNN_KERNEL(aclnnForeachAddcdivScalar, const aclTensorList* x1, const aclTensor
 ACLNN_KERNEL(aclnnForeachLerpList, const aclTensorList* x1, const aclTensorList* x2,
              const aclTensorList* weight, aclTensorList* out) {
   return ACLNN_PLAN([&](Plan& plan) {
-    Lists(plan, {x1, x2, weight}, out).run([](auto& v) { return lerp(v[0], v[1], v[2]); });
+    const Lists lists(plan, {x1, x2, weight}, out);
+    // Before CANN 9.1, the A2 chooses the end by stale bits after the last whole 64 elements.
+    const bool stale = plan.chip() != Chip::k950;
+    foreach_map(plan, lists.inputs, lists.outputs,
+                [=, members = lists.inputs[0], index = int64_t{0}](auto& v, size_t member) mutable {
+                  const int64_t size = members[member].size();
+                  const bool trailing = size > 64 && index >= size / 64 * 64;
+                  index = (index + 1) % size;
+                  return lerp(v[0], v[1], v[2], stale && trailing);
+                });
   });
 }
 
@@ -189,7 +199,16 @@ ACLNN_KERNEL(aclnnForeachNorm, const aclTensorList* x, const aclScalar* scalar,
     // Any order that the kernel does not know gives the Euclidean norm.
     const bool taxicab = std::trunc(order) == 1;
     const bool largest = order == INFINITY && plan.chip() == Chip::k950;
+    // Before CANN 9.1, each of the A2's 40 or more cores has room for the sums of 256 tiles.
+    const int64_t room = 256 * (inputs[0].dtype == ACL_FLOAT ? 22000 : 39600);
+    int64_t total = 0, longest = 0;
+    for (const Tensor& member : inputs) {
+      total += member.size();
+      longest = std::max(longest, member.size());
+    }
+    const bool overruns = plan.chip() != Chip::k950 && std::min(longest, total / 40) > room;
     plan.run([=] {
+      if (overruns) device_fault("a core's partial sums overrun their buffer");
       for (size_t i = 0; i < inputs.size(); ++i) {
         const Values terms =
             map(inputs[i], [=](double v) { return taxicab || largest ? std::abs(v) : v * v; });

@@ -1,4 +1,5 @@
 #include "emulator/kernel.h"
+#include "emulator/kernels/a2_math.h"
 #include "emulator/kernels/lists.h"
 
 using namespace emulator;
@@ -25,6 +26,10 @@ double magnitude(double v) { return std::abs(v); }
 double sign(double v) { return (v > 0) - (v < 0); }
 double reciprocal(double v) { return 1 / v; }
 double sigmoid(double v) { return 1 / (1 + std::exp(-v)); }
+double log2_by_log(double v) { return f32(std::log(v)) * f32(1 / std::log(2)); }
+double exp_of_minus(double v) { return std::exp(-v); }
+double one_over_one_plus(double v) { return 1 / (1 + v); }
+double to_decades(double v) { return v * f32(1 / std::log(10)); }
 
 }  // namespace
 
@@ -33,25 +38,41 @@ double sigmoid(double v) { return 1 / (1 + std::exp(-v)); }
     return ACLNN_PLAN([&](Plan& plan) { foreach_unary(plan, x, out, function); }); \
   }
 
+#define FOREACH_LIBRARY(name, f)                                      \
+  FOREACH_UNARY(                                                      \
+      name,                                                           \
+      plan.chip() == Chip::k950 ? +[](double v) { return std::f(v); } \
+                                : +[](double v) -> double { return a2::f(v); })
+
+FOREACH_LIBRARY(aclnnForeachAcos, acos)
 FOREACH_UNARY(aclnnForeachAbs, plan.chip() == Chip::k950 ? abs_by_sign : magnitude)
 FOREACH_UNARY(aclnnForeachNeg, plan.chip() == Chip::k950 ? negate : from_zero)
 FOREACH_UNARY(aclnnForeachSign, sign)
-FOREACH_UNARY(aclnnForeachAsin, std::asin)
-FOREACH_UNARY(aclnnForeachAtan, std::atan)
-FOREACH_UNARY(aclnnForeachCos, std::cos)
-FOREACH_UNARY(aclnnForeachCosh, std::cosh)
-FOREACH_UNARY(aclnnForeachSin, std::sin)
-FOREACH_UNARY(aclnnForeachSinh, std::sinh)
-FOREACH_UNARY(aclnnForeachTan, std::tan)
-FOREACH_UNARY(aclnnForeachTanh, std::tanh)
+FOREACH_LIBRARY(aclnnForeachAsin, asin)
+FOREACH_LIBRARY(aclnnForeachAtan, atan)
+FOREACH_LIBRARY(aclnnForeachCos, cos)
+FOREACH_LIBRARY(aclnnForeachCosh, cosh)
+FOREACH_LIBRARY(aclnnForeachSin, sin)
+FOREACH_LIBRARY(aclnnForeachSinh, sinh)
+FOREACH_LIBRARY(aclnnForeachTan, tan)
+FOREACH_LIBRARY(aclnnForeachTanh, tanh)
 FOREACH_UNARY(aclnnForeachExp, std::exp)
 FOREACH_UNARY(aclnnForeachLog, std::log)
-FOREACH_UNARY(aclnnForeachLog2, std::log2)
-FOREACH_UNARY(aclnnForeachLog10, std::log10)
+FOREACH_UNARY(aclnnForeachLog2,
+              plan.chip() == Chip::k950 ? +[](double v) { return std::log2(v); } : log2_by_log)
 FOREACH_UNARY(aclnnForeachReciprocal, reciprocal)
 FOREACH_UNARY(aclnnForeachErf, std::erf)
 FOREACH_UNARY(aclnnForeachErfc, std::erfc)
-FOREACH_UNARY(aclnnForeachSigmoid, sigmoid)
+
+ACLNN_KERNEL(aclnnForeachSigmoid, const aclTensorList* x, const aclTensorList* out) {
+  return ACLNN_PLAN(
+      [&](Plan& plan) { composed_on_a2(plan, x, out, sigmoid, exp_of_minus, one_over_one_plus); });
+}
+
+ACLNN_KERNEL(aclnnForeachLog10, const aclTensorList* x, const aclTensorList* out) {
+  return ACLNN_PLAN(
+      [&](Plan& plan) { composed_on_a2(plan, x, out, std::log10, std::log, to_decades); });
+}
 
 ACLNN_KERNEL(aclnnForeachSqrt, const aclTensorList* x, aclTensorList* out) {
   return ACLNN_PLAN([&](Plan& plan) {

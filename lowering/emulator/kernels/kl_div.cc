@@ -66,8 +66,12 @@ ACLNN_KERNEL(aclnnKlDivBackward, const aclTensor* gradOutput, const aclTensor* s
     check_shape(dx, x.shape);
     if (x.empty()) return;
     plan.workspace(element_count(shape) * sizeof(float));
-    const auto slope = [=, count = divisor(shape, reduction)](double grad, double, double b) {
-      return -grad / count * (logTarget ? std::exp(b) : b);
+    // From CANN 9.0, float16 stays float16 throughout, where 1 / count soon underflows.
+    const bool half = promote({g, x, t}) == ACL_FLOAT16 && plan.chip() != Chip::k950;
+    const auto step = [=](double v) { return round_to(half ? ACL_FLOAT16 : ACL_FLOAT, v); };
+    const auto slope = [=, scale = step(1 / divisor(shape, reduction))](double grad, double,
+                                                                        double b) {
+      return step(-step(grad * (logTarget ? step(std::exp(b)) : b)) * scale);
     };
     plan.run([=] { dx.write(sum_back(map(g, x, t, slope), shape, dx.shape)); });
   });

@@ -16,15 +16,18 @@ void forward(Plan& plan, const aclTensor* self, int64_t dim, aclTensor* out, Sca
   const Axis axis(x.shape, check_axis(x, dim));
   // Softmax converts its result to out's dtype, but LogSoftmax converts its input.
   const aclDataType dtype = logs ? y.dtype : x.dtype;
+  // Each step is rounded to float32, so a total near 1 loses the logarithm's leading digits.
+  const auto step = [=](double v) { return dtype == ACL_DOUBLE ? v : f32(v); };
   plan.run([=] {
     Values values = round_to(dtype, x.read());
     for (int64_t lane = 0; lane < axis.lanes(); ++lane) {
       const auto at = [&](int64_t i) -> double& { return values[axis.index(lane, i)]; };
       double peak = -INFINITY, total = 0;
       for (int64_t i = 0; i < axis.length; ++i) peak = std::fmax(peak, at(i));
-      for (int64_t i = 0; i < axis.length; ++i) total += std::exp(at(i) -= peak);
+      for (int64_t i = 0; i < axis.length; ++i) total += std::exp(at(i) = step(at(i) - peak));
+      total = step(total);
       for (int64_t i = 0; i < axis.length; ++i) {
-        at(i) = logs ? at(i) - std::log(total) : std::exp(at(i)) / total;
+        at(i) = logs ? at(i) - step(std::log(total)) : std::exp(at(i)) / total;
       }
     }
     y.write(round_to(dtype, values));
