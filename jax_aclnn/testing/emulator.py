@@ -30,17 +30,21 @@ _LAYOUTS = {
     ),
 }
 
+_RELEASES = ("8.5.0", "9.0.0", "9.1.0")
+
 _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "reset": (None,),
     "set_soc": (None, ctypes.c_char_p),
     "set_device_count": (None, ctypes.c_uint32),
     "set_memory": (None, ctypes.c_uint64),
+    "set_release": (ctypes.c_int, ctypes.c_char_p),
     "configuration": (ctypes.c_char_p,),
     "fail_call": (None, ctypes.c_uint64, ctypes.c_int),
     "fail_next": (None, ctypes.c_char_p, ctypes.c_int),
     "cancel_failures": (ctypes.c_uint64,),
     "call_counts": (ctypes.c_char_p,),
     "calls": (ctypes.c_char_p,),
+    "driver_queries": (ctypes.c_uint64,),
     "launches": (ctypes.c_char_p,),
     "violations": (ctypes.c_char_p,),
     "clear_records": (None,),
@@ -50,13 +54,17 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
 
 @dataclasses.dataclass(frozen=True)
 class Launch:
-    """A kernel that phase 2 accepted, with CANN's two determinism options as phase 1 saw them."""
+    """A kernel that phase 2 accepted, with CANN's two determinism options as phase 1 saw them.
+
+    ``deterministic`` is the mode that it ran in, which on CANN 8.5 is that of its first launch.
+    """
 
     kernel: str
     device: int
     workspace_bytes: int
     process_deterministic: int
     context_deterministic: int
+    deterministic: bool = dataclasses.field(default=False, compare=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,27 +99,37 @@ def _check_range(name: str, value: int, least: int, bits: int) -> None:
         raise ValueError(f"{name} must be from {least} to 2**{bits} - 1, got {value}")
 
 
-def _configure(soc: str, devices: int, memory: int) -> None:
+def _configure(soc: str, devices: int, memory: int, cann: str) -> None:
     _check_range("devices", devices, 0, 31)
     _check_range("memory", memory, 0, 64)
+    if cann not in _RELEASES:
+        raise ValueError(f"cann must be one of {list(_RELEASES)}, got {cann!r}")
     cancel_failures()
     release()
     _control("set_soc")(soc.encode())
     _control("set_device_count")(devices)
     _control("set_memory")(memory)
+    _control("set_release")(cann.encode())
 
 
 @contextlib.contextmanager
 def configured(
-    *, soc: str | None = None, devices: int | None = None, memory: int | None = None
+    *,
+    soc: str | None = None,
+    devices: int | None = None,
+    memory: int | None = None,
+    cann: str | None = None,
 ) -> Iterator[None]:
-    """Present another machine: its SoC name, device count and bytes of memory per device.
+    """Present another machine: its SoC name, device count, bytes of memory per device and CANN.
+
+    ``cann`` is ``"8.5.0"``, ``"9.0.0"`` or, as at the start, ``"9.1.0"``. Changing it stands for a
+    new process, in which no kernel has run and determinism is off.
 
     What is left out keeps its value. The handler's pool and streams are released, and planned
     failures cancelled, on entry and on exit. The records are cleared on entry only.
     """
     before = _query("configuration")
-    wanted = {"soc": soc, "devices": devices, "memory": memory}
+    wanted = {"soc": soc, "devices": devices, "memory": memory, "cann": cann}
     _configure(**before | {name: value for name, value in wanted.items() if value is not None})
     clear_records()
     try:
@@ -171,6 +189,11 @@ def call_counts() -> CallCounts:
     return CallCounts(_query("call_counts"))
 
 
+def driver_queries() -> int:
+    """Calls of ``aclGetRecentErrMsg``, each of which would make CANN query the driver."""
+    return int(_control("driver_queries")())
+
+
 def launches() -> list[Launch]:
     """The last 4,096 kernel launches, oldest first."""
     return [Launch(**fields) for fields in _query("launches")]
@@ -215,8 +238,8 @@ def kernels() -> dict[str, list[tuple[str, str]]]:
 def install(root: str | os.PathLike[str], layout: str = "split") -> Path:
     """Lay out a CANN root, for ``ASCEND_HOME_PATH``, whose libraries all link to the emulator.
 
-    ``layout`` is ``"split"`` (CANN 8.5 and later) or ``"8.3"``. The link-time stubs in ``devlib``
-    are empty files, so that loading one fails.
+    ``layout`` is ``"split"`` (CANN 8.5 and later) or ``"8.3"``, the older names of the
+    libraries. The link-time stubs in ``devlib`` are empty files, so that loading one fails.
     """
     if layout not in _LAYOUTS:
         raise ValueError(f"layout must be one of {list(_LAYOUTS)}, got {layout!r}")

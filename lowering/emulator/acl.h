@@ -80,6 +80,12 @@ enum Status : int {
 }  // namespace emulator
 
 #pragma GCC visibility push(default)
+namespace emulator {
+// The CANN releases whose source is public, oldest first, and the one that is being presented.
+enum class Release { k8_5, k9_0, k9_1 };
+Release cann_release();
+}  // namespace emulator
+
 extern "C" {
 aclError aclInit(const char* configPath);
 aclError aclFinalize();
@@ -87,6 +93,7 @@ aclError aclFinalizeReference(uint64_t* refCount);
 aclnnStatus aclnnInit(const char* configPath);
 aclnnStatus aclnnFinalize();
 const char* aclGetRecentErrMsg();
+aclError aclrtGetVersion(int32_t* majorVersion, int32_t* minorVersion, int32_t* patchVersion);
 const char* aclrtGetSocName();
 aclError aclrtGetDeviceCount(uint32_t* count);
 aclError aclrtSetDevice(int32_t deviceId);

@@ -1,53 +1,17 @@
 #include "emulator/control.h"
 
-#include <cstdio>
 #include <cstring>
 
+#include "base/json.h"
 #include "emulator/machine.h"
 
 using namespace emulator;
+using jax_aclnn::Json;
 
 namespace {
 
-std::string quote(std::string_view text) {
-  std::string json = "\"";
-  for (char c : text) {
-    char escaped[8];
-    std::snprintf(escaped, sizeof escaped, "\\u%04x", static_cast<unsigned char>(c));
-    const bool plain = static_cast<unsigned char>(c) >= ' ' && c != '"' && c != '\\';
-    json += plain ? std::string(1, c) : escaped;
-  }
-  return json + '"';
-}
-
-std::string field(std::string_view name, const std::string& json) {
-  return quote(name) + ':' + json;
-}
-
-template <class Items, class Format>
-std::string join(const Items& items, Format format) {
-  std::string json;
-  for (const auto& item : items) json += (json.empty() ? "" : ",") + format(item);
-  return json;
-}
-
-std::string object(std::initializer_list<std::string> fields) {
-  return '{' + join(fields, [](const std::string& json) { return json; }) + '}';
-}
-
-template <class Counts>
-std::string counts_object(const Counts& counts) {
-  const auto format = [](const auto& entry) {
-    return field(entry.first, std::to_string(entry.second));
-  };
-  return '{' + join(counts, format) + '}';
-}
-
-const char* keep(std::string json) {
-  thread_local std::string kept;
-  kept = std::move(json);
-  return kept.c_str();
-}
+constexpr std::pair<const char*, Release> kReleases[] = {
+    {"8.5.0", Release::k8_5}, {"9.0.0", Release::k9_0}, {"9.1.0", Release::k9_1}};
 
 // The machine, locked until the end of the scope.
 struct Locked {
@@ -77,10 +41,9 @@ void jax_aclnn_emulator_reset() {
   m->descriptors.clear();
   m->executors.clear();
   for (auto entry = m->contexts.begin(); entry != m->contexts.end();) {
-    entry->second.deterministic.reset();
     entry = entry->second.references ? std::next(entry) : m->contexts.erase(entry);
   }
-  m->deterministic = 0;
+  m->start_release(kDefaultRelease);
   m->planned_failures.clear();
   m->records = {};
   m->configure_from_environment();
@@ -90,11 +53,31 @@ void jax_aclnn_emulator_set_soc(const char* name) { Locked()->set_soc(name ? nam
 void jax_aclnn_emulator_set_device_count(uint32_t count) { Locked()->device_count = count; }
 void jax_aclnn_emulator_set_memory(uint64_t bytes) { Locked()->memory_per_device = bytes; }
 
+int jax_aclnn_emulator_set_release(const char* name) {
+  for (const auto& [known, release] : kReleases) {
+    if (!name || std::strcmp(name, known) != 0) continue;
+    const Locked m;
+    if (release != m->release) m->start_release(release);
+    return 0;
+  }
+  return kBadParameter;
+}
+
 const char* jax_aclnn_emulator_configuration() {
   const Locked m;
-  return keep(
-      object({field("soc", quote(m->soc)), field("devices", std::to_string(m->device_count)),
-              field("memory", std::to_string(m->memory_per_device))}));
+  return Json::Object({{"soc", m->soc},
+                       {"devices", m->device_count},
+                       {"memory", m->memory_per_device},
+                       {"cann", kReleases[static_cast<int>(m->release)].first}})
+      .Keep();
+}
+
+const char* jax_aclnn_emulator_check_environment() {
+  thread_local std::string problem;
+  const Locked m;
+  if (!m->environment_problem.empty()) m->configure_from_environment();
+  problem = m->environment_problem;
+  return problem.empty() ? nullptr : problem.c_str();
 }
 
 void jax_aclnn_emulator_fail_call(uint64_t nth_from_now, int status) {
@@ -122,33 +105,34 @@ uint64_t jax_aclnn_emulator_call_count(const char* function) {
 }
 
 const char* jax_aclnn_emulator_call_counts() {
-  return keep(counts_object(Locked()->records.counts));
+  return Json::Object(Locked()->records.counts).Keep();
 }
 
-const char* jax_aclnn_emulator_calls() {
-  return keep('[' + join(Locked()->records.calls, quote) + ']');
-}
+const char* jax_aclnn_emulator_calls() { return Json::Array(Locked()->records.calls).Keep(); }
+
+uint64_t jax_aclnn_emulator_driver_queries() { return Locked()->records.driver_queries; }
 
 const char* jax_aclnn_emulator_launches() {
-  const auto format = [](const Launch& launch) {
-    return object({field("kernel", quote(launch.kernel)),
-                   field("device", std::to_string(launch.device)),
-                   field("workspace_bytes", std::to_string(launch.workspace_bytes)),
-                   field("process_deterministic", std::to_string(launch.process_deterministic)),
-                   field("context_deterministic", std::to_string(launch.context_deterministic))});
+  const auto convert = [](const Launch& launch) {
+    return Json::Object({{"kernel", launch.kernel},
+                         {"device", launch.device},
+                         {"deterministic", launch.deterministic},
+                         {"workspace_bytes", launch.workspace_bytes},
+                         {"process_deterministic", launch.process_deterministic},
+                         {"context_deterministic", launch.context_deterministic}});
   };
-  return keep('[' + join(Locked()->records.launches, format) + ']');
+  return Json::Array(Locked()->records.launches, convert).Keep();
 }
 
 uint64_t jax_aclnn_emulator_violation_count() { return Locked()->records.violation_count; }
 
 const char* jax_aclnn_emulator_violations() {
-  const auto format = [](const Violation& violation) {
-    return object({field("kind", quote(violation.kind)),
-                   field("function", quote(violation.function)),
-                   field("message", quote(violation.message))});
+  const auto convert = [](const Violation& violation) {
+    return Json::Object({{"kind", violation.kind},
+                         {"function", violation.function},
+                         {"message", violation.message}});
   };
-  return keep('[' + join(Locked()->records.violations, format) + ']');
+  return Json::Array(Locked()->records.violations, convert).Keep();
 }
 
 void jax_aclnn_emulator_clear_records() { Locked()->records = {}; }
@@ -163,7 +147,7 @@ int64_t jax_aclnn_emulator_live(const char* kind) {
 
 const char* jax_aclnn_emulator_resources() {
   const Locked m;
-  return keep(counts_object(live_resources()));
+  return Json::Object(live_resources()).Keep();
 }
 
 uint64_t jax_aclnn_emulator_check_leaks() {
@@ -186,10 +170,8 @@ void jax_aclnn_emulator_drain() {
 
 const char* jax_aclnn_emulator_kernels() {
   const auto parameter = [](const auto& typed) {
-    return '[' + quote(typed.first) + ',' + quote(typed.second) + ']';
+    return Json::Array(std::vector{typed.first, typed.second});
   };
-  const auto kernel = [&](const auto& entry) {
-    return field(entry.first, '[' + join(entry.second, parameter) + ']');
-  };
-  return keep('{' + join(Locked()->signatures, kernel) + '}');
+  const auto parameters = [&](const auto& signature) { return Json::Array(signature, parameter); };
+  return Json::Object(Locked()->signatures, parameters).Keep();
 }

@@ -8,6 +8,8 @@
 //  - Queued work runs only when something waits for it. A pending event or stream reads as not
 //    ready when first polled, and completes when polled again.
 //  - New memory, and a kernel's workspace and outputs just before it runs, are filled with 0xFF.
+//  - No thread may be between a kernel's two phases while another is: some kernels plan in globals.
+//  - Kernels on two streams of one device must be ordered by a wait: in 8.5 they can deadlock.
 #pragma once
 
 #include <stddef.h>
@@ -20,16 +22,23 @@ extern "C" {
 
 // Drops every resource, queued task, record and planned failure, and turns determinism off. The SoC
 // and device count return to JAX_ACLNN_EMULATOR_SOC (Ascend910B1) and JAX_ACLNN_EMULATOR_DEVICES
-// (1), and memory to 32 GiB a device. aclInit and each thread's device stay in force.
+// (1), memory to 32 GiB a device and CANN to 9.1.0. aclInit and each thread's device stay in force.
 void jax_aclnn_emulator_reset(void);
 void jax_aclnn_emulator_set_soc(const char* name);
 void jax_aclnn_emulator_set_device_count(uint32_t count);
 void jax_aclnn_emulator_set_memory(uint64_t bytes_per_device);
-// JSON: {"soc", "devices", "memory"}
+// "8.5.0", "9.0.0" or "9.1.0"; any other returns nonzero. A change stands for a new process, so it
+// turns determinism off and forgets which kernels have run.
+int jax_aclnn_emulator_set_release(const char* name);
+// JSON: {"soc", "devices", "memory", "cann"}
 const char* jax_aclnn_emulator_configuration(void);
+// What is wrong with the two variables above, or NULL. Until they are mended there is no device,
+// and each call of this reads them again.
+const char* jax_aclnn_emulator_check_environment(void);
 
 // Planned failures; each fires once. Creators then return NULL. Calls that free, destroy or wait
-// still do so, and phase 2 still frees its executor. aclGetRecentErrMsg never fails or counts.
+// still do so, and phase 2 still frees its executor. aclGetRecentErrMsg never fails, and counts
+// only as a driver query.
 void jax_aclnn_emulator_fail_call(uint64_t nth_from_now /* 1 is the next */, int status);
 void jax_aclnn_emulator_fail_next(const char* function, int status);
 // Returns how many had not fired.
@@ -41,8 +50,11 @@ uint64_t jax_aclnn_emulator_call_count(const char* function);
 const char* jax_aclnn_emulator_call_counts(void);
 // JSON: the names of the last 65,536 calls, oldest first.
 const char* jax_aclnn_emulator_calls(void);
-// JSON: the last 4,096 accepted launches, with the options as phase 1 saw them:
-// [{"kernel", "device", "workspace_bytes", "process_deterministic", "context_deterministic"}]
+// Calls of aclGetRecentErrMsg, which in CANN also asks the driver for the device's faults.
+uint64_t jax_aclnn_emulator_driver_queries(void);
+// JSON: the last 4,096 accepted launches, with the mode they ran in and the options as phase 1 saw
+// them: [{"kernel", "device", "deterministic", "workspace_bytes", "process_deterministic",
+//         "context_deterministic"}]
 const char* jax_aclnn_emulator_launches(void);
 uint64_t jax_aclnn_emulator_violation_count(void);
 // JSON: the first 1,024 breaches of the calling protocol: [{"kind", "function", "message"}]

@@ -112,6 +112,17 @@ aclError aclFinalizeReference(uint64_t* refCount) {
 aclnnStatus aclnnInit(const char*) { return call(__func__, require_init); }
 aclnnStatus aclnnFinalize() { return call(__func__, require_init); }
 
+// The version of ACL's interface, which 9.0 and 9.1 share.
+aclError aclrtGetVersion(int32_t* majorVersion, int32_t* minorVersion, int32_t* patchVersion) {
+  return call(__func__, [&] {
+    for (int32_t* part : {majorVersion, minorVersion, patchVersion})
+      require_pointer(part, "version");
+    *majorVersion = 1;
+    *minorVersion = machine().release == Release::k8_5 ? 16 : 17;
+    *patchVersion = 0;
+  });
+}
+
 const char* aclrtGetSocName() {
   const char* name = nullptr;
   call(__func__, [&] { name = machine().soc; });

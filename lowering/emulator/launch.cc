@@ -63,6 +63,18 @@ void poison_outputs(const std::vector<Range>& ranges) {
   }
 }
 
+// Release 8.5 reads the context's option when a kernel is first used, and never again. Later ones
+// read the process's or the context's on every call, depending on the kind of kernel.
+bool runs_deterministically(const Executor& executor) {
+  Machine& m = machine();
+  const Launch& launch = executor.launch;
+  if (m.release == Release::k8_5) {
+    return m.deterministic_at_first_use.try_emplace(launch.kernel, launch.context_deterministic)
+        .first->second;
+  }
+  return executor.generated ? launch.context_deterministic : launch.process_deterministic;
+}
+
 void launch(const char* kernel, Executor executor, uintptr_t workspace, uint64_t size,
             aclrtStream stream) {
   Machine& m = machine();
@@ -84,7 +96,9 @@ void launch(const char* kernel, Executor executor, uintptr_t workspace, uint64_t
                     poison_outputs(ranges);
                     if (work) work();
                   }});
+  queue.last_kernel = queue.queued;
   executor.launch.kernel = kernel;
+  executor.launch.deterministic = runs_deterministically(executor);
   if (m.records.launches.size() == kLaunchesKept) m.records.launches.pop_front();
   m.records.launches.push_back(executor.launch);
 }

@@ -29,7 +29,7 @@ const char* kind_name(Kind kind) {
   return names[static_cast<int>(kind)];
 }
 
-Chip chip_of(const std::string& soc) {
+std::optional<Chip> chip_of(const std::string& soc) {
   const auto starts = [&](const char* prefix) { return soc.rfind(prefix, 0) == 0; };
   if (starts("Ascend950") || starts("Ascend350") || starts("Ascend910_95")) return Chip::k950;
   if (starts("Ascend910_93")) return Chip::kA3;
@@ -37,7 +37,7 @@ Chip chip_of(const std::string& soc) {
   if (starts("Ascend910")) return Chip::k910;
   if (starts("Ascend310P")) return Chip::k310P;
   if (starts("Ascend310B")) return Chip::k310B;
-  return Chip::kA2;
+  return std::nullopt;
 }
 
 // Unread messages pile up, as CANN's do. When the buffer is full the old ones go.
@@ -107,27 +107,42 @@ Machine& machine() {
 }
 
 void Machine::configure_from_environment() {
-  const char* name = std::getenv("JAX_ACLNN_EMULATOR_SOC");
-  set_soc(name && *name ? name : "Ascend910B1");
-  memory_per_device = kDefaultMemory;
-  device_count = 1;
-  const char* devices = std::getenv("JAX_ACLNN_EMULATOR_DEVICES");
-  if (!devices || !*devices) return;
-  const size_t length = std::strlen(devices);
-  if (length <= 4 && std::strspn(devices, "0123456789") == length) {
-    device_count = static_cast<uint32_t>(std::atoi(devices));
-  } else {
-    device_count = 0;
-    std::fprintf(stderr, "JAX_ACLNN_EMULATOR_DEVICES=%s is not a count, so there is no device\n",
-                 devices);
+  const auto variable = [](const char* name, const char* otherwise) -> std::string {
+    const char* value = std::getenv(name);
+    return value && *value ? value : otherwise;
+  };
+  const std::string name = variable("JAX_ACLNN_EMULATOR_SOC", "Ascend910B1");
+  const std::string devices = variable("JAX_ACLNN_EMULATOR_DEVICES", "1");
+  environment_problem.clear();
+  if (!chip_of(name)) {
+    environment_problem = "JAX_ACLNN_EMULATOR_SOC is \"" + name +
+                          "\", which is not the full name of a chip, such as Ascend910B1";
+  } else if (devices.size() > 4 || devices.find_first_not_of("0123456789") != devices.npos) {
+    environment_problem = "JAX_ACLNN_EMULATOR_DEVICES is \"" + devices +
+                          "\", which is not a count of at most four digits, such as 2";
   }
+  set_soc(name);
+  device_count = environment_problem.empty() ? std::stoi(devices) : 0;
+  memory_per_device = kDefaultMemory;
 }
 
 void Machine::set_soc(const std::string& name) {
   // aclrtGetSocName's callers may keep the pointer for ever.
   static auto* const names = new std::set<std::string>;
   soc = names->insert(name).first->c_str();
-  chip = chip_of(name);
+  chip = chip_of(name).value_or(Chip::kA2);
+}
+
+void Machine::start_release(Release next) {
+  release = next;
+  deterministic = 0;
+  for (auto& entry : contexts) entry.second.deterministic.reset();
+  deterministic_at_first_use.clear();
+}
+
+Release cann_release() {
+  const Lock lock(machine().mutex);
+  return machine().release;
 }
 
 int call(const char* function, const std::function<void()>& body) {
@@ -227,6 +242,8 @@ void with_default_float_mode(const std::function<void()>& body) {
 
 const char* aclGetRecentErrMsg() {
   using namespace emulator;
+  const Lock lock(machine().mutex);
+  ++machine().records.driver_queries;
   if (!unread_errors[0]) return nullptr;
   std::strcpy(returned_errors, unread_errors);
   unread_errors[0] = '\0';

@@ -7,6 +7,7 @@
 #include <mutex>
 #include <optional>
 #include <string_view>
+#include <thread>
 
 #include "emulator/kernel.h"
 
@@ -66,7 +67,10 @@ struct Stream {
   int32_t device = 0;
   std::deque<Task> queue;
   uint64_t queued = 0, finished = 0;
-  uint64_t polled_at = 0;  // `queued` when it last read as not ready
+  uint64_t polled_at = 0;    // `queued` when it last read as not ready
+  uint64_t last_kernel = 0;  // `queued` just after its latest kernel
+  // For each other stream, how many of its tasks this one has been told to wait for.
+  std::map<std::weak_ptr<Stream>, uint64_t, std::owner_less<>> waits_for;
   std::optional<Error> fault;
 };
 
@@ -106,11 +110,13 @@ struct Launch {
   int32_t device = 0;
   uint64_t workspace_bytes = 0;
   int64_t process_deterministic = 0, context_deterministic = 0;
+  bool deterministic = false;  // what the kernel made of those options
 };
 
 struct Executor {
   Launch launch;
   std::string_view phase1;
+  std::thread::id planned_by = std::this_thread::get_id();
   bool generated = false, missing = false;
   std::vector<std::pair<Handle, Kind>> descriptors;
   std::vector<Range> ranges;
@@ -133,12 +139,16 @@ struct Records {
   std::deque<Launch> launches;
   std::vector<Violation> violations;
   uint64_t violation_count = 0;
+  uint64_t driver_queries = 0;
 };
+
+constexpr Release kDefaultRelease = Release::k9_1;
 
 struct Machine {
   Machine() { configure_from_environment(); }
   void configure_from_environment();
   void set_soc(const std::string& name);
+  void start_release(Release next);
 
   std::recursive_mutex mutex;
   const char* soc;
@@ -146,7 +156,10 @@ struct Machine {
   uint32_t device_count;
   uint64_t memory_per_device;
   uint64_t init_count = 0;
+  Release release = kDefaultRelease;
+  std::string environment_problem;
   int64_t deterministic = 0;
+  std::map<std::string, bool> deterministic_at_first_use;  // by kernel, in release 8.5
 
   std::map<Handle, Context> contexts;
   std::map<Handle, std::shared_ptr<Stream>> streams;  // a default stream has its context's handle

@@ -1,4 +1,5 @@
 // Streams and events. Work runs as late as it can, so a missing wait fails every time.
+#include <algorithm>
 #include <utility>
 
 #include "emulator/machine.h"
@@ -193,9 +194,11 @@ aclError aclrtStreamWaitEvent(aclrtStream stream, aclrtEvent event) {
     }
     const std::weak_ptr<Stream> source = awaited.stream;
     const uint64_t position = awaited.position;
-    enqueue(*find_stream(stream), {"aclrtStreamWaitEvent", {}, [=] {
-                                     if (auto live = source.lock()) run_until(*live, position);
-                                   }});
+    Stream& waiting = *find_stream(stream);
+    waiting.waits_for[source] = std::max(waiting.waits_for[source], position);
+    enqueue(waiting, {"aclrtStreamWaitEvent", {}, [=] {
+                        if (auto live = source.lock()) run_until(*live, position);
+                      }});
   });
 }
 
