@@ -7,66 +7,41 @@ using namespace emulator;
 
 // Takes every parameter type that CANN's kernels use. y = x * scalar + bias + sum(extras), and
 // `seen` reports the other arguments as they arrived.
-ACLNN_KERNEL(aclnnTestEverything, const aclTensor* x, const aclTensor* optionalBias,
-             const aclTensorList* extras, const aclScalar* scalar, const aclScalarList* scalars,
-             const aclIntArray* ints, const aclBoolArray* bools, int64_t i64, bool flag, double f64,
+ACLNN_KERNEL(aclnnTestEverything, In x, Optional<In> optionalBias, InList extras, InScalar scalar,
+             InScalars scalars, InInts ints, InBools bools, int64_t i64, bool flag, double f64,
              float f32, char* text, int8_t i8, int32_t i32, int plain, aclDataType dtype,
-             uint64_t u64, aclTensor* y, aclTensor* seen) {
-  return ACLNN_PLAN([&](Plan& plan) {
-    const Tensor input = plan.input(x, "x"), result = plan.output(y, "y");
-    const Tensor report = plan.output(seen, "seen");
-    TensorList addends = plan.inputs(extras, "extras");
-    if (optionalBias) addends.push_back(plan.input(optionalBias, "optionalBias"));
-    const double factor = plan.scalar(scalar, "scalar").value;
-    plan.check_floats({input, result});
-    check_shape(result, input.shape);
-    for (const Tensor& addend : addends) check_shape(addend, input.shape);
-    check_dtype(report, {ACL_FLOAT});
-    check_shape(report, {13});
-    require(text != nullptr, "text is NULL", kParamNull);
+             uint64_t u64, Out y, Out seen) {
+  check_floats({x, y});
+  check_dtypes({seen}, ACL_FLOAT);
+  check_shape(seen, {13});
+  require(text != nullptr, "text is NULL", kParamNull);
+  add_workspace(x.bytes());
 
-    Values arguments(3);
-    for (const Scalar& member : plan.scalars(scalars, "scalars")) arguments[0] += member.value;
-    for (int64_t member : plan.ints(ints, "ints")) arguments[1] += static_cast<double>(member);
-    for (bool member : plan.bools(bools, "bools")) arguments[2] += member;
-    const auto append = [&](auto... values) {
-      (arguments.push_back(static_cast<double>(values)), ...);
-    };
-    append(i64, flag, f64, f32, std::strlen(text), i8, i32, plain, dtype, u64);
+  elementwise(y, [factor = scalar.as<double>()](double v) { return v * factor; }, x);
+  if (optionalBias) extras.push_back(optionalBias);
+  for (const Tensor& addend : extras) {
+    check_shape(addend, x.shape);
+    elementwise(y, std::plus<double>(), y, addend);
+  }
 
-    plan.workspace(input.bytes());
-    plan.run([=] {
-      Values total = map(input, [=](double v) { return v * factor; });
-      for (const Tensor& addend : addends) {
-        const Values values = addend.read();
-        for (int64_t i = 0; i < total.count(); ++i) total[i] += values[i];
-      }
-      result.write(total);
-      report.write(arguments);
-    });
-  });
+  Values arguments(3);
+  for (const Scalar& member : scalars) arguments[0] += member.as<double>();
+  for (int64_t member : ints) arguments[1] += static_cast<double>(member);
+  for (bool member : bools) arguments[2] += member;
+  const auto append = [&](auto... values) {
+    (arguments.push_back(static_cast<double>(values)), ...);
+  };
+  append(i64, flag, f64, f32, std::strlen(text), i8, i32, plain, dtype, u64);
+  run([=] { seen.write(arguments); });
 }
 
-ACLNN_KERNEL(aclnnTestScaledCube, const aclTensor* x, double scale, aclTensor* out) {
-  return ACLNN_PLAN([&](Plan& plan) {
-    const Tensor input = plan.input(x, "x"), result = plan.output(out, "out");
-    plan.check_floats({input});
-    check_same_dtype({input, result});
-    check_shape(result, input.shape);
-    plan.run([=] { result.write(map(input, [=](double v) { return scale * v * v * v; })); });
-  });
+ACLNN_KERNEL(aclnnTestScaledCube, In x, double scale, Out out) {
+  check_same_floats({x, out});
+  elementwise(out, [=](double v) { return scale * v * v * v; }, x);
 }
 
-ACLNN_KERNEL(aclnnTestScaledCubeBackward, const aclTensor* gradOutput, const aclTensor* x,
-             double scale, aclTensor* gradInput) {
-  return ACLNN_PLAN([&](Plan& plan) {
-    const Tensor grad = plan.input(gradOutput, "gradOutput"), input = plan.input(x, "x");
-    const Tensor result = plan.output(gradInput, "gradInput");
-    plan.check_floats({input});
-    check_same_dtype({input, grad, result});
-    check_shape(grad, input.shape);
-    check_shape(result, input.shape);
-    const auto slope = [=](double g, double v) { return g * 3 * scale * v * v; };
-    plan.run([=] { result.write(map(grad, input, slope)); });
-  });
+ACLNN_KERNEL(aclnnTestScaledCubeBackward, In gradOutput, In x, double scale, Out gradInput) {
+  check_same_floats({x, gradOutput, gradInput});
+  check_shape(gradOutput, x.shape);
+  elementwise(gradInput, [=](double g, double v) { return g * 3 * scale * v * v; }, gradOutput, x);
 }

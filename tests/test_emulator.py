@@ -119,8 +119,8 @@ class Call(contextlib.ExitStack):
             yield np.frombuffer(data.raw, jnp.dtype(out.dtype)).reshape(out.shape)
 
 
-def run(kernel, *values, soc=A2):
-    with emulator.configured(soc=soc), Call() as call:
+def run(kernel, *values, soc=A2, cann_release=None):
+    with emulator.configured(soc=soc, cann=cann_release), Call() as call:
         size, executor = call.plan(f"aclnn{kernel}", values)
         cann(f"aclnn{kernel}", call.allocate(size.value), size, executor, None)
         cann("aclrtSynchronizeStream", None)
@@ -163,6 +163,18 @@ def test_signatures_are_the_vendors():
     for kernel, parameters in ours.items():
         expected = [normal(c_type) for c_type, _ in vendor[kernel]["parameters"]]
         assert [c_type for c_type, _ in parameters] == expected, kernel
+
+
+def test_outputs_are_known_whatever_their_c_type():
+    outputs = emulator.kernel_outputs()
+    assert outputs["aclnnSilu"] == ["out"]
+    assert outputs["aclnnRmsNorm"] == ["yOut", "rstdOut"]  # both const
+    assert outputs["aclnnNLLLoss2dBackward"] == ["out"]  # totalWeight is not const
+    assert outputs["aclnnForeachAcos"] == ["out"]
+    assert outputs["aclnnLogSigmoidForward"] == ["out", "buffer"]
+    for kernel, parameters in emulator.kernels().items():
+        names = [name for _, name in parameters]
+        assert outputs[kernel] and set(outputs[kernel]) <= set(names)
 
 
 @needs_vendor_data
@@ -420,11 +432,19 @@ def test_the_a2s_log2_misses_some_powers_of_two():
 
 
 @pytest.mark.parametrize(
-    ("soc", "size", "exact"), [(A2, 63, 63), (A2, 128, 128), (A2, 130, 128), (ASCEND_950, 130, 130)]
+    ("soc", "release", "size", "exact"),
+    [
+        (A2, "9.0.0", 63, 63),
+        (A2, "9.0.0", 128, 128),
+        (A2, "9.0.0", 130, 128),
+        (A2, "8.5.0", 130, 128),
+        (A2, "9.1.0", 130, 130),
+        (ASCEND_950, "9.0.0", 130, 130),
+    ],
 )
-def test_lerp_list_may_miss_the_end_in_trailing_elements(soc, size, exact):
+def test_lerp_list_may_miss_the_end_in_trailing_elements(soc, release, size, exact):
     start, end, weight = ([np.full(size, v, np.float32)] for v in (1e8, 1, 1))
-    y = run("ForeachLerpList", start, end, weight, [Out((size,))], soc=soc)
+    y = run("ForeachLerpList", start, end, weight, [Out((size,))], soc=soc, cann_release=release)
     assert_array_equal(y, [1] * exact + [0] * (size - exact))
 
 
@@ -435,12 +455,19 @@ def test_norm_squares_in_float32():
 
 
 @pytest.mark.parametrize(
-    ("soc", "dtype", "ratio"),
-    [(A2, "float16", 1.0133), (A2, "float32", 1), (ASCEND_950, "float16", 1)],
+    ("soc", "release", "dtype", "ratio"),
+    [
+        (A2, "9.0.0", "float16", 1.0133),
+        (A2, "9.1.0", "float16", 1.0133),
+        (A2, "8.5.0", "float16", 1),
+        (A2, "9.1.0", "float32", 1),
+        (ASCEND_950, "9.1.0", "float16", 1),
+    ],
 )
-def test_kl_div_backward_holds_one_over_the_count_in_float16(soc, dtype, ratio):
+def test_kl_div_backward_holds_one_over_the_count_in_float16(soc, release, dtype, ratio):
     grad, ones = np.array([1e4], dtype), np.ones(10**6, dtype)
-    slopes = run("KlDivBackward", grad, ones, ones, MEAN, False, Out(ones.shape, dtype), soc=soc)
+    arguments = grad, ones, ones, MEAN, False, Out(ones.shape, dtype)
+    slopes = run("KlDivBackward", *arguments, soc=soc, cann_release=release)
     assert_allclose(slopes, -0.01 * ratio, rtol=1e-3)
 
 

@@ -31,6 +31,11 @@ def emulated_kernels() -> dict[str, list[list[str]]]:
     return _json_from("jax_aclnn_emulator_kernels", name="emulator")
 
 
+def emulated_outputs() -> dict[str, list[str]]:
+    """The names of the parameters that each of those kernels writes."""
+    return _json_from("jax_aclnn_emulator_kernel_outputs", name="emulator")
+
+
 def begin_trace() -> int:
     begin = library.load("handler").jax_aclnn_trace_begin
     begin.restype = ctypes.c_uint64

@@ -235,6 +235,14 @@ def kernels() -> dict[str, list[tuple[str, str]]]:
     }
 
 
+def kernel_outputs() -> dict[str, list[str]]:
+    """The names of the parameters that each kernel writes, in order.
+
+    The C types cannot tell: some of CANN's outputs are ``const``, and some of its inputs are not.
+    """
+    return handler.emulated_outputs()
+
+
 def install(root: str | os.PathLike[str], layout: str = "split") -> Path:
     """Lay out a CANN root, for ``ASCEND_HOME_PATH``, whose libraries all link to the emulator.
 

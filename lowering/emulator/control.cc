@@ -170,8 +170,19 @@ void jax_aclnn_emulator_drain() {
 
 const char* jax_aclnn_emulator_kernels() {
   const auto parameter = [](const auto& typed) {
-    return Json::Array(std::vector{typed.first, typed.second});
+    return Json::Array(std::vector<std::string>{typed.c_type, typed.name});
   };
   const auto parameters = [&](const auto& signature) { return Json::Array(signature, parameter); };
   return Json::Object(Locked()->signatures, parameters).Keep();
+}
+
+const char* jax_aclnn_emulator_kernel_outputs() {
+  const auto outputs = [](const auto& signature) {
+    std::vector<std::string> names;
+    for (const auto& parameter : signature) {
+      if (parameter.is_output) names.push_back(parameter.name);
+    }
+    return Json::Array(names);
+  };
+  return Json::Object(Locked()->signatures, outputs).Keep();
 }

@@ -80,6 +80,8 @@ void jax_aclnn_emulator_drain(void);
 // JSON: {kernel: [[C type, name], ...]} for phase 1 without its last two parameters. The compiler
 // derives the types from the prototypes, so `int` reads "int32_t".
 const char* jax_aclnn_emulator_kernels(void);
+// JSON: {kernel: [name, ...]} of the parameters that are outputs, in-place ones included.
+const char* jax_aclnn_emulator_kernel_outputs(void);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

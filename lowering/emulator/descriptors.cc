@@ -117,7 +117,7 @@ aclScalar* aclCreateScalar(void* value, aclDataType dataType) {
       violate("bad_address", kParamInvalid, "a scalar's value must be in host memory");
     }
     check_known(dataType);
-    with_default_float_mode([&] { descriptor.scalar = {dataType, load(dataType, value)}; });
+    descriptor.scalar = Scalar(dataType, value);
   });
 }
 

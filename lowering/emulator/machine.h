@@ -172,7 +172,7 @@ struct Machine {
 
   std::vector<PlannedFailure> planned_failures;
   Records records;
-  std::map<std::string, std::vector<std::pair<std::string, std::string>>> signatures;
+  std::map<std::string, detail::Signature> signatures;
 };
 Machine& machine();
 using Lock = std::lock_guard<std::recursive_mutex>;
@@ -210,10 +210,6 @@ unsigned char* device_bytes(uintptr_t address, uint64_t bytes, int status);
 unsigned char* task_bytes(uintptr_t address, uint64_t bytes);
 void free_allocation(uintptr_t address);
 std::string hex(uintptr_t address);
-
-double load(aclDataType dtype, const void* element);
-// The bytes from a tensor's first element to the end of its last.
-uint64_t extent(const Tensor& tensor);
 
 // XLA's threads flush subnormals to zero; the emulator's arithmetic must not inherit that.
 void with_default_float_mode(const std::function<void()>& body);

@@ -222,6 +222,7 @@ void ForeachArithmetic() {
 }
 
 void ForeachNormOverrunsOnHugeMembers() {
+  OK(jax_aclnn_emulator_set_release("9.0.0"));
   const Array one = Floats({1});
   const int64_t size = 300'000'000, stride = 0, stored = 1;
   aclTensor* huge =

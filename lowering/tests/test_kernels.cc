@@ -22,7 +22,7 @@ std::ostream& operator<<(std::ostream& out, const Tensor& tensor) {
 }
 
 std::ostream& operator<<(std::ostream& out, const Scalar& scalar) {
-  return out << "dtype" << scalar.dtype << ':' << scalar.value;
+  return out << "dtype" << scalar.dtype << ':' << scalar.as<double>();
 }
 
 template <typename T>
@@ -46,46 +46,34 @@ void Receive(const Values&... values) {
 const char* ReceivedByTestKernel() { return received.c_str(); }
 
 // Faults on the device if an element is -1.
-ACLNN_KERNEL(aclnnCopyForTest, const aclTensor* self, uint64_t workspace, aclTensor* out) {
-  return ACLNN_PLAN([&](Plan& plan) {
-    const Tensor x = plan.input(self, "self"), y = plan.output(out, "out");
-    Receive(x, y);
-    require(x.size() == y.size(), "the sizes differ");
-    plan.workspace(workspace);
-    plan.run([=] {
-      const Values values = x.read();
-      if (std::count(values.begin(), values.end(), -1)) device_fault("asked to fault");
-      y.write(values);
-    });
+ACLNN_KERNEL(aclnnCopyForTest, In self, uint64_t workspace, Out out) {
+  Receive(self, out);
+  require(self.size() == out.size(), "the sizes differ");
+  add_workspace(workspace);
+  run([=] {
+    const Values values = self.read();
+    if (std::count(values.begin(), values.end(), -1)) device_fault("asked to fault");
+    out.write(values);
   });
 }
 
-ACLNN_KERNEL(aclnnDescribeForTest, const aclTensor* self, const aclScalar* value, aclTensor* out) {
-  return ACLNN_PLAN([&](Plan& plan) {
-    const Tensor x = plan.optional_input(self, "self"), y = plan.output(out, "out");
-    value ? Receive(x, plan.scalar(value, "value")) : Receive(x);
-    plan.run([=] { y.write({1}); });
-  });
+ACLNN_KERNEL(aclnnDescribeForTest, Optional<In> self, Optional<InScalar> value, Out out) {
+  value ? Receive<Tensor, Scalar>(self, value) : Receive<Tensor>(self);
+  run([=] { out.write({1}); });
 }
 
-ACLNN_KERNEL(aclnnEveryTypeForTest, const aclTensor* tensor, const aclTensorList* tensors,
-             const aclScalar* scalar, const aclScalarList* scalars, const aclIntArray* ints,
-             const aclBoolArray* bools, int8_t i8, int32_t i32, int64_t i64, uint64_t u64,
-             bool flag, aclDataType dtype, float f32, double f64, const char* text,
-             aclTensor* out) {
-  return ACLNN_PLAN([&](Plan& plan) {
-    const Tensor y = plan.output(out, "out");
-    if (tensor) {
-      Receive(plan.input(tensor, "tensor"), plan.inputs(tensors, "tensors"),
-              plan.scalar(scalar, "scalar"), plan.scalars(scalars, "scalars"),
-              plan.ints(ints, "ints"), plan.bools(bools, "bools"), int{i8}, i32, i64, u64, flag,
-              dtype, f32, f64, '<' + std::string(text) + '>');
-    } else {
-      Receive(!tensors, !scalar, !scalars, !ints, !bools, !text);
-    }
-    plan.workspace(1);
-    plan.run([=] { y.write({1}); });
-  });
+ACLNN_KERNEL(aclnnEveryTypeForTest, Optional<In> tensor, Optional<InList> tensors,
+             Optional<InScalar> scalar, Optional<InScalars> scalars, Optional<InInts> ints,
+             Optional<InBools> bools, int8_t i8, int32_t i32, int64_t i64, uint64_t u64, bool flag,
+             aclDataType dtype, float f32, double f64, const char* text, Out out) {
+  if (tensor) {
+    Receive(tensor, tensors, scalar, scalars, ints, bools, int{i8}, i32, i64, u64, flag, dtype, f32,
+            f64, '<' + std::string(text) + '>');
+  } else {
+    Receive(!tensors, !scalar, !scalars, !ints, !bools, !text);
+  }
+  add_workspace(1);
+  run([=] { out.write({1}); });
 }
 
 #define MIXED(n) int8_t a##n, float b##n, int32_t c##n, double d##n, bool e##n, int64_t f##n
@@ -98,10 +86,8 @@ ACLNN_EXPORT aclnnWideForTestGetWorkspaceSize(MIXED(0), MIXED(1), MIXED(2), MIXE
                                               uint64_t* workspaceSize, aclOpExecutor** executor) {
   Receive(VALUES(0), VALUES(1), VALUES(2), VALUES(3), VALUES(4), VALUES(5), VALUES(6), VALUES(7),
           VALUES(8), VALUES(9), text);
-  return ACLNN_PLAN([&](Plan& plan) {
-    const Tensor y = plan.output(out, "out");
-    plan.run([=] { y.write({1}); });
-  });
+  return detail::phase1(__func__, workspaceSize, executor,
+                        [&] { run([y = Out(out, "out")] { y.write({1}); }); });
 }
 
 ACLNN_EXPORT aclnnWideForTest(void* workspace, uint64_t size, aclOpExecutor* executor,
@@ -110,9 +96,10 @@ ACLNN_EXPORT aclnnWideForTest(void* workspace, uint64_t size, aclOpExecutor* exe
 }
 
 // CANN is written in C++, and could let an exception out.
-ACLNN_KERNEL(aclnnThrowForTest, bool standard, aclTensor*) {
-  *workspaceSize = 0;
-  *executor = nullptr;
+ACLNN_EXPORT aclnnThrowForTestGetWorkspaceSize(bool standard, aclTensor*, uint64_t*,
+                                               aclOpExecutor**) {
   if (standard) throw std::runtime_error("thrown by the kernel");
   throw 1;
 }
+
+ACLNN_EXPORT aclnnThrowForTest(void*, uint64_t, aclOpExecutor*, aclrtStream) { return kInnerError; }

@@ -4,80 +4,64 @@ using namespace emulator;
 
 namespace {
 
-enum class Scale { kLinear, kLog };
+enum Scale { kLinear, kLog };
 
-void forward(Plan& plan, const aclTensor* self, int64_t dim, aclTensor* out, Scale scale) {
-  const Tensor x = plan.input(self, "self"), y = plan.output(out, "out");
-  const bool logs = scale == Scale::kLog;
-  if (logs) plan.missing_on({Chip::k310B});
-  plan.check_floats({x, y}, {ACL_DOUBLE});
-  check_max_rank({x});
-  check_shape(y, x.shape);
-  const Axis axis(x.shape, check_axis(x, dim));
+void forward(const Tensor& self, int64_t dim, const Output& out, Scale scale) {
+  if (scale == kLog) missing_on(k310B);
+  check_dtypes({self, out}, floats() | ACL_DOUBLE);
+  check_max_rank({self});
+  check_shape(out, self.shape);
   // Softmax converts its result to out's dtype, but LogSoftmax converts its input.
-  const aclDataType dtype = logs ? y.dtype : x.dtype;
+  const aclDataType dtype = scale == kLog ? out.dtype : self.dtype;
   // Each step is rounded to float32, so a total near 1 loses the logarithm's leading digits.
   const auto step = [=](double v) { return dtype == ACL_DOUBLE ? v : f32(v); };
-  plan.run([=] {
-    Values values = round_to(dtype, x.read());
+  run([=, axis = Axis(self.shape, check_axis(self, dim))] {
+    Values values = round_to(dtype, self.read());
     for (int64_t lane = 0; lane < axis.lanes(); ++lane) {
-      const auto at = [&](int64_t i) -> double& { return values[axis.index(lane, i)]; };
+      const auto at = axis.lane(values, lane);
       double peak = -INFINITY, total = 0;
       for (int64_t i = 0; i < axis.length; ++i) peak = std::fmax(peak, at(i));
       for (int64_t i = 0; i < axis.length; ++i) total += std::exp(at(i) = step(at(i) - peak));
-      total = step(total);
+      const double rounded = step(total), log_total = step(std::log(rounded));
       for (int64_t i = 0; i < axis.length; ++i) {
-        at(i) = logs ? at(i) - step(std::log(total)) : std::exp(at(i)) / total;
+        at(i) = scale == kLog ? at(i) - log_total : std::exp(at(i)) / rounded;
       }
     }
-    y.write(round_to(dtype, values));
+    out.write(round_to(dtype, std::move(values)));
   });
 }
 
-void backward(Plan& plan, const aclTensor* grad, const aclTensor* output, int64_t dim,
-              aclTensor* out, Scale scale) {
-  const Tensor g = plan.input(grad, "gradOutput"), y = plan.input(output, "output");
-  const Tensor dx = plan.output(out, "out");
-  plan.missing_on({Chip::k310B});
-  plan.check_floats({g});
-  check_same_dtype({g, y});
-  check_takes_floats(dx);
-  check_max_rank({g});
-  check_shape(y, g.shape);
-  check_shape(dx, g.shape);
-  const Axis axis(g.shape, check_axis(g, dim));
-  const bool logs = scale == Scale::kLog;
-  plan.run([=] {
-    const Values shares = map(y, [=](double v) { return logs ? std::exp(v) : v; });
-    Values slopes = logs ? g.read() : map(g, y, std::multiplies<double>());
+void backward(const Tensor& grad, const Tensor& output, int64_t dim, const Output& out,
+              Scale scale) {
+  missing_on(k310B);
+  check_same_floats({grad, output});
+  check_dtypes({out}, kInexact);
+  check_max_rank({grad});
+  check_shape(output, grad.shape);
+  check_shape(out, grad.shape);
+  run([=, axis = Axis(grad.shape, check_axis(grad, dim))] {
+    const Values shares = map([=](double v) { return scale == kLog ? std::exp(v) : v; }, output);
+    Values slopes = scale == kLog ? grad.read() : map(std::multiplies<double>(), grad, output);
     for (int64_t lane = 0; lane < axis.lanes(); ++lane) {
+      const auto share = axis.lane(shares, lane);
+      const auto slope = axis.lane(slopes, lane);
       double total = 0;
-      for (int64_t i = 0; i < axis.length; ++i) total += slopes[axis.index(lane, i)];
-      for (int64_t i = 0; i < axis.length; ++i) {
-        slopes[axis.index(lane, i)] -= shares[axis.index(lane, i)] * total;
-      }
+      for (int64_t i = 0; i < axis.length; ++i) total += slope(i);
+      for (int64_t i = 0; i < axis.length; ++i) slope(i) -= share(i) * total;
     }
-    dx.write(round_to(g.dtype, slopes));
+    out.write(round_to(grad.dtype, std::move(slopes)));
   });
 }
 
 }  // namespace
 
-ACLNN_KERNEL(aclnnSoftmax, const aclTensor* self, int64_t dim, aclTensor* out) {
-  return ACLNN_PLAN([&](Plan& plan) { forward(plan, self, dim, out, Scale::kLinear); });
+ACLNN_KERNEL(aclnnSoftmax, In self, int64_t dim, Out out) { forward(self, dim, out, kLinear); }
+ACLNN_KERNEL(aclnnLogSoftmax, In self, int64_t dim, Out out) { forward(self, dim, out, kLog); }
+
+ACLNN_KERNEL(aclnnSoftmaxBackward, In gradOutput, In output, int64_t dim, Out out) {
+  backward(gradOutput, output, dim, out, kLinear);
 }
 
-ACLNN_KERNEL(aclnnLogSoftmax, const aclTensor* self, int64_t dim, aclTensor* out) {
-  return ACLNN_PLAN([&](Plan& plan) { forward(plan, self, dim, out, Scale::kLog); });
-}
-
-ACLNN_KERNEL(aclnnSoftmaxBackward, const aclTensor* gradOutput, const aclTensor* output,
-             int64_t dim, aclTensor* out) {
-  return ACLNN_PLAN(
-      [&](Plan& plan) { backward(plan, gradOutput, output, dim, out, Scale::kLinear); });
-}
-
-ACLNN_KERNEL(aclnnLogSoftmaxBackward, const aclTensor* gradOutput, const aclTensor* output,
-             int64_t dim, aclTensor* out) {
-  return ACLNN_PLAN([&](Plan& plan) { backward(plan, gradOutput, output, dim, out, Scale::kLog); });
+ACLNN_KERNEL(aclnnLogSoftmaxBackward, In gradOutput, In output, int64_t dim, Out out) {
+  backward(gradOutput, output, dim, out, kLog);
 }
