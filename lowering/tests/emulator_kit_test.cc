@@ -15,6 +15,10 @@ ACLNN_KERNEL(aclnnKitInplaceAdd, InOut self, In other) {
 }
 ACLNN_KERNEL(aclnnKitCopy, In self, Out out) { copy(out, self); }
 
+ACLNN_KERNEL(aclnnKitAddInFloat32, In a, In b, Out out) {
+  elementwise_in(ACL_FLOAT, out, std::plus<>(), a, b);
+}
+
 // Puts the transpose of `b` to the right of `a`.
 ACLNN_KERNEL(aclnnKitJoin, In a, In b, Out out) {
   copy(slice(out, 1, 0, a.shape[1]), a);
@@ -103,6 +107,8 @@ void OperandsAndResultsPassThroughThePromotedDtype() {
   const Buffer<uint16_t> three(ACL_FLOAT16, {0x4200});
   CHECK(!RUN(MulAdd, I64(ACL_INT64, {2049}), three, Number(0), y) && y.Holds({6144}));
   CHECK(RUN(MulAdd, Buffer<uint32_t>(ACL_UINT32, {1}), hundred, Number(0), y) == kParamInvalid);
+  const Buffer<uint32_t> above_float32(ACL_UINT32, {(1 << 24) + 1});
+  CHECK(!RUN(AddInFloat32, above_float32, I64(ACL_INT64, {1}), y) && y.Holds({1 << 24}));
   CHECK(promote(ACL_FLOAT16, ACL_BF16) == ACL_FLOAT && promote(ACL_BOOL, ACL_INT8) == ACL_INT8);
   CHECK(promote(ACL_DOUBLE, ACL_COMPLEX64) == ACL_COMPLEX128);
 }

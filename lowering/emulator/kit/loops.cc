@@ -50,10 +50,9 @@ void detail::apply(const Loop& loop, const TensorList& inputs, const Output& out
   }
 }
 
-void detail::elementwise(const Output& out, Loop loop, Tensors inputs) {
+void detail::elementwise(aclDataType dtype, const Output& out, Loop loop, Tensors inputs) {
   check_shape(out, broadcast(inputs));
   if (out.empty()) return;
-  const aclDataType dtype = promote(inputs);
   if (passes_through(loop, dtype, out)) add_workspace(out.size() * dtype_size(dtype));
   TensorList views;
   for (const Tensor& in : inputs) {

@@ -58,20 +58,25 @@ Loop loop_for(aclDataType dtype, F f) {
 // results pass through the dtype `common`, if there is one.
 void apply(const Loop& loop, const TensorList& inputs, const Output& out, int64_t count,
            aclDataType common = ACL_DT_UNDEFINED);
-void elementwise(const Output& out, Loop loop, Tensors inputs);
+void elementwise(aclDataType dtype, const Output& out, Loop loop, Tensors inputs);
 
 }  // namespace detail
 
-// A whole elementwise kernel, called from phase 1. As CANN does, it casts the inputs to their
-// promoted dtype, broadcasts them, demands that shape of `out`, and rounds the result to the
-// promoted dtype before casting it to that of `out`.
+// A whole elementwise kernel, called from phase 1. As CANN does, it casts the inputs to one dtype,
+// broadcasts them, demands that shape of `out`, and rounds the result to that dtype before casting
+// it to the dtype of `out`.
 //
 // The formula's parameters are all double, float, int64_t or uint64_t. If they are `auto`, they get
-// the type that holds the promoted dtype exactly.
+// the type that holds `dtype` exactly.
+template <class F, class... Inputs>
+void elementwise_in(aclDataType dtype, const Output& out, F f, const Inputs&... inputs) {
+  detail::elementwise(dtype, out, detail::loop_for<sizeof...(inputs)>(dtype, f), {inputs...});
+}
+
+// The same in the inputs' promoted dtype.
 template <class F, class... Inputs>
 void elementwise(const Output& out, F f, const Inputs&... inputs) {
-  detail::elementwise(out, detail::loop_for<sizeof...(inputs)>(promote({inputs...}), f),
-                      {inputs...});
+  elementwise_in(promote({inputs...}), out, f, inputs...);
 }
 
 // A whole kernel that broadcasts `in` to `out` and casts it. Within one dtype it keeps every bit.
