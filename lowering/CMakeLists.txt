@@ -63,7 +63,20 @@ if(JAX_ACLNN_SANITIZE)
 endif()
 find_package(Threads REQUIRED)
 
-add_subdirectory(handler)
+# Each of these folders uses only those before it, and the headers in base/.
+include_directories("${PROJECT_SOURCE_DIR}")
+file(GLOB runtime_sources CONFIGURE_DEPENDS cann/*.cc runtime/*.cc)
+add_library(jax_aclnn_runtime STATIC ${runtime_sources})
+target_link_libraries(jax_aclnn_runtime PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+
+file(GLOB ffi_sources CONFIGURE_DEPENDS ffi/*.cc)
+add_library(jax_aclnn_handler SHARED ${ffi_sources})
+target_include_directories(jax_aclnn_handler SYSTEM PUBLIC "${XLA_INCLUDE_DIR}")
+target_link_libraries(jax_aclnn_handler PRIVATE jax_aclnn_runtime)
+# Hidden visibility alone would still export the standard library's template instances.
+target_link_options(jax_aclnn_handler PRIVATE
+  "LINKER:--version-script=${PROJECT_SOURCE_DIR}/ffi/exports.map")
+
 add_subdirectory(emulator)
 # Beside the Python package, so that a checkout on the path does not hide them.
 install(TARGETS jax_aclnn_handler jax_aclnn_emulator LIBRARY DESTINATION jax_aclnn_native)

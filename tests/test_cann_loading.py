@@ -106,7 +106,7 @@ def test_split_layout_leaves_the_deprecated_libraries_alone(describe, root, trip
     assert (found["soc"], found["chip"], found["devices"]) == ("Ascend910B1", "A2", 1)
 
 
-def test_layout_of_release_8_3(describe, tmp_path):
+def test_the_older_layout(describe, tmp_path):
     root = install(tmp_path / "latest", "libascendcl.so", "libnnopbase.so")
     whole = build(root / "lib64/libopapi.so", "aclnnMseLoss")
     train = build(root / "lib64/libaclnn_ops_train.so", "aclnnMseLoss", "aclnnMseLossBackward")
@@ -135,6 +135,15 @@ def test_custom_packages_come_first_in_the_vendors_order(describe, root, tmp_pat
     }
     found = describe(" ".join(kernels), environment)
     assert [found["kernels"][kernel] for kernel in kernels] == expected
+
+
+def test_installed_vendors_are_searched_only_where_cann_would_find_their_binaries(describe, root):
+    mine = package(root / "opp/vendors/mine", "aclnnMine")
+    (root / "opp/vendors/config.ini").write_text("load_priority=mine\n")
+    unset, given = describe(
+        "aclnnMine", {"ASCEND_HOME_PATH": root}, {"ASCEND_OPP_PATH": root / "opp"}
+    )
+    assert (unset["kernels"], given["kernels"]) == ({"aclnnMine": None}, {"aclnnMine": mine})
 
 
 def test_a_package_does_not_offer_the_kernels_it_only_links_to(describe, root, tmp_path):

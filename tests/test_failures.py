@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections import Counter
 
 import jax
 import numpy as np
@@ -74,6 +75,7 @@ def fail_each_call(run):
     """Returns the functions that were made to fail."""
     with jax_aclnn.trace() as launches:
         expected = run()
+    kernels = Counter(call.kernel for call in launches)
     failed = set()
     for n in itertools.count(1):
         emulator.assert_clean()  # also empties the pool, so that allocations are among the calls
@@ -88,6 +90,7 @@ def fail_each_call(run):
             return failed
         function = emulator.calls()[n - 1]
         failed.add(function)
+        assert Counter(launch.kernel for launch in emulator.launches()) <= kernels, "ran again"
         check_message(message, function, launches)
         assert not {"descriptors", "executors", "queued_tasks"} & set(emulator.live_resources())
         jax.tree.map(np.testing.assert_array_equal, run(), expected)
@@ -99,6 +102,26 @@ def test_each_cann_call_fails_in_turn(name, direction):
     for kernel in KERNELS[name, direction]:
         assert {f"{kernel.name}GetWorkspaceSize", kernel.name} <= failed
     assert {"aclrtMalloc", "aclrtMemcpy", "aclCreateTensor", "aclrtSynchronizeStream"} <= failed
+
+
+X = np.float32([0.25, -2, 3])
+EAGER_CALLS = {
+    "activation": lambda: jax_aclnn.leaky_relu(X, 0.125),
+    "loss": lambda: jax_aclnn.mse_loss(X, -X),
+    "class loss": lambda: jax_aclnn.cross_entropy(X[None], np.int32([1])),
+    "softmax": lambda: jax_aclnn.softmax(X),
+    "gradient": lambda: jax.grad(jax_aclnn.mse_loss)(X, -X),
+    "vmap": lambda: jax.vmap(jax_aclnn.silu)(X),
+    "primitive": lambda: primitives.log_sigmoid_p.bind(X),
+    "foreach of one tree": lambda: jax_aclnn.foreach_abs([X, X[:2]]),
+    "foreach of two trees": lambda: jax_aclnn.foreach_add({"w": X}, {"w": X}),
+    "foreach_norm": lambda: jax_aclnn.foreach_norm([X]),
+}
+
+
+@pytest.mark.parametrize("name", EAGER_CALLS)
+def test_each_cann_call_of_an_eager_call_fails_in_turn(name):
+    assert "aclrtSynchronizeStream" in fail_each_call(lambda: jax.device_get(EAGER_CALLS[name]()))
 
 
 def test_each_call_fails_in_deterministic_mode_and_the_mode_is_put_back():

@@ -1,6 +1,7 @@
 """Chips, devices, determinism, traces, memory, threads and backends, as JAX's users meet them."""
 
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -100,7 +101,8 @@ def test_cpu_devices_spread_over_the_npus_unless_one_is_chosen():
 def test_devices_that_do_not_exist():
     with jax_aclnn.device(1), pytest.raises(FAILURES, match=r"device 1 .* sees 1 NPU"):
         shrink()
-    with emulator.configured(devices=0), pytest.raises(FAILURES, match="CANN sees no NPU"):
+    no_npu = "(?s)CANN sees no NPU.*Set JAX_ACLNN_EMULATOR_DEVICES"
+    with emulator.configured(devices=0), pytest.raises(FAILURES, match=no_npu):
         shrink()
     with pytest.raises(ValueError, match="0 or more, but got -1"):
         jax_aclnn.device(-1)
@@ -119,6 +121,53 @@ def test_deterministic_sets_both_options_for_its_own_kernels_only():
             jax.block_until_ready(step(x, labels))
     options = [(k.process_deterministic, k.context_deterministic) for k in emulator.launches()]
     assert options == [(0, 0)] * 2 + [(1, 1)] * 2 + [(0, 0)] * 2
+
+
+def modes():
+    return [launch.deterministic for launch in emulator.launches()]
+
+
+@pytest.mark.parametrize("cann", ["9.0.0", "9.1.0"])
+def test_from_cann_9_each_launch_has_its_own_mode(cann):
+    with emulator.configured(cann=cann):
+        for deterministic in (False, True, False):
+            with jax_aclnn.deterministic(deterministic):
+                shrink()
+        assert modes() == [False, True, False]
+
+
+def test_on_cann_8_5_deterministic_must_come_first_and_then_stays():
+    with emulator.configured(cann="8.5.0"):
+        shrink()
+        with jax_aclnn.deterministic(), pytest.raises(FAILURES) as raised:
+            shrink()
+        shrink()
+        assert modes() == [False, False]
+    for text in ["CANN 8.5", "first", "9.0"]:
+        assert text in str(raised.value)
+
+    with emulator.configured(cann="8.5.0", devices=2):
+        with jax_aclnn.deterministic():
+            shrink()
+        with jax_aclnn.device(1):
+            jax_aclnn.silu(X).block_until_ready()
+        with jax_aclnn.deterministic():
+            jax_aclnn.silu(X).block_until_ready()
+        assert modes() == [True, True, True]
+
+
+@pytest.mark.parametrize(("cann", "mode"), [("9.0.0", False), ("9.1.0", True)])
+def test_before_cann_9_1_the_first_generated_kernel_fixes_the_mode_of_them_all(cann, mode):
+    with emulator.configured(cann=cann):
+        jax.block_until_ready(jax_aclnn.foreach_abs([X]))
+        with jax_aclnn.deterministic():
+            jax.block_until_ready(jax_aclnn.foreach_acos([X]))
+        assert modes() == [False, mode]
+
+
+def test_a_cann_release_without_public_source_is_not_emulated():
+    with pytest.raises(ValueError, match=r"8\.5\.0.*got '8\.3'"), emulator.configured(cann="8.3"):
+        pass
 
 
 def test_switches_work_inside_jit_and_reach_the_backward_kernel():
@@ -208,6 +257,21 @@ def test_the_steady_state_allocates_nothing_and_waits_once_a_call():
     counts = emulator.call_counts()
     assert counts["aclrtSynchronizeStream"] == counts["aclnnHardshrink"] == 10
     assert counts["aclrtMalloc"] == counts["aclrtFree"] == counts["aclrtCreateStream"] == 0
+    assert emulator.driver_queries() == 0
+
+
+def test_independent_losses_neither_overlap_nor_use_a_second_stream():
+    losses = jax.jit(lambda xs: [jax_aclnn.mse_loss(x, 0.0) for x in xs])
+    xs = [np.full(5000, i, np.float32) for i in range(12)]
+
+    def work(_):
+        with jax_aclnn.backend("emulator"):
+            return np.array(losses(xs))
+
+    with ThreadPoolExecutor(4) as pool:
+        np.testing.assert_array_equal(list(pool.map(work, range(20))), [np.arange(12) ** 2] * 20)
+    assert emulator.violations() == []
+    assert emulator.live_resources()["streams"] == 1
 
 
 @pytest.mark.parametrize("megabytes", [0, 1])
@@ -223,11 +287,48 @@ def test_the_pool_keeps_no_more_than_its_bound(monkeypatch, megabytes):
     assert pool == {"cached_bytes": held[-1], "limit_bytes": megabytes * MIB}
 
 
-def test_a_bound_that_is_no_number_is_refused(monkeypatch):
-    monkeypatch.setenv("JAX_ACLNN_POOL_MB", "1G")
-    emulator.release()
-    with pytest.raises(FAILURES, match='JAX_ACLNN_POOL_MB is "1G"'):
+@pytest.mark.parametrize(
+    ("variable", "value"),
+    [
+        ("JAX_ACLNN_POOL_MB", "1G"),
+        ("JAX_ACLNN_EMULATOR_DEVICES", "two"),
+        ("JAX_ACLNN_EMULATOR_DEVICES", "-1"),
+        ("JAX_ACLNN_EMULATOR_SOC", "A2"),
+    ],
+)
+def test_a_bad_variable_is_named_with_an_example_that_cures_it(monkeypatch, variable, value):
+    monkeypatch.setenv(variable, value)
+    emulator.reset()
+    with pytest.raises(FAILURES, match=f'{variable} is "{value}"') as raised:
         shrink()
+    assert "npu-smi" not in str(raised.value)
+    monkeypatch.setenv(variable, re.search(r"such as (\w+)", str(raised.value))[1])
+    shrink()
+    monkeypatch.undo()
+    emulator.reset()
+
+
+@pytest.mark.parametrize(
+    ("variable", "value"),
+    [
+        ("JAX_ACLNN_POOL_MB", "1G"),
+        ("JAX_ACLNN_EMULATOR_DEVICES", "two"),
+        ("JAX_ACLNN_EMULATOR_SOC", "A2"),
+    ],
+)
+def test_the_doctor_names_a_bad_variable_with_an_example_that_cures_it(variable, value):
+    def advice(value):
+        doctor = "from jax_aclnn._cli import main; main(['doctor', '--backend', 'emulator'])"
+        process = python(doctor, **{variable: value})
+        assert process.stderr == ""
+        return process.stdout.split("What to do next")[1]
+
+    before = advice(value)
+    assert f'{variable} is "{value}"' in before
+    assert "npu-smi" not in before
+    after = advice(re.search(r"such as (\w+)", before)[1])
+    assert variable not in after
+    assert "selftest" in after
 
 
 def test_out_of_memory_empties_the_pool_and_tries_once_more():
@@ -352,6 +453,16 @@ def test_ascend_raises_until_cann_is_there_and_then_runs_on_it(tmp_path):
         assert text in error
     assert results == "5.0 [1. 3.]"
     assert calls == str([("aclnnMseLoss", "cann", 1), ("aclnnMseLossBackward", "cann", 1)])
+
+
+def test_an_unset_operator_path_is_named_and_setting_it_cures_the_error(tmp_path):
+    root = emulator.install(tmp_path / "cann")
+    (root / "opp_latest").unlink()
+    program = "import jax_aclnn; print(jax_aclnn.mse_loss(3.0, 1.0))"
+    environment = {"ASCEND_HOME_PATH": root, "JAX_ACLNN_BACKEND": "ascend"}
+    error = python(program, **environment).stderr
+    assert re.search(r"fix: ASCEND_OPP_PATH is unset.*set it to <CANN's root>/opp", error)
+    assert python(program, **environment, ASCEND_OPP_PATH=root / "opp").stdout == "4.0\n"
 
 
 def test_exit_is_clean_with_work_in_flight_and_leaves_cann_to_others(tmp_path):

@@ -36,6 +36,16 @@ def emulated_outputs() -> dict[str, list[str]]:
     return _json_from("jax_aclnn_emulator_kernel_outputs", name="emulator")
 
 
+def release(runtime: str) -> None:
+    """Give back the streams and the idle memory of ``"cann"`` or the ``"emulator"``."""
+    library.load("handler").jax_aclnn_release(runtime.encode())
+
+
+def forget_emulated_launches() -> None:
+    """Tell the handler that the emulator has started afresh, with no kernel used yet."""
+    library.load("handler").jax_aclnn_forget_emulated_launches()
+
+
 def begin_trace() -> int:
     begin = library.load("handler").jax_aclnn_trace_begin
     begin.restype = ctypes.c_uint64

@@ -109,7 +109,9 @@ def _configure(soc: str, devices: int, memory: int, cann: str) -> None:
     _control("set_soc")(soc.encode())
     _control("set_device_count")(devices)
     _control("set_memory")(memory)
-    _control("set_release")(cann.encode())
+    if cann != _query("configuration")["cann"]:
+        _control("set_release")(cann.encode())
+        handler.forget_emulated_launches()
 
 
 @contextlib.contextmanager
@@ -140,9 +142,7 @@ def configured(
 
 def release() -> None:
     """Make the handler give back its pool, streams and events. What is still live has leaked."""
-    ctypes.CFUNCTYPE(None, ctypes.c_char_p)(("jax_aclnn_release", library.load("handler")))(
-        b"emulator"
-    )
+    handler.release("emulator")
 
 
 def reset() -> None:
@@ -150,6 +150,7 @@ def reset() -> None:
     cancel_failures()
     release()
     _control("reset")()
+    handler.forget_emulated_launches()
 
 
 def fail_call(n: int, status: int = 561000) -> None:
@@ -255,6 +256,8 @@ def install(root: str | os.PathLike[str], layout: str = "split") -> Path:
     libraries, stubs = root / "lib64", root / f"{platform.machine()}-linux" / "devlib"
     for directory in (libraries, stubs, root / "opp"):
         directory.mkdir(parents=True)
+    # CANN looks here for its kernels' binaries, so that ASCEND_OPP_PATH need not be set.
+    (root / "opp_latest").symlink_to("opp")
     for name in _LAYOUTS[layout]:
         (libraries / f"lib{name}.so").symlink_to(Path(library.path("emulator")).resolve())
         (stubs / f"lib{name}.so").touch()

@@ -1,12 +1,14 @@
 // Writes the JSON in which the handler and the emulator answer Python.
 #pragma once
 
-#include <cstdio>
+#include <chrono>
 #include <initializer_list>
 #include <string>
 #include <string_view>
 #include <type_traits>
 #include <utility>
+
+#include "base/text.h"
 
 namespace jax_aclnn {
 
@@ -19,13 +21,18 @@ class Json {
   Json(const char* value) : Json(std::string_view(value)) {}
   Json(const std::string& value) : Json(std::string_view(value)) {}
   Json(std::string_view value) : text_("\"") {
-    for (const unsigned char byte : value) {
-      char escaped[8];
-      std::snprintf(escaped, sizeof escaped, "\\u%04x", byte);
-      const bool plain = byte >= ' ' && byte != '"' && byte != '\\';
-      text_ += plain ? std::string(1, byte) : escaped;
+    for (const char c : Printable(value)) {
+      if (c == '"' || c == '\\' || c == '\n') text_ += '\\';
+      text_ += c == '\n' ? 'n' : c;
     }
     text_ += '"';
+  }
+
+  static Json StringOrNull(std::string_view text) { return text.empty() ? Json(nullptr) : text; }
+  static Json Seconds(std::chrono::nanoseconds time) {
+    Json json(time.count());
+    json.text_ += "e-9";
+    return json;
   }
 
   template <typename Items, typename Convert>

@@ -7,7 +7,7 @@ file(GLOB emulator_sources CONFIGURE_DEPENDS *.cc kit/*.cc kernels/*.cc)
 add_library(jax_aclnn_emulator SHARED ${emulator_sources})
 target_compile_features(jax_aclnn_emulator PUBLIC cxx_std_17)
 target_include_directories(jax_aclnn_emulator PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}/..")
-target_link_libraries(jax_aclnn_emulator PRIVATE Threads::Threads)
+target_link_libraries(jax_aclnn_emulator PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 # The kernels round after each float32 operation, on every host.
 target_compile_options(jax_aclnn_emulator PRIVATE -ffp-contract=off)
 # Their integers wrap, as a chip's do. So do those of a custom package.

@@ -1,4 +1,8 @@
 // Initialisation, devices, contexts and their options.
+#include <dlfcn.h>
+
+#include <filesystem>
+
 #include "emulator/machine.h"
 
 namespace emulator {
@@ -68,6 +72,20 @@ void check_option(aclSysParamOpt option, int64_t value = 0) {
   if (value != 0 && value != 1) violate("bad_argument", kBadParameter, "determinism is 0 or 1");
 }
 
+// CANN looks for its kernels' binaries in these two places and has no default. The emulator does so
+// only where it is installed as CANN, which makes it the library in ASCEND_HOME_PATH.
+bool lacks_operator_package() {
+  const char* home = std::getenv("ASCEND_HOME_PATH");
+  const char* opp = std::getenv("ASCEND_OPP_PATH");
+  Dl_info self{};
+  if (!home || !dladdr(kNoDevice, &self)) return false;
+  namespace fs = std::filesystem;
+  std::error_code unreadable;
+  return fs::equivalent(fs::path(home) / "lib64/libnnopbase.so", self.dli_fname, unreadable) &&
+         !fs::exists(fs::path(home) / "opp_latest", unreadable) &&
+         !(opp && fs::exists(opp, unreadable));
+}
+
 void finalise(const char* function) {
   machine().init_count = 0;
   if (const uint64_t leaks = report_leaks(function)) {
@@ -91,6 +109,7 @@ using namespace emulator;
 
 aclError aclInit(const char*) {
   return call(__func__, [] {
+    machine().lacks_operator_package = lacks_operator_package();
     require(++machine().init_count == 1, "ACL is already initialised", kRepeatedInit);
   });
 }
@@ -199,7 +218,8 @@ aclError aclrtSetCurrentContext(aclrtContext context) {
 aclError aclrtGetCurrentContext(aclrtContext* context) {
   return call(__func__, [&] {
     require_pointer(context, "context");
-    *context = const_cast<void*>(probe_context());
+    if (!thread_has_context()) refuse("", kNoContext);  // CANN leaves no message about this.
+    *context = const_cast<void*>(thread_context);
   });
 }
 

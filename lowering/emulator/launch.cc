@@ -63,16 +63,42 @@ void poison_outputs(const std::vector<Range>& ranges) {
   }
 }
 
-// Release 8.5 reads the context's option when a kernel is first used, and never again. Later ones
-// read the process's or the context's on every call, depending on the kind of kernel.
+// The next two hazards give no error on a chip, so they are recorded and the launch goes on.
+
+// Some kernels, aclnnMseLoss among them, work out their plan in variables of the process.
+void check_no_other_thread_is_launching(const char* kernel, std::thread::id planned_by) {
+  for (const auto& [handle, other] : machine().executors) {
+    if (other.planned_by == planned_by) continue;
+    return record_violation("overlapping_launches", kernel,
+                            "another thread is between the phases of " + std::string(other.phase1));
+  }
+}
+
+// A reducing kernel holds some of the cores while it waits for the rest. So may another.
+void check_no_other_stream_runs_kernels(const char* kernel, const Stream& stream) {
+  for (const auto& [handle, other] : machine().streams) {
+    if (other.get() == &stream || other->device != stream.device) continue;
+    if (other->finished >= other->last_kernel) continue;
+    const auto wait = stream.waits_for.find(other);
+    if (wait != stream.waits_for.end() && wait->second >= other->last_kernel) continue;
+    return record_violation("concurrent_kernels", kernel,
+                            "a kernel on another stream of this device may run at the same time");
+  }
+}
+
+// Which option counts, and when it is read, depends on the release and on the kind of kernel.
 bool runs_deterministically(const Executor& executor) {
   Machine& m = machine();
   const Launch& launch = executor.launch;
-  if (m.release == Release::k8_5) {
-    return m.deterministic_at_first_use.try_emplace(launch.kernel, launch.context_deterministic)
+  const auto at_first_use = [&](const std::string& key) {
+    return m.deterministic_at_first_use.try_emplace(key, launch.context_deterministic)
         .first->second;
+  };
+  if (executor.generated) {
+    return m.release < Release::k9_1 ? at_first_use("any generated kernel")
+                                     : launch.context_deterministic;
   }
-  return executor.generated ? launch.context_deterministic : launch.process_deterministic;
+  return m.release == Release::k8_5 ? at_first_use(launch.kernel) : launch.process_deterministic;
 }
 
 void launch(const char* kernel, Executor executor, uintptr_t workspace, uint64_t size,
@@ -92,6 +118,8 @@ void launch(const char* kernel, Executor executor, uintptr_t workspace, uint64_t
   std::vector<Range>& ranges = executor.ranges;
   if (size > 0) ranges.push_back({workspace, size, true});
   check_padding(ranges);
+  check_no_other_thread_is_launching(kernel, executor.planned_by);
+  check_no_other_stream_runs_kernels(kernel, queue);
   enqueue(queue, {kernel, ranges, [ranges, work = std::move(executor.work)] {
                     poison_outputs(ranges);
                     if (work) work();

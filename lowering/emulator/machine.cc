@@ -77,7 +77,7 @@ int guarded(const char* function, const std::function<void()>& body) {
     return 0;
   } catch (const Error& error) {
     if (error.violation) record_violation(error.violation, function, error.message);
-    append_error_text(function, error.message);
+    if (!error.message.empty()) append_error_text(function, error.message);
     return error.status;
   } catch (const std::bad_alloc&) {
     append_error_text(function, "the host is out of memory");
@@ -91,6 +91,10 @@ int guarded(const char* function, const std::function<void()>& body) {
 int dispatch(const char* function, const std::function<void()>& body, bool regardless) {
   const Lock lock(machine().mutex);
   log_call(function);
+  if (machine().lacks_operator_package && std::strstr(function, "GetWorkspaceSize")) {
+    append_error_text(function, "no operator package was found");
+    return kInnerNull;
+  }
   const int planned = take_planned_failure(function);
   if (planned == 0) return guarded(function, body);
   if (regardless) guarded(function, body);

@@ -158,8 +158,9 @@ struct Machine {
   uint64_t init_count = 0;
   Release release = kDefaultRelease;
   std::string environment_problem;
+  bool lacks_operator_package = false;
   int64_t deterministic = 0;
-  std::map<std::string, bool> deterministic_at_first_use;  // by kernel, in release 8.5
+  std::map<std::string, bool> deterministic_at_first_use;  // by kernel, before release 9.1
 
   std::map<Handle, Context> contexts;
   std::map<Handle, std::shared_ptr<Stream>> streams;  // a default stream has its context's handle

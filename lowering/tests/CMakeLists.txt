@@ -10,16 +10,28 @@ target_link_libraries(handler_tests PRIVATE jax_aclnn_handler cust_opapi Threads
 target_compile_definitions(handler_tests PRIVATE EMULATOR_PATH="$<TARGET_FILE:jax_aclnn_emulator>")
 target_precompile_headers(handler_tests PRIVATE harness.h)
 
+# The runtime alone, without XLA's headers. It looks for the emulator beside the executable.
+add_executable(runtime_tests check.cc runtime_launches.cc)
+target_link_libraries(runtime_tests PRIVATE jax_aclnn_runtime cust_opapi)
+set_target_properties(runtime_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
+
 # One process for each TEST, since CANN and the handler are initialised once in a process.
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${suites})
-foreach(suite IN LISTS suites)
-  file(STRINGS "${suite}" tests REGEX "^TEST\\(")
-  list(TRANSFORM tests REPLACE "^TEST\\(([A-Za-z0-9]+)\\).*" "\\1")
-  foreach(test IN LISTS tests)
-    add_test(NAME ${test} COMMAND handler_tests ${test})
-    set_tests_properties(${test} PROPERTIES ENVIRONMENT "ASCEND_CUSTOM_OPP_PATH=${package}")
+function(add_tests executable)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${ARGN})
+  foreach(suite IN LISTS ARGN)
+    file(STRINGS "${suite}" tests REGEX "^TEST\\(")
+    list(TRANSFORM tests REPLACE "^TEST\\(([A-Za-z0-9]+)\\).*" "\\1")
+    foreach(test IN LISTS tests)
+      add_test(NAME ${test} COMMAND ${executable} ${test})
+      set_tests_properties(${test} PROPERTIES ENVIRONMENT "ASCEND_CUSTOM_OPP_PATH=${package}")
+    endforeach()
   endforeach()
-endforeach()
+endfunction()
+add_tests(handler_tests ${suites})
+add_tests(runtime_tests runtime_launches.cc)
+
+add_test(NAME EachFolderIncludesOnlyThoseAboveIt
+         COMMAND "${CMAKE_COMMAND}" -P "${CMAKE_CURRENT_SOURCE_DIR}/layers.cmake")
 
 file(GLOB emulator_tests CONFIGURE_DEPENDS emulator_*.cc)
 foreach(source IN LISTS emulator_tests)

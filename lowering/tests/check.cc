@@ -4,8 +4,6 @@
 #include <cstdlib>
 #include <map>
 
-#include "tests/harness.h"
-
 namespace {
 
 std::map<std::string, void (*)()>& Tests() {

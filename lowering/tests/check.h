@@ -8,6 +8,8 @@
 #include <vector>
 
 bool RegisterTest(const char* name, void (*test)());
+// Ends each test: releases the runtime's resources, and demands no leak and no breach of protocol.
+void CheckNothingIsLeft();
 [[noreturn]] void Fail(const char* file, int line, const std::string& message);
 
 #define TEST(name)                                                \

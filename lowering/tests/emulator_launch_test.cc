@@ -1,5 +1,6 @@
 // The emulator catches each misuse of descriptors, executors and workspaces.
 #include <cmath>
+#include <thread>
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
@@ -153,6 +154,57 @@ void LaunchesRecordDeterminismAsOfPhaseOne() {
   CHECK(Contains(jax_aclnn_emulator_launches(), "\"context_deterministic\":1"));
 }
 
+// For a violation that fails no call.
+void CheckRecorded(const std::string& kind) {
+  CHECK(jax_aclnn_emulator_violation_count() == 1);
+  CHECK(Contains(jax_aclnn_emulator_violations(), kind));
+  jax_aclnn_emulator_clear_records();
+}
+
+void LaunchesOfTwoThreadsMustNotOverlap() {
+  Job job;
+  OK(job.Plan());
+  std::thread([] {
+    OK(aclrtSetDevice(1));
+    Job().Queue();
+  }).join();
+  CheckRecorded("overlapping_launches");
+  OK(job.Launch());
+}
+
+void KernelsOnTwoStreamsOfADeviceMustBeOrdered() {
+  Job first, second;
+  first.Queue();
+  second.Queue();
+  CheckRecorded("concurrent_kernels");
+  OK(aclrtSynchronizeStream(second.stream));
+  aclrtEvent event = nullptr;
+  OK(aclrtCreateEvent(&event));
+  OK(aclrtRecordEvent(event, first.stream));
+  OK(aclrtStreamWaitEvent(second.stream, event));
+  second.Queue();
+  CHECK(jax_aclnn_emulator_violation_count() == 0);
+  first.Queue();
+  CheckRecorded("concurrent_kernels");
+}
+
+void Release85KeepsTheModeOfAKernelsFirstUse() {
+  CHECK(jax_aclnn_emulator_set_release("8.3.0") != 0);
+  for (const auto& [release, minor_version] : {std::pair("8.5.0", 16), {"9.0.0", 17}}) {
+    OK(jax_aclnn_emulator_set_release(release));
+    int32_t major = 0, minor = 0, patch = 0;
+    OK(aclrtGetVersion(&major, &minor, &patch));
+    CHECK(major == 1 && minor == minor_version);
+    Job job;
+    job.Queue();
+    OK(aclrtSetSysParamOpt(ACL_OPT_DETERMINISTIC, 1));
+    OK(aclrtCtxSetSysParamOpt(ACL_OPT_DETERMINISTIC, 1));
+    job.Queue();
+    OK(aclrtSynchronizeStream(job.stream));
+    CHECK(Contains(jax_aclnn_emulator_launches(), "\"deterministic\":true") == (minor == 17));
+  }
+}
+
 void SetFlushToZero(bool on) {
 #if defined(__x86_64__)
   constexpr unsigned kBits = 0x8040;
@@ -184,5 +236,7 @@ int main() {
                    StridesAndOffsetsCountElements, AnExecutorRunsOnce, WorkspacesAreChecked,
                    AGeneratedExecutorSurvivesABadWorkspace, ABadTensorFaultsAtSynchronisation,
                    EachKindOfLeakIsReported, LaunchesRecordDeterminismAsOfPhaseOne,
+                   LaunchesOfTwoThreadsMustNotOverlap, KernelsOnTwoStreamsOfADeviceMustBeOrdered,
+                   Release85KeepsTheModeOfAKernelsFirstUse,
                    ArithmeticIgnoresTheCallersFlushToZero});
 }

@@ -1,7 +1,7 @@
 // From the `arguments` attribute to what a C function receives.
 #include <tuple>
 
-#include "handler/c_call.h"
+#include "cann/c_call.h"
 #include "tests/harness.h"
 #include "tests/test_kernels.h"
 

@@ -77,14 +77,13 @@ TEST(EachCallOfTheStreamHandlerFails) {
   setenv("JAX_ACLNN_POOL_MB", "0", 1);
   FailEachCall(15, [](Hook plan_failure, Verdict verdict) {
     Plugin plugin;
-    // By the last call, one workspace is ready to be freed and another is about to be outgrown.
-    std::vector<CustomCall> calls = {Copy({1}, 512), Copy({2}, 1024), Copy({3}, 0),
-                                     Copy({4}, 2048)};
+    // The last call finds one workspace finished with, and outgrows another.
+    std::vector<CustomCall> calls = {Copy({1}, 512), Copy({2}, 1024), Copy({3}, 2048)};
     for (CustomCall& call : calls) plugin.Place(call);
-    for (int i = 0; i < 3; ++i) CHECK_EQ(calls[i].RunOnStream(), "");
+    for (int i = 0; i < 2; ++i) CHECK_EQ(calls[i].RunOnStream(), "");
     plan_failure();
-    verdict(calls[3].RunOnStream());
-    CHECK_EQ(calls[3].RunOnStream(), "");
+    verdict(calls[2].RunOnStream());
+    CHECK_EQ(calls[2].RunOnStream(), "");
     plugin.Wait();
     for (CustomCall& call : calls) CHECK_EQ(call.results[0].floats(), call.operands[0].floats());
   });
@@ -100,8 +99,13 @@ TEST(AFailedReleaseStillReleasesTheRest) {
 }
 
 TEST(ARefusalNamesEverythingAndNothingStale) {
+  aclInit(nullptr);
   CHECK_EQ(SumOfSquares().RunFromHost(), "");
-  CHECK(aclrtSetDevice(99) != 0);  // Leaves an unread message.
+  // Failures that the handler gets over must leave no message behind.
+  jax_aclnn_emulator_fail_next("aclrtMalloc", 207001);
+  CustomCall earlier = Copy({1}, 1 << 20);
+  earlier.attributes["deterministic"] = true;  // Reads an option that was never set.
+  CHECK_EQ(earlier.RunFromHost(), "");
   CustomCall call = SumOfSquares();
   call.operands[1] = Array::F32({3});
   const std::string message = call.RunFromHost();
@@ -109,9 +113,20 @@ TEST(ARefusalNamesEverythingAndNothingStale) {
                  "ACLNN_ERR_PARAM_INVALID (161002)",
                  "self=float32[2,2], target=float32[3], reduction=2, out=float32[]",
                  "Ascend910B1 (A2)", "broadcast", "fix: ");
-  CHECK(message.find("aclrtSetDevice") == message.npos);
+  CHECK_EQ(message.find("[emulator]"), message.rfind("[emulator]"));
   jax_aclnn_emulator_fail_next("aclnnMseLoss", 123456);
   CHECK_CONTAINS(SumOfSquares().RunFromHost(), "phase 2 (aclnnMseLoss)", "(123456)");
+}
+
+TEST(AFaultIsNeverBlamedOnAnotherThreadsCall) {
+  InThreads(4, [](int thread) {
+    for (int i = 0; i < 100; ++i) {
+      CustomCall call = Copy({thread == 0 ? -1.0f : i});
+      CHECK_EQ(call.RunFromHost().empty(), thread != 0);
+    }
+  });
+  CHECK_EQ(jax_aclnn_emulator_violation_count(), 100u);
+  jax_aclnn_emulator_clear_records();
 }
 
 TEST(ADeviceFaultIsReportedByItsOwnCall) {

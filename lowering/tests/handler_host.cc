@@ -29,6 +29,7 @@ TEST(TheSteadyStateAllocatesNothingAndWaitsOnce) {
   for (int i = 0; i < 10; ++i) CheckSumOfSquares();
   CHECK_EQ(Calls("aclrtSynchronizeStream"), 10);
   CHECK_EQ(Calls("aclrtMemcpy"), 30);
+  CHECK_EQ(jax_aclnn_emulator_driver_queries(), 0u);
   for (const char* function : {"aclrtMalloc", "aclrtFree", "aclrtCreateStream", "aclrtSetDevice",
                                "aclInit", "aclrtSetSysParamOpt", "aclrtCtxSetSysParamOpt"}) {
     CHECK_EQ(Calls(function), 0);
@@ -65,12 +66,12 @@ TEST(TheDeviceIsTheAttributeOrTheOrdinal) {
   check_device(-1, 5, 2);
   CustomCall call = SumOfSquares();
   call.attributes["device"] = int64_t{3};
-  CHECK_CONTAINS(call.RunFromHost(), "device 3", "3 NPUs", "ASCEND_RT_VISIBLE_DEVICES");
+  CHECK_CONTAINS(call.RunFromHost(), "device 3", "3 NPUs", "JAX_ACLNN_EMULATOR_DEVICES");
 }
 
 TEST(ReleaseForgetsTheMachine) {
   jax_aclnn_emulator_set_device_count(0);
-  CHECK_CONTAINS(SumOfSquares().RunFromHost(), "CANN sees no NPU", "npu-smi");
+  CHECK_CONTAINS(SumOfSquares().RunFromHost(), "CANN sees no NPU", "JAX_ACLNN_EMULATOR_DEVICES");
   jax_aclnn_emulator_set_device_count(1);
   CheckSumOfSquares();
   CheckNothingIsLeft();
@@ -95,7 +96,7 @@ TEST(ManyThreadsShareDevicesWithChangingShapes) {
   });
   CHECK_EQ(Calls("aclrtSetDevice"), 2);
   CHECK_EQ(Calls("aclInit"), 1);
-  CHECK(Live("streams") <= 16);
+  CHECK_EQ(Live("streams"), 2);
   CHECK(Live("device_bytes") <= 1 << 20);
 }
 
@@ -144,6 +145,17 @@ TEST(DeterminismThatWasOnStaysOn) {
                  R"("process_deterministic":1,"context_deterministic":0}])");
 }
 
+TEST(OnCann85DeterminismIsRefusedOnceItIsTooLate) {
+  jax_aclnn_emulator_set_release("8.5.0");
+  CheckSumOfSquares();
+  CustomCall call = Copy({1});  // Another entry point may use the same device kernels.
+  call.attributes["deterministic"] = true;
+  CHECK_CONTAINS(call.RunFromHost(), "CANN 8.5", "first operator inside");
+  Release();
+  CHECK_CONTAINS(call.RunFromHost(), "CANN 8.5");
+  CHECK_EQ(Calls("aclnnCopyForTestGetWorkspaceSize"), 0);
+}
+
 TEST(TorchNpuKeepsItsContextItsWorkAndItsInitialisation) {
   jax_aclnn_emulator_set_device_count(2);
   Plugin torch(1, /*own_context=*/true);
@@ -177,6 +189,7 @@ TEST(CannIsFoundFromTheEnvironmentAndAFailedLoadIsRetried) {
   CustomCall call = SumOfSquares();
   call.Text("library") = "cann";
   std::filesystem::create_directories(root / "lib64");
+  std::filesystem::create_directories(root / "opp_latest");
   for (const auto& [error, remedy] : {std::pair("CANN was not found", "libacl_rt.so"),
                                       {"libnnopbase.so could not be loaded", "libnnopbase.so"},
                                       {"no kernel library could be opened", "libopapi_nn.so"}}) {
@@ -184,7 +197,11 @@ TEST(CannIsFoundFromTheEnvironmentAndAFailedLoadIsRetried) {
     std::filesystem::create_symlink(EMULATOR_PATH, root / "lib64" / remedy);
   }
   CheckSumOfSquares(call);
+  call.attributes["device"] = int64_t{1};
+  CHECK_CONTAINS(call.RunFromHost(), "1 NPU", "ASCEND_RT_VISIBLE_DEVICES");
   jax_aclnn_release("cann");
+  jax_aclnn_emulator_set_device_count(0);
+  CHECK_CONTAINS(call.RunFromHost(), "CANN sees no NPU", "npu-smi");
 }
 
 TEST(TracesOverlapAndHoldOnlyWhatRan) {

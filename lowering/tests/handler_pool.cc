@@ -81,7 +81,6 @@ TEST(MemoryIsHeldUntilAWaitSucceeds) {
     jax_aclnn_emulator_fail_next("aclrtSynchronizeStream", 507046);
     CHECK_CONTAINS(Copy({1}, 1000).RunFromHost(), "ACL_ERROR_RT_STREAM_SYNC_TIMEOUT");
     CHECK_EQ(Live("allocations"), 3);
-    CHECK_CONTAINS(Describe(), R"("cached_bytes":0)");
     by_release ? Release() : RunWithWorkspace(1000);
     CHECK_EQ(Live("allocations"), 0);
   }

@@ -10,7 +10,7 @@
 
 #include "emulator/acl.h"
 #include "emulator/control.h"
-#include "handler/exports.h"
+#include "ffi/exports.h"
 #include "tests/check.h"
 
 using Floats = std::vector<float>;
@@ -76,8 +76,6 @@ inline void Release() { jax_aclnn_release("emulator"); }
 inline std::string Describe() { return jax_aclnn_describe("emulator", ""); }
 aclrtContext CurrentContext();
 bool IsUtf8(const std::string& text);
-// Releases the handler's resources, and demands no leak and no breach of CANN's protocol.
-void CheckNothingIsLeft();
 
 template <typename Body>
 void InThreads(int count, Body body) {

@@ -3,8 +3,8 @@
 
 #include "acl/acl.h"
 #include "acl/error_codes/rt_error_codes.h"
-#include "handler/acl.h"
-#include "handler/status.h"
+#include "cann/acl.h"
+#include "cann/status.h"
 
 // Made by vendor_headers.cmake.
 #include "descriptor_types.inc"
@@ -45,7 +45,6 @@ static_assert(sizeof(aclrtEventRecordedStatus) == sizeof(int));
 #define HANDLER_STATUS(name, number, fix) static_assert(name == number, #name);
 #define AS_EMULATED(name, type) static_assert(kSame<type, decltype(emulated::name)>, #name);
 JAX_ACLNN_RUNTIME_FUNCTIONS(HANDLER_FUNCTION)
-JAX_ACLNN_OPTIONAL_FUNCTIONS(HANDLER_FUNCTION)
 JAX_ACLNN_DESCRIPTOR_FUNCTIONS(HANDLER_DESCRIPTOR)
 JAX_ACLNN_EXECUTOR_FUNCTIONS(AS_EMULATED)
 JAX_ACLNN_RUNTIME_STATUSES(HANDLER_STATUS)

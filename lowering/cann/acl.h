@@ -1,0 +1,112 @@
+// The part of CANN's C interface that we call. Its enums travel as int.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+struct aclTensor;
+struct aclScalar;
+struct aclIntArray;
+struct aclBoolArray;
+struct aclTensorList;
+struct aclScalarList;
+struct aclOpExecutor;
+
+namespace jax_aclnn::acl {
+
+using Context = void*;
+using Stream = void*;
+using Event = void*;
+
+enum DataType : int {
+  kFloat = 0,
+  kFloat16 = 1,
+  kInt8 = 2,
+  kInt32 = 3,
+  kUint8 = 4,
+  kInt16 = 6,
+  kUint16 = 7,
+  kUint32 = 8,
+  kInt64 = 9,
+  kUint64 = 10,
+  kDouble = 11,
+  kBool = 12,
+  kComplex64 = 16,
+  kComplex128 = 17,
+  kBfloat16 = 27,
+};
+
+constexpr int kFormatNd = 2;
+constexpr int kHostToDevice = 1;
+constexpr int kDeviceToHost = 2;
+constexpr int kMallocHugeFirst = 0;
+constexpr int kOptionDeterministic = 0;
+constexpr int kEventComplete = 1;
+
+constexpr int kSuccess = 0;
+constexpr int kRepeatedInit = 100002;
+constexpr int kBadParameter = 107000;
+constexpr int kNoContext = 107002;
+constexpr int kOptionNotSet = 107021;
+constexpr int kOutOfMemory = 207001;
+
+constexpr size_t kTensorAlignment = 32;
+
+// X(name, function type)
+#define JAX_ACLNN_RUNTIME_FUNCTIONS(X)                         \
+  X(aclInit, int(const char*))                                 \
+  X(aclGetRecentErrMsg, const char*())                         \
+  X(aclrtGetVersion, int(int32_t*, int32_t*, int32_t*))        \
+  X(aclrtGetSocName, const char*())                            \
+  X(aclrtGetDeviceCount, int(uint32_t*))                       \
+  X(aclrtSetDevice, int(int32_t))                              \
+  X(aclrtGetDevice, int(int32_t*))                             \
+  X(aclrtSetCurrentContext, int(void*))                        \
+  X(aclrtGetCurrentContext, int(void**))                       \
+  X(aclrtCreateStream, int(void**))                            \
+  X(aclrtDestroyStream, int(void*))                            \
+  X(aclrtSynchronizeStream, int(void*))                        \
+  X(aclrtMalloc, int(void**, size_t, int))                     \
+  X(aclrtFree, int(void*))                                     \
+  X(aclrtFreeWithDevSync, int(void*))                          \
+  X(aclrtMemcpy, int(void*, size_t, const void*, size_t, int)) \
+  X(aclrtCreateEvent, int(void**))                             \
+  X(aclrtRecordEvent, int(void*, void*))                       \
+  X(aclrtQueryEventStatus, int(void*, int*))                   \
+  X(aclrtDestroyEvent, int(void*))                             \
+  X(aclrtSetSysParamOpt, int(int, int64_t))                    \
+  X(aclrtGetSysParamOpt, int(int, int64_t*))                   \
+  X(aclrtCtxSetSysParamOpt, int(int, int64_t))                 \
+  X(aclrtCtxGetSysParamOpt, int(int, int64_t*))
+
+#define JAX_ACLNN_DESCRIPTOR_FUNCTIONS(X)                                                    \
+  X(aclCreateTensor, aclTensor*(const int64_t*, uint64_t, int, const int64_t*, int64_t, int, \
+                                const int64_t*, uint64_t, void*))                            \
+  X(aclCreateScalar, aclScalar*(void*, int))                                                 \
+  X(aclCreateIntArray, aclIntArray*(const int64_t*, uint64_t))                               \
+  X(aclCreateBoolArray, aclBoolArray*(const bool*, uint64_t))                                \
+  X(aclCreateTensorList, aclTensorList*(const aclTensor* const*, uint64_t))                  \
+  X(aclCreateScalarList, aclScalarList*(const aclScalar* const*, uint64_t))                  \
+  X(aclDestroyTensor, int(const aclTensor*))                                                 \
+  X(aclDestroyScalar, int(const aclScalar*))                                                 \
+  X(aclDestroyIntArray, int(const aclIntArray*))                                             \
+  X(aclDestroyBoolArray, int(const aclBoolArray*))                                           \
+  X(aclDestroyTensorList, int(const aclTensorList*))                                         \
+  X(aclDestroyScalarList, int(const aclScalarList*))
+
+#define JAX_ACLNN_EXECUTOR_FUNCTIONS(X) X(aclDestroyAclOpExecutor, int(aclOpExecutor*))
+
+template <typename Function>
+using Pointer = Function*;
+
+struct Api {
+#define JAX_ACLNN_FIELD(name, type) Pointer<type> name = nullptr;
+  JAX_ACLNN_RUNTIME_FUNCTIONS(JAX_ACLNN_FIELD)
+  JAX_ACLNN_DESCRIPTOR_FUNCTIONS(JAX_ACLNN_FIELD)
+  JAX_ACLNN_EXECUTOR_FUNCTIONS(JAX_ACLNN_FIELD)
+#undef JAX_ACLNN_FIELD
+};
+
+using Phase2 = int(void* workspace, uint64_t workspace_bytes, aclOpExecutor*, Stream);
+
+}  // namespace jax_aclnn::acl

@@ -1,0 +1,37 @@
+// The handler library's C interface. A returned string lives until the thread's next such call,
+// and is NULL only if the host is out of memory.
+#pragma once
+
+#include <cstdint>
+
+#include "xla/ffi/api/c_api.h"
+
+extern "C" {
+#pragma GCC visibility push(default)
+
+// Every target jax_aclnn.v1.<kernel> is these two handlers, for the platforms cpu and npu.
+XLA_FFI_Error* JaxAclnnHostCall(XLA_FFI_CallFrame* frame);
+XLA_FFI_Error* JaxAclnnStreamCall(XLA_FFI_CallFrame* frame);
+
+// The version of the XLA headers that the handlers were built with.
+void jax_aclnn_ffi_version(int* major, int* minor);
+
+// Loads and initialises `library`, "cann" or "emulator", and looks for the space-separated kernels.
+// JSON: {"error", "root", "searched", "libraries", "soc", "chip", "bfloat16", "devices",
+//        "kernels": {name: library or null}, "pool": {"cached_bytes", "limit_bytes"}}
+const char* jax_aclnn_describe(const char* library, const char* kernels);
+
+// Traces are process-wide, and may nest or overlap.
+uint64_t jax_aclnn_trace_begin(void);
+// JSON: [{"kernel", "library", "device", "inputs": [{"name", "dtype", "shape"}], "outputs",
+//         "workspace_bytes", "seconds", "deterministic"}]
+const char* jax_aclnn_trace_end(uint64_t id);
+
+// Empties the pool and destroys our streams and events. The next call asks afresh for the chip,
+// the devices, the kernels and the pool's limit.
+void jax_aclnn_release(const char* library);
+// For when the emulator starts afresh, and so forgets in which mode its kernels first ran.
+void jax_aclnn_forget_emulated_launches(void);
+
+#pragma GCC visibility pop
+}

@@ -1,0 +1,67 @@
+// Everything that is kept between launches, for one library.
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "cann/chip.h"
+#include "cann/loader.h"
+#include "runtime/fair_mutex.h"
+#include "runtime/stream.h"
+
+namespace jax_aclnn {
+
+struct Machine {
+  std::string soc;
+  Chip chip;
+  uint32_t device_count;
+};
+
+// A runtime is never destroyed and never finalises CANN. torch_npu or a JAX plugin may share the
+// library, its own exit handlers may already have run, and the driver frees everything at exit.
+class Runtime {
+ public:
+  // Loads "cann" or "emulator" on first use. A failure throws, and the next use tries again.
+  static Runtime& Get(std::string_view library);
+  static Runtime* IfLoaded(std::string_view library);
+
+  const acl::Api& api() const { return loader.api(); }
+  // Calls aclInit, once. Not for another plugin's process: it takes a repeated aclInit as fatal.
+  void Initialize();
+  // Valid while `in_use` is held.
+  const Machine& machine();
+  size_t idle_bytes() { return shared_.pool.idle_bytes(); }
+  size_t pool_limit() const { return shared_.pool_limit; }
+
+  // Finds the launch's kernel, and refuses what the chip is known to lack before any memory moves.
+  void Prepare(Launch& launch);
+  // Our one stream on this device. With two, kernels that each wait for all of their cores could
+  // deadlock on CANN 8.5. It lives as long as the process, and so may its memory.
+  Stream& DeviceStream(int64_t device);
+  // A stream that another plugin made on this device.
+  Stream& BorrowStream(int32_t device, acl::Stream handle);
+
+  // Waits for calls in progress, then gives back the streams and all idle memory.
+  void Release();
+  // For the emulator, which can start afresh as another release.
+  void ForgetLaunches();
+
+  Loader loader;
+  FairSharedMutex in_use;  // Shared by calls, and exclusive to Release.
+
+ private:
+  explicit Runtime(bool emulator) : loader(emulator) {}
+  acl::Context DefaultContext(int32_t device);
+
+  SharedByStreams shared_{api()};
+  std::mutex mutex_;
+  bool initialized_ = false;
+  std::optional<Machine> machine_;
+  std::map<int32_t, acl::Context> contexts_;
+  std::map<int32_t, Stream> streams_;
+  std::map<std::pair<acl::Context, acl::Stream>, Stream> borrowed_streams_;
+};
+
+}  // namespace jax_aclnn

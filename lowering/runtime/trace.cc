@@ -1,0 +1,48 @@
+#include "runtime/trace.h"
+
+#include <atomic>
+#include <map>
+#include <mutex>
+
+namespace jax_aclnn {
+namespace {
+
+struct Traces {
+  std::atomic<bool> any_open{false};
+  std::mutex mutex;
+  std::map<uint64_t, std::vector<TracedLaunch>> open;
+  uint64_t last_id = 0;
+};
+
+// Never destroyed, because XLA's threads may outlive static destructors.
+Traces& AllTraces() {
+  static Traces& traces = *new Traces;
+  return traces;
+}
+
+}  // namespace
+
+uint64_t BeginTrace() {
+  Traces& traces = AllTraces();
+  std::lock_guard lock(traces.mutex);
+  traces.open.try_emplace(++traces.last_id);
+  traces.any_open = true;
+  return traces.last_id;
+}
+
+std::vector<TracedLaunch> EndTrace(uint64_t id) {
+  Traces& traces = AllTraces();
+  std::lock_guard lock(traces.mutex);
+  auto trace = traces.open.extract(id);
+  traces.any_open = !traces.open.empty();
+  return trace ? std::move(trace.mapped()) : std::vector<TracedLaunch>();
+}
+
+void RecordLaunch(const Launch& launch, const Outcome& outcome) {
+  Traces& traces = AllTraces();
+  if (!traces.any_open) return;
+  std::lock_guard lock(traces.mutex);
+  for (auto& [id, launches] : traces.open) launches.push_back({launch, outcome});
+}
+
+}  // namespace jax_aclnn
