@@ -1,119 +1,84 @@
 """Huawei's Ascend operators (CANN's aclnn kernels) as JAX primitives."""
 
-from jax_aclnn import primitives, testing
+from jax_aclnn._core.registry import FUNCTIONS as _FUNCTIONS
 from jax_aclnn._define import define
 from jax_aclnn._errors import AclnnError
 from jax_aclnn._export import export_safety_checks, register_targets
-from jax_aclnn._lowering.kernel import Kernel
-from jax_aclnn._operators.class_losses import cross_entropy, nll_loss, nll_loss2d
+from jax_aclnn._kernels.kernel import Kernel
+from jax_aclnn._operators.class_losses import (
+    cross_entropy as cross_entropy,
+    nll_loss as nll_loss,
+    nll_loss2d as nll_loss2d,
+)
 from jax_aclnn._operators.foreach_arithmetic import (
-    foreach_add,
-    foreach_addcdiv,
-    foreach_addcmul,
-    foreach_div,
-    foreach_lerp,
-    foreach_mul,
-    foreach_norm,
-    foreach_sub,
+    foreach_add as foreach_add,
+    foreach_addcdiv as foreach_addcdiv,
+    foreach_addcmul as foreach_addcmul,
+    foreach_div as foreach_div,
+    foreach_lerp as foreach_lerp,
+    foreach_mul as foreach_mul,
+    foreach_norm as foreach_norm,
+    foreach_sub as foreach_sub,
 )
 from jax_aclnn._operators.foreach_unary import (
-    foreach_abs,
-    foreach_acos,
-    foreach_asin,
-    foreach_atan,
-    foreach_cos,
-    foreach_cosh,
-    foreach_erf,
-    foreach_erfc,
-    foreach_exp,
-    foreach_expm1,
-    foreach_log,
-    foreach_log1p,
-    foreach_log2,
-    foreach_log10,
-    foreach_neg,
-    foreach_reciprocal,
-    foreach_sigmoid,
-    foreach_sign,
-    foreach_sin,
-    foreach_sinh,
-    foreach_sqrt,
-    foreach_tan,
-    foreach_tanh,
+    foreach_abs as foreach_abs,
+    foreach_acos as foreach_acos,
+    foreach_asin as foreach_asin,
+    foreach_atan as foreach_atan,
+    foreach_cos as foreach_cos,
+    foreach_cosh as foreach_cosh,
+    foreach_erf as foreach_erf,
+    foreach_erfc as foreach_erfc,
+    foreach_exp as foreach_exp,
+    foreach_expm1 as foreach_expm1,
+    foreach_log as foreach_log,
+    foreach_log1p as foreach_log1p,
+    foreach_log2 as foreach_log2,
+    foreach_log10 as foreach_log10,
+    foreach_neg as foreach_neg,
+    foreach_reciprocal as foreach_reciprocal,
+    foreach_sigmoid as foreach_sigmoid,
+    foreach_sign as foreach_sign,
+    foreach_sin as foreach_sin,
+    foreach_sinh as foreach_sinh,
+    foreach_sqrt as foreach_sqrt,
+    foreach_tan as foreach_tan,
+    foreach_tanh as foreach_tanh,
 )
-from jax_aclnn._operators.piecewise_activations import hardshrink, hardswish, leaky_relu, softshrink
-from jax_aclnn._operators.probability_losses import binary_cross_entropy_with_logits, kl_div
-from jax_aclnn._operators.regression_losses import l1_loss, mse_loss, mse_loss_out, smooth_l1_loss
-from jax_aclnn._operators.smooth_activations import gelu, log_sigmoid, mish, sigmoid, silu, softplus
-from jax_aclnn._operators.softmax import log_softmax, softmax
+from jax_aclnn._operators.piecewise_activations import (
+    hardshrink as hardshrink,
+    hardswish as hardswish,
+    leaky_relu as leaky_relu,
+    softshrink as softshrink,
+)
+from jax_aclnn._operators.probability_losses import (
+    binary_cross_entropy_with_logits as binary_cross_entropy_with_logits,
+    kl_div as kl_div,
+)
+from jax_aclnn._operators.regression_losses import (
+    l1_loss as l1_loss,
+    mse_loss as mse_loss,
+    mse_loss_out as mse_loss_out,
+    smooth_l1_loss as smooth_l1_loss,
+)
+from jax_aclnn._operators.smooth_activations import (
+    gelu as gelu,
+    log_sigmoid as log_sigmoid,
+    mish as mish,
+    sigmoid as sigmoid,
+    silu as silu,
+    softplus as softplus,
+)
+from jax_aclnn._operators.softmax import log_softmax as log_softmax, softmax as softmax
 from jax_aclnn._settings import backend, deterministic, device
 from jax_aclnn._trace import KernelCall, trace
 
+# isort: split
+# This reads the registry, so it comes after the declarations.
+from jax_aclnn import primitives, testing
+
 __version__ = "0.1.0"
 
-__all__ = [
-    "AclnnError",
-    "Kernel",
-    "KernelCall",
-    "backend",
-    "binary_cross_entropy_with_logits",
-    "cross_entropy",
-    "define",
-    "deterministic",
-    "device",
-    "export_safety_checks",
-    "foreach_abs",
-    "foreach_acos",
-    "foreach_add",
-    "foreach_addcdiv",
-    "foreach_addcmul",
-    "foreach_asin",
-    "foreach_atan",
-    "foreach_cos",
-    "foreach_cosh",
-    "foreach_div",
-    "foreach_erf",
-    "foreach_erfc",
-    "foreach_exp",
-    "foreach_expm1",
-    "foreach_lerp",
-    "foreach_log",
-    "foreach_log1p",
-    "foreach_log2",
-    "foreach_log10",
-    "foreach_mul",
-    "foreach_neg",
-    "foreach_norm",
-    "foreach_reciprocal",
-    "foreach_sigmoid",
-    "foreach_sign",
-    "foreach_sin",
-    "foreach_sinh",
-    "foreach_sqrt",
-    "foreach_sub",
-    "foreach_tan",
-    "foreach_tanh",
-    "gelu",
-    "hardshrink",
-    "hardswish",
-    "kl_div",
-    "l1_loss",
-    "leaky_relu",
-    "log_sigmoid",
-    "log_softmax",
-    "mish",
-    "mse_loss",
-    "mse_loss_out",
-    "nll_loss",
-    "nll_loss2d",
-    "primitives",
-    "register_targets",
-    "sigmoid",
-    "silu",
-    "smooth_l1_loss",
-    "softmax",
-    "softplus",
-    "softshrink",
-    "testing",
-    "trace",
-]
+__all__ = ["AclnnError", "Kernel", "KernelCall", "define", "primitives", "testing", "trace"]
+__all__ += ["backend", "deterministic", "device", "export_safety_checks", "register_targets"]
+__all__ += sorted(_FUNCTIONS)

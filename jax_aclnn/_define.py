@@ -1,8 +1,9 @@
 """Turn any aclnn kernel into a JAX function."""
 
+from __future__ import annotations
+
 import functools
 import inspect
-import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,10 +14,12 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jax_aclnn._core import arguments
+from jax_aclnn._core.options import check_static
 from jax_aclnn._errors import AclnnTypeError
-from jax_aclnn._families.custom import GRADIENT, Custom, Layout, Static
-from jax_aclnn._lowering import encoding
-from jax_aclnn._lowering.kernel import Kernel, Parameter
+from jax_aclnn._families.custom import Custom
+from jax_aclnn._families.custom_rows import GRADIENT, Rows
+from jax_aclnn._kernels import encoding, targets
+from jax_aclnn._kernels.kernel import Kernel, Parameter
 
 
 def define(
@@ -26,6 +29,7 @@ def define(
     *,
     backward: Kernel | None = None,
     core_rank: Mapping[str, int] | None = None,
+    axes: Mapping[str, str | None] | None = None,
     dtypes: Sequence[DTypeLike] = arguments.FLOATS,
 ) -> Callable[..., Any]:
     """Make a function that runs `kernel` on Ascend backends and `reference` on the others.
@@ -43,6 +47,9 @@ def define(
         core_rank: For each tensor that is a stack of independent rows, the number of its last
             axes that make one row. `vmap` over these is then one launch, and they may be sharded.
             `vmap` over any other argument launches once for each example.
+        axes: For each integer parameter that names axes, the tensor that they belong to; None for
+            one that does not. An integer that is not listed, and could be an axis, makes `vmap`
+            launch once for each example and keeps the rows from being sharded.
         dtypes: The floating-point dtypes that the kernel takes.
 
     Examples:
@@ -56,41 +63,27 @@ def define(
         ...     print(jax.grad(silu)(0.0))
         0.5
     """
-    if not isinstance(core_rank, Mapping | None) or not isinstance(dtypes, list | tuple):
-        raise TypeError(f"{name}: core_rank must be a dict, as in {{'x': 1}}, and dtypes a list.")
-    core_rank = dict(core_rank or {})
+    if not all(isinstance(value, Mapping | None) for value in (core_rank, axes)):
+        raise TypeError(
+            f"{name}: core_rank and axes must be dicts, as in {{'x': 1}} and {{'dim': 'x'}}."
+        )
+    if not isinstance(dtypes, list | tuple) or not dtypes:
+        raise TypeError(f"{name}: dtypes is {dtypes!r}, but must be a list of at least one dtype.")
     signature = _checked_signature(name, kernel, reference)
     if backward is not None:
         _check_backward(name, kernel, backward)
-    _check_core_rank(name, kernel, core_rank)
-    operator = Custom(name, kernel, reference, backward, core_rank, tuple(map(jnp.dtype, dtypes)))
-
-    @functools.partial(jax.jit, static_argnums=(1, 2))
-    def apply(operands: list[Array], layout: Layout, static: Static) -> Any:
-        call = operator.call(operands, layout=layout, static=static)
-        operator.check(call)
-        # Only the reference knows how many members an output list has, or that one is absent.
-        traced, outputs = jax.make_jaxpr(
-            lambda xs: [*operator.outputs(call.replace(xs)).values()], return_shape=True
-        )(call.operands)
-        if any(isinstance(value, jax.core.Tracer) for value in traced.consts):
-            raise TypeError(
-                f"{name}: the reference closes over a traced value, which {kernel.name} cannot "
-                "see. Pass it as one of the kernel's inputs."
-            )
-        results = operator.primitive.apply(operands, **call.options)
-        per_output = jax.tree.unflatten(jax.tree.structure(outputs), results)
-        return tuple(per_output) if len(per_output) > 1 else per_output[0]
+    rows = Rows(kernel, dict(core_rank or {}), dict(axes or {}))
+    rows.check_declaration(name)
+    operator = Custom(name, kernel, reference, backward, rows, tuple(map(jnp.dtype, dtypes)))
+    targets.register_early(k.name for k in operator.kernels)
 
     @functools.wraps(reference)
     def function(*args: Any, **kwargs: Any) -> Any:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        values = {p.name: _converted(name, p, bound.arguments[p.name]) for p in kernel.inputs}
-        dynamic = {key: value for key, value in values.items() if isinstance(value, Array | list)}
-        layout = tuple((k, len(v) if isinstance(v, list) else None) for k, v in dynamic.items())
-        static = Static({key: value for key, value in values.items() if key not in dynamic})
-        return apply(jax.tree.leaves(list(dynamic.values())), layout, static)
+        return operator(
+            {p.name: _converted(name, p, bound.arguments[p.name]) for p in kernel.inputs}
+        )
 
     function.__name__ = function.__qualname__ = name
     return function
@@ -113,7 +106,7 @@ def _converted(owner: str, parameter: Parameter, value: Any) -> Any:
         arguments.as_scalar(owner, name, value)
         return arguments.weakly_typed(value, value.dtype)  # as the Python number is below
     for leaf in jax.tree.leaves(value):
-        arguments.check_static(owner, name, leaf)
+        check_static(owner, name, leaf)
     if isinstance(value, Array | np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, Iterable) and not isinstance(value, str):
@@ -165,14 +158,4 @@ def _check_backward(name: str, forward: Kernel, backward: Kernel) -> None:
             raise TypeError(
                 f"{name}: {parameter.name!r} has one type in {backward.name} and another in "
                 f"{forward.name}."
-            )
-
-
-def _check_core_rank(name: str, kernel: Kernel, core_rank: Mapping[str, int]) -> None:
-    tensors = [p.name for p in kernel.inputs if p.is_tensor]
-    for key, rank in core_rank.items():
-        if key not in tensors or not isinstance(rank, numbers.Integral) or rank < 0:
-            raise ValueError(
-                f"{name}: core_rank has {key!r}: {rank!r}, but must map some of the tensors "
-                f"({', '.join(tensors)}) to a number of axes."
             )

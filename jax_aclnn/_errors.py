@@ -4,10 +4,10 @@ PARAM_NULLPTR = 161001
 PARAM_INVALID = 161002
 TILING_ERROR = 561002
 
-_STATUS_NAMES = {
-    PARAM_NULLPTR: "ACLNN_ERR_PARAM_NULLPTR",
-    PARAM_INVALID: "ACLNN_ERR_PARAM_INVALID",
-    TILING_ERROR: "ACLNN_ERR_INNER_TILING_ERROR",
+# The tiling error's name is left out of messages: it tells where CANN notices, not what is wrong.
+_SUFFIXES = {
+    PARAM_NULLPTR: f" [ACLNN_ERR_PARAM_NULLPTR, {PARAM_NULLPTR}]",
+    PARAM_INVALID: f" [ACLNN_ERR_PARAM_INVALID, {PARAM_INVALID}]",
 }
 
 
@@ -31,7 +31,7 @@ class AclnnError(Exception):
         self.status = status
 
     def __str__(self) -> str:
-        return f"{self.args[0]} [{_STATUS_NAMES[self.status]}, {self.status}]"
+        return self.args[0] + _SUFFIXES.get(self.status, "")
 
 
 class AclnnTypeError(AclnnError, TypeError):

@@ -2,7 +2,8 @@
 
 import jax
 
-from jax_aclnn._lowering import probe, targets
+from jax_aclnn._kernels import probe, targets
+from jax_aclnn._kernels.kernel import KERNEL_NAMES
 
 
 def export_safety_checks() -> tuple[jax.export.DisabledSafetyCheck, ...]:
@@ -21,7 +22,7 @@ def export_safety_checks() -> tuple[jax.export.DisabledSafetyCheck, ...]:
     """
     return tuple(
         jax.export.DisabledSafetyCheck.custom_call(targets.target_name(kernel))
-        for kernel in sorted(targets.declared_kernels)
+        for kernel in sorted(KERNEL_NAMES)
     )
 
 
@@ -34,7 +35,7 @@ def register_targets() -> None:
     Examples:
         >>> jax_aclnn.register_targets()
     """
-    for kernel in sorted(targets.declared_kernels):
+    for kernel in sorted(KERNEL_NAMES):
         for platform in ("cpu", "npu"):
             targets.register(kernel, platform)
     probe.verify_live_npu()

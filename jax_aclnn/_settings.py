@@ -21,14 +21,20 @@ class Settings:
     device: int | None = None
     deterministic: bool = False
 
-    def __post_init__(self) -> None:
+    def checked(self) -> "Settings":
         if self.backend not in BACKENDS:
             raise ValueError(
                 f"unknown backend {self.backend!r}: jax_aclnn.backend() and JAX_ACLNN_BACKEND "
                 f"take one of {', '.join(map(repr, BACKENDS))}"
             )
-        if self.device is not None and self.device < 0:
-            raise ValueError(f"an NPU's index is 0 or more, but got {self.device}")
+        if self.device is not None and not (
+            isinstance(self.device, int) and 0 <= self.device < 2**31
+        ):
+            raise ValueError(
+                "jax_aclnn.device() and JAX_ACLNN_DEVICE take an NPU's index, which is 0 or more "
+                f"and below 2**31, but got {self.device!r}"
+            )
+        return self
 
     def __repr__(self) -> str:
         device = "" if self.device is None else f":{self.device}"
@@ -36,10 +42,10 @@ class Settings:
 
 
 def _from_environment() -> Settings:
-    index = os.environ.get("JAX_ACLNN_DEVICE", "")
-    if index and not index.isdecimal():
-        raise ValueError(f"JAX_ACLNN_DEVICE must be an NPU's index, such as 0, but is {index!r}")
-    return Settings(os.environ.get("JAX_ACLNN_BACKEND") or "auto", int(index) if index else None)
+    """A bad value raises when it is first used, so that `doctor` can be imported to report it."""
+    text = os.environ.get("JAX_ACLNN_DEVICE", "")
+    index: Any = int(text) if text.isdecimal() else text or None
+    return Settings(os.environ.get("JAX_ACLNN_BACKEND") or "auto", index)
 
 
 # A user context is part of jit's cache key.
@@ -47,12 +53,12 @@ _settings = jax.make_user_context(_from_environment())
 
 
 def current() -> Settings:
-    return _settings.value
+    return _settings.value.checked()
 
 
 @contextlib.contextmanager
 def _changed(**changes: Any) -> Iterator[None]:
-    with _settings(dataclasses.replace(current(), **changes)):
+    with _settings(dataclasses.replace(_settings.value, **changes)):
         yield
 
 
@@ -71,7 +77,7 @@ def backend(name: str) -> AbstractContextManager[None]:
         ...     print(jax_aclnn.hardshrink(jnp.array([0.25, 2.0])))
         [0. 2.]
     """
-    Settings(backend=name)
+    Settings(backend=name).checked()
     return _changed(backend=name)
 
 
@@ -89,7 +95,7 @@ def device(index: int | None) -> AbstractContextManager[None]:
         ...     print(jax_aclnn.mse_loss(jnp.ones(2), 0.0))
         1.0
     """
-    chosen = Settings(device=None if index is None else operator.index(index))
+    chosen = Settings(device=None if index is None else operator.index(index)).checked()
     return _changed(device=chosen.device)
 
 

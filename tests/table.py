@@ -12,7 +12,9 @@ import pytest
 from scipy import special
 
 import jax_aclnn
-from jax_aclnn.testing._samples import SAMPLES
+from jax_aclnn._core.registry import all_samples
+
+SAMPLES = all_samples()
 
 
 def _reduce(losses, reduction):

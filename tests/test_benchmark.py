@@ -7,9 +7,9 @@ from pathlib import Path
 
 import jax
 import pytest
+from table import SAMPLES
 
 import jax_aclnn
-from jax_aclnn.testing._samples import SAMPLES
 
 QUICK = ["--size", "64", "--rounds", "2", "--dtype", "float32"]
 

@@ -10,16 +10,15 @@ import sys
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from table import SAMPLES
 
 import jax_aclnn
 from jax_aclnn._cli import main
-from jax_aclnn._cli.comparison import TOLERANCES, difference
-from jax_aclnn._cli.operators import kernels_by_operator
+from jax_aclnn._cli.outcomes import TOLERANCES, measured_difference
+from jax_aclnn._core import lowering
 from jax_aclnn._families import foreach
-from jax_aclnn._lowering import rule
 from jax_aclnn._native import library
 from jax_aclnn.testing import emulator
-from jax_aclnn.testing._samples import SAMPLES
 
 pytestmark = pytest.mark.usefixtures("on_emulator")
 
@@ -124,12 +123,6 @@ def test_demo_fails_on_a_wrong_kernel(cli, swap_kernel, kernel, other, complaint
     assert complaint in out
 
 
-def test_every_public_operator_has_samples_and_kernels():
-    sampled = {sample.operator for sample in SAMPLES}
-    assert sampled == set(kernels_by_operator())
-    assert sampled <= set(jax_aclnn.__all__)
-
-
 def test_selftest_passes_every_operator_and_counts_its_launches(selftest):
     code, results = selftest("--dtype float32")
     assert {key: r["detail"] for key, r in results.items() if r["status"].isupper()} == {}
@@ -197,7 +190,7 @@ def test_selftest_finds_the_unwritten_tail_of_a_long_list(cli, monkeypatch):
 
 
 def test_selftest_finds_kernels_that_never_ran(selftest, monkeypatch):
-    monkeypatch.setattr(rule, "_uses_kernels", lambda *_: False)
+    monkeypatch.setattr(lowering, "_uses_kernels", lambda *_: False)
     code, results = selftest("sigmoid --dtype float32")
     assert (code, statuses(results)) == (1, ["NOT RUN", "NOT RUN"])
 
@@ -228,7 +221,7 @@ def test_selftest_reports_a_failure_that_does_not_come_again(selftest, kernel, e
     ],
 )
 def test_comparison(result, reference, saturates, is_close):
-    found = difference(jnp.float16(np.array(result)), np.float32(reference), saturates)
+    found = measured_difference(jnp.float16(np.array(result)), np.float32(reference), saturates)
     assert (found.size <= TOLERANCES["float16"]) == is_close
 
 

@@ -6,15 +6,15 @@ from pathlib import Path
 
 import pytest
 
-from jax_aclnn import primitives
-from jax_aclnn._lowering.kernel import KINDS
+from jax_aclnn._core.registry import all_operators
+from jax_aclnn._kernels.kernel import KINDS
 from jax_aclnn.testing import emulator
 
 VENDOR_KERNELS = Path(__file__).parents[2] / "shared/cann/kernels.json"
 needs_vendor = pytest.mark.skipif(not VENDOR_KERNELS.exists(), reason="needs the vendor's list")
 
-OPERATORS = [p.operator for name, p in vars(primitives).items() if name.endswith("_p")]
-KERNELS = [k for op in OPERATORS for k in op.forward_kernels + op.backward_kernels]
+
+KERNELS = [k for op in all_operators() for k in op.kernels]
 
 
 def kinds(parameters):

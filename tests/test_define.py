@@ -13,9 +13,9 @@ from table import assert_close
 
 import jax_aclnn
 from jax_aclnn import Kernel, define
+from jax_aclnn._core.samples import Draw
 from jax_aclnn._native import library
 from jax_aclnn.testing import check_operator, emulator
-from jax_aclnn.testing._samples import Draw
 
 RMS_NORM = Kernel(
     "aclnnRmsNorm",

@@ -10,8 +10,8 @@ from jax.test_util import check_grads
 from table import assert_close, every_sample, representatives
 
 import jax_aclnn
+from jax_aclnn._core.samples import Draw
 from jax_aclnn.testing import emulator
-from jax_aclnn.testing._samples import Draw
 
 
 def as_scalar_function(sample, shape=(2, 2)):

@@ -11,9 +11,9 @@ import table
 from table import assert_close, every_sample, representatives
 
 import jax_aclnn
-from jax_aclnn._lowering.targets import FORMAT_VERSION
+from jax_aclnn._core.samples import Draw
+from jax_aclnn._kernels.targets import FORMAT_VERSION
 from jax_aclnn.testing import emulator
-from jax_aclnn.testing._samples import Draw
 
 STORED = Path(__file__).parent / "stored"
 

@@ -10,8 +10,8 @@ import pytest
 
 import jax_aclnn
 from jax_aclnn import primitives
+from jax_aclnn._core.samples import SAMPLES, Draw
 from jax_aclnn.testing import emulator
-from jax_aclnn.testing._samples import SAMPLES, Draw
 
 pytestmark = pytest.mark.usefixtures("on_emulator")
 

@@ -12,7 +12,7 @@ import jax
 import pytest
 
 import jax_aclnn
-from jax_aclnn._lowering import targets
+from jax_aclnn._kernels import targets
 from jax_aclnn._native import handler, library
 from jax_aclnn.testing import emulator
 

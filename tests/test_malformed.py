@@ -7,8 +7,7 @@ import zlib
 import jax
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
-from hypothesis import strategies as st
+from hypothesis import assume, given, settings, strategies as st
 
 import jax_aclnn
 from jax_aclnn.testing import emulator

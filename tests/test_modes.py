@@ -12,7 +12,7 @@ from jax.experimental import checkify
 from table import assert_close, representatives
 
 import jax_aclnn
-from jax_aclnn.testing._samples import Draw
+from jax_aclnn._core.samples import Draw
 
 pytestmark = pytest.mark.usefixtures("backend")
 

@@ -7,14 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import table
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from hypothesis.extra import numpy as arrays
-from table import TOLERANCES, assert_close, every_sample, representatives
+from table import SAMPLES, TOLERANCES, assert_close, every_sample, representatives
 
 import jax_aclnn
+from jax_aclnn._core.samples import EDGES, Draw
 from jax_aclnn.testing import emulator
-from jax_aclnn.testing._samples import EDGES, SAMPLES, Draw
 
 CHIPS = ("Ascend910B1", "Ascend950PR_9599")
 

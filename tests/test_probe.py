@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jax_aclnn
-from jax_aclnn._lowering import launcher, probe
+from jax_aclnn._kernels import launcher, probe
 from jax_aclnn._settings import Settings
 from jax_aclnn.testing import emulator
 
@@ -21,7 +21,7 @@ import contextlib, io, json, unittest.mock
 import jax, jax.extend.backend, jax.numpy as jnp, jax_aclnn
 from jaxlib import xla_client
 from jax_aclnn._cli import main
-from jax_aclnn._lowering import launcher
+from jax_aclnn._kernels import launcher
 
 jax.extend.backend.register_backend_factory("npu", xla_client.make_cpu_client, priority=-1)
 

@@ -13,8 +13,8 @@ from jax.sharding import AxisType, NamedSharding
 from table import assert_close, representatives
 
 import jax_aclnn
+from jax_aclnn._core.samples import Draw
 from jax_aclnn.testing import emulator
-from jax_aclnn.testing._samples import Draw
 
 pytestmark = pytest.mark.usefixtures("backend")
 both_kinds = pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 import table
 from table import assert_close, every_sample
 
-from jax_aclnn.testing._samples import FINITE_EDGES, Draw
+from jax_aclnn._core.samples import FINITE_EDGES, Draw
 
 torch = pytest.importorskip("torch")
 

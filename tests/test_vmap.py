@@ -9,8 +9,8 @@ import table
 from table import assert_close, representatives
 
 import jax_aclnn
+from jax_aclnn._core.samples import Draw
 from jax_aclnn.testing import emulator
-from jax_aclnn.testing._samples import Draw
 
 
 def stacked(trees, axis=0):

@@ -2,15 +2,12 @@
 
 from typing import Any
 
-import jax_aclnn
 from jax_aclnn._core.arguments import FLOATS
 from jax_aclnn._core.operator import Operator
-from jax_aclnn._lowering.kernel import CHIPS, Kernel
+from jax_aclnn._core.registry import all_operators
+from jax_aclnn._kernels.kernel import CHIPS, Kernel
 
-_OPERATORS: list[Operator] = sorted(
-    (value.operator for name, value in vars(jax_aclnn.primitives).items() if name.endswith("_p")),
-    key=lambda operator: operator.name,
-)
+_OPERATORS = sorted(all_operators(), key=lambda operator: operator.name)
 
 
 def _names(kernels: tuple[Kernel, ...]) -> str:
@@ -32,13 +29,13 @@ def _table() -> str:
     rows = ["| Primitive | Forward | Backward | Dtypes | Chips |", "|---|---|---|---|---|"]
     dtypes = ", ".join(dtype.name.replace("float", "f") for dtype in FLOATS)
     for op in _OPERATORS:
-        link = f"[`{op.name}_p`][jax_aclnn.{op.name.removesuffix('_scalar')}]"
+        link = f"[`{op.name}_p`][jax_aclnn.{op.function_name}]"
         cells = link, _names(op.forward_kernels), _names(op.backward_kernels), dtypes, _chips(op)
         rows.append(f"| {' | '.join(cells)} |")
     return "\n".join(rows)
 
 
 def on_page_markdown(markdown: str, **_: Any) -> str:
-    functions = [f"::: jax_aclnn.{op.name}" for op in _OPERATORS if op.name in jax_aclnn.__all__]
+    functions = [f"::: jax_aclnn.{op.name}" for op in _OPERATORS if op.name == op.function_name]
     markdown = markdown.replace("<!-- functions -->", "\n\n".join(functions))
     return markdown.replace("<!-- operators -->", _table())

@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+from jax_aclnn import _settings
 from jax_aclnn._cli import demo, doctor, selftest
 
 _COMMANDS = {"demo": demo, "doctor": doctor, "selftest": selftest}
@@ -18,6 +19,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, module in _COMMANDS.items():
         module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     options = parser.parse_args(argv)
+    try:
+        if options.command != "doctor":  # which reports it with the rest
+            _settings.current()
+    except ValueError as error:
+        parser.exit(2, f"{options.command}: {error}\n")
     try:
         return _COMMANDS[options.command].run(options)
     except RuntimeError as error:

@@ -5,11 +5,11 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import jax_aclnn
-from jax_aclnn.testing._samples import EDGES, FINITE_EDGES, SAMPLES, Draw, Sample
+from jax_aclnn._core.samples import EDGES, FINITE_EDGES, Draw, Sample
+from jax_aclnn.testing._checker import pull_back
 
 # Odd sizes leave a kernel's last block partly filled.
 _SHAPES = {"matrix": (37, 53), "vmap": (4, 6), "scalar": (), "empty": (0, 3), "long list": (3,)}
@@ -34,10 +34,10 @@ _LABELS = [
 ]
 
 
-def data_for(operator: str, saturates: bool) -> list[Data]:
+def data_for(samples: list[Sample], saturates: bool) -> list[Data]:
     # One at a time, because a NaN in a reduction hides the rest.
     extremes = [x for x in EDGES if x not in FINITE_EDGES and (math.isfinite(x) or not saturates)]
-    arrays = jax.tree.leaves(_samples(operator)[0].arrays(Draw()))
+    arrays = jax.tree.leaves(samples[0].arrays(Draw()))
     has_labels = any(x.dtype.kind == "i" for x in arrays)
     return [
         RANDOM,
@@ -84,22 +84,10 @@ class Case:
         return (jax.vmap(self.call) if self.form in _REPEATS else self.call)(*arguments)
 
     def backward(self, first: Any, *others: Any) -> Any:
-        results, pull_back = jax.vjp(lambda x: self.forward(x, *others), first)
-        return pull_back(jax.tree.map(_cotangent, results))
+        return pull_back(lambda x: self.forward(x, *others), first)
 
 
-def _cotangent(result: jax.Array) -> np.ndarray:
-    """Uneven, never 1, and exact in every dtype."""
-    values = np.resize([1.5, -0.75, 2.0, 0.5, -1.25], result.shape)
-    return values.astype(jnp.dtype(result.dtype))
-
-
-def _samples(operator: str) -> list[Sample]:
-    return [sample for sample in SAMPLES if sample.operator == operator]
-
-
-def cases_for(operator: str) -> list[Case]:
-    samples = _samples(operator)
+def cases_for(samples: list[Sample]) -> list[Case]:
     return [
         *(Case(sample, "matrix") for sample in samples),
         Case(samples[-1], "vmap"),
@@ -108,5 +96,5 @@ def cases_for(operator: str) -> list[Case]:
     ]
 
 
-def long_list_for(operator: str) -> Case | None:
-    return Case(_samples(operator)[0], "long list") if operator.startswith("foreach_") else None
+def long_list_for(samples: list[Sample]) -> Case | None:
+    return Case(samples[0], "long list") if samples[0].operator.startswith("foreach_") else None

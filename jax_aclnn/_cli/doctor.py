@@ -12,12 +12,14 @@ import jaxlib
 import numpy as np
 
 import jax_aclnn
-from jax_aclnn._cli.machine import LIBRARIES, NOT_HARDWARE, Machine, check_handler
-from jax_aclnn._cli.operators import kernels_by_operator
+from jax_aclnn import _settings
+from jax_aclnn._cli.machine import NOT_HARDWARE, Machine, check_handler
 from jax_aclnn._cli.table import table
-from jax_aclnn._lowering import probe, targets
-from jax_aclnn._lowering.kernel import Kernel
+from jax_aclnn._core.registry import all_operators
+from jax_aclnn._kernels import probe, targets
+from jax_aclnn._kernels.kernel import Kernel
 from jax_aclnn._native import handler, library
+from jax_aclnn.testing._checker import LIBRARIES
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -32,14 +34,17 @@ def run(options: argparse.Namespace) -> int:
     names = sorted(name for name in os.environ if name.startswith(("ASCEND_", "JAX_ACLNN_")))
     _section("Environment", [(name, os.environ[name]) for name in names] or [("nothing set",)])
     try:
+        _settings.current()
+    except ValueError as error:
+        return _conclude([f"Correct the environment: {error}."])
+    try:
         _section("JAX", _platforms())
         _report_handler()
     except (RuntimeError, OSError) as error:
         return _conclude([str(error)])
     machine = Machine.of(options.backend)
     _section("CANN" if machine.backend == "ascend" else "Emulator", _installation(machine))
-    operators = kernels_by_operator().values()
-    kernels = {k.name: k for both in operators for direction in both.values() for k in direction}
+    kernels = {kernel.name: kernel for operator in all_operators() for kernel in operator.kernels}
     if machine.root:
         _section("Kernels", [_availability(kernels[name], machine) for name in sorted(kernels)])
     return _conclude(_advice(machine, list(kernels.values())))
@@ -104,13 +109,9 @@ def _installation(machine: Machine) -> list[tuple[str, ...]]:
     return rows
 
 
-def _is_unlisted(kernel: Kernel, machine: Machine) -> bool:
-    return machine.chip is not None and machine.chip not in kernel.chips
-
-
 def _availability(kernel: Kernel, machine: Machine) -> tuple[str, ...]:
     path = machine.kernels[kernel.name]
-    note = f"not listed for the {machine.chip}" if _is_unlisted(kernel, machine) else ""
+    note = f"not listed for the {machine.chip}" if machine.is_unlisted(kernel) else ""
     return kernel.name, Path(path).name if path else "MISSING", note
 
 
@@ -123,7 +124,7 @@ def _advice(machine: Machine, kernels: list[Kernel]) -> list[str]:
             f"{missing} of {len(kernels)} kernels are in no library. Install CANN's operator "
             "(kernels) package for this chip, or upgrade CANN."
         )
-    if unlisted := sum(_is_unlisted(kernel, machine) for kernel in kernels):
+    if unlisted := sum(machine.is_unlisted(kernel) for kernel in kernels):
         advice.append(
             f"The vendor does not list {unlisted} of {len(kernels)} kernels for the "
             f'{machine.chip}. Where one fails, run its operator under jax_aclnn.backend("xla").'

@@ -5,10 +5,11 @@ from typing import Any
 
 import jax
 
-from jax_aclnn._lowering import targets
+from jax_aclnn._kernels import targets
+from jax_aclnn._kernels.kernel import KERNEL_NAMES, Kernel
 from jax_aclnn._native import handler
+from jax_aclnn.testing._checker import LIBRARIES
 
-LIBRARIES = {"ascend": "cann", "emulator": "emulator"}
 NOT_HARDWARE = "The emulator checks the calling protocol. It is not evidence about hardware."
 
 
@@ -38,12 +39,16 @@ class Machine:
         # An npu plugin takes a second aclInit for a failure, so it must make the first.
         jax.devices()
         check_handler()
-        return cls(backend, **handler.describe(LIBRARIES[backend], targets.declared_kernels))
+        return cls(backend, **handler.describe(LIBRARIES[backend], KERNEL_NAMES))
 
     @property
     def saturates(self) -> bool:
         """Whether the chip stores a finite number in place of an infinity or a NaN."""
         return self.chip in ("910", "310P", "310B")
+
+    def is_unlisted(self, kernel: Kernel) -> bool:
+        """Whether the vendor leaves this chip out of the kernel's list."""
+        return self.chip is not None and self.chip not in kernel.chips
 
     def check(self) -> None:
         if self.error:

@@ -13,17 +13,17 @@ from collections.abc import Iterator, Sequence
 import jax
 
 import jax_aclnn
-from jax_aclnn._cli.checker import STATUSES, Checker, Outcome
-from jax_aclnn._cli.comparison import TOLERANCES
-from jax_aclnn._cli.machine import LIBRARIES, NOT_HARDWARE, Machine
-from jax_aclnn._cli.operators import DIRECTIONS, kernels_by_operator
+from jax_aclnn._cli.machine import NOT_HARDWARE, Machine
+from jax_aclnn._cli.outcomes import DIRECTIONS, STATUSES, TOLERANCES, DirectionCheck, Outcome
 from jax_aclnn._cli.table import table
+from jax_aclnn._core.registry import FUNCTIONS
+from jax_aclnn.testing._checker import LIBRARIES
 
 _BAR_WIDTH = 24
 
 
 def _matching(pattern: str) -> list[str]:
-    operators = sorted(kernels_by_operator())
+    operators = sorted(FUNCTIONS)
     if matches := fnmatch.filter(operators, pattern):
         return matches
     raise argparse.ArgumentTypeError(f"{pattern!r} matches none of {', '.join(operators)}")
@@ -62,10 +62,10 @@ def run(options: argparse.Namespace) -> int:
 
 def _check_all(machine: Machine, operators: list[str], dtypes: list[str]) -> Iterator[Outcome]:
     with jax.default_device(jax.devices("cpu")[0]):
-        for operator in _with_progress(operators):
-            checker = Checker(operator, machine)
-            for dtype in dtypes:
-                yield from checker.check(dtype, with_long_list=dtype == dtypes[0])
+        for name in _with_progress(operators):
+            checks = [DirectionCheck(FUNCTIONS[name], d, machine) for d in DIRECTIONS]
+            for dtype, check in itertools.product(dtypes, checks):
+                yield check.outcome(dtype, with_long_list=dtype == dtypes[0])
 
 
 def _with_progress(names: Sequence[str]) -> Iterator[str]:

@@ -1,1 +1,1 @@
-"""The factory that turns an operator's declaration into JAX primitives."""
+"""What every operator shares: its base class, its three primitives and their rules."""

@@ -1,70 +1,213 @@
-"""What the factory needs to know about an operator."""
+"""The base class of the families."""
 
 import abc
-from collections.abc import Collection, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from jax import Array
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
 
-from jax_aclnn._core.call import Batch, Call
-from jax_aclnn._lowering.kernel import Kernel
-from jax_aclnn._lowering.launcher import Launcher
+from jax_aclnn._core import arguments
+from jax_aclnn._core.call import Call
+from jax_aclnn._core.options import Option, Real
+from jax_aclnn._core.primitive import OperatorPrimitive
+from jax_aclnn._core.samples import Sample
+from jax_aclnn._kernels.kernel import Kernel
+from jax_aclnn._kernels.launcher import Launcher
+from jax_aclnn._settings import Settings
 
 
 class Operator(abc.ABC):
-    """An operator's contract, formula and kernels. Each family implements this once."""
+    """An operator's contract, formula and kernels. Its primitives' rules call these methods.
 
-    name: str
+    `results_like`, `formula` and `launch_forward` return the results. With ``with_residuals``,
+    which only an operator that `has_residuals` gets, the residuals follow them. A residual has
+    every batch axis.
+    """
+
     multiple_results = False
-    forward_kernels: tuple[Kernel, ...]
-    backward_kernels: tuple[Kernel, ...] = ()
+    has_residuals = False
 
-    @abc.abstractmethod
-    def parse(self, *args: Any, **kwargs: Any) -> tuple[Sequence[Array], dict[str, Any]]:
-        """Sort what a user gave to ``bind`` into operands and static options."""
+    def __init__(
+        self,
+        name: str,
+        *,
+        tensors: Sequence[str] = (),
+        optional_tensors: Sequence[str] = (),
+        options: Sequence[Option] = (),
+        forward_kernels: Sequence[Kernel],
+        backward_kernels: Sequence[Kernel] = (),
+        samples: Sequence[Sample] = (),
+    ) -> None:
+        self.name = self.function_name = name
+        self.tensors, self.optional_tensors = (*tensors, *optional_tensors), optional_tensors
+        self.options = tuple(options)
+        self.reals = tuple(option for option in options if isinstance(option, Real))
+        self.forward_kernels = tuple(forward_kernels)
+        self.backward_kernels = tuple(backward_kernels)
+        self.kernels = self.forward_kernels + self.backward_kernels
+        self.samples = tuple(samples)
+        self.primitive = OperatorPrimitive(self)
+        self._bind_jitted = jax.jit(self._bind_eager_call, static_argnums=0)
 
-    @abc.abstractmethod
-    def operand_names(self, count: int, options: Mapping[str, Any]) -> Sequence[str]:
-        """The names of ``count`` operands bound with these options."""
+    # From a user's arguments to the primitive.
+
+    def __call__(self, *values: Any) -> Any:
+        """The body of the public function, which passes the tensors and then the options."""
+        tensors = values[: len(self.tensors)]
+        options = [
+            option.parse(self.name, value)
+            for option, value in zip(self.options, values[len(tensors) :], strict=True)
+        ]
+        if not all(map(arguments.is_concrete, tensors)) or _has_tracer(options):
+            return self._bind_checking_traced_options(tensors, options)
+        # One cached `jit` makes an eager call cheap. It traces the real options, so that a new
+        # value compiles nothing.
+        static, traced = [], []
+        for option, value in zip(self.options, options, strict=True):
+            is_traced = isinstance(option, Real) and value != option.default
+            static.append(None if is_traced else value)
+            traced += [value] * is_traced
+        return self._bind_jitted(tuple(static), *tensors, *traced)
+
+    def _bind_eager_call(self, static: tuple[Any, ...], *values: Any) -> Any:
+        traced = (jnp.asarray(value, jnp.float32) for value in values[len(self.tensors) :])
+        options = [next(traced) if value is None else value for value in static]
+        return self.bind(self.convert(*values[: len(self.tensors)]), options)
+
+    def _bind_checking_traced_options(self, tensors: Sequence[Any], options: list[Any]) -> Any:
+        """A traced option out of its range never reaches a kernel, and makes the result NaN."""
+        are_allowed = []
+        for i, option in enumerate(self.options):
+            if isinstance(option, Real) and isinstance(options[i], Array):
+                are_allowed.append(option.allows(options[i]))
+                options[i] = jnp.where(are_allowed[-1], options[i], option.default)
+        results = self.bind(self.convert(*tensors), options)
+        for is_allowed in are_allowed:
+            results = jax.tree.map(lambda y, ok=is_allowed: _nan_unless(ok, y), results)
+        return results
+
+    def convert(self, *tensors: Any) -> Sequence[Array | None]:
+        """The public function's conveniences: make arrays that the primitive takes."""
+        return [arguments.as_float(self.name, "x", *tensors)]
+
+    def bind(self, tensors: Sequence[Array | None], options: Sequence[Any]) -> Any:
+        """Bind the primitive for the public function."""
+        return self.primitive.bind_call(self.make_call(tensors, options))
+
+    def make_call(self, tensors: Sequence[Array | None], options: Sequence[Any]) -> Call:
+        """Arrays become operands. Everything else is static, and an absent tensor is left out."""
+        names = (*self.tensors, *(option.name for option in self.options))
+        given = list(zip(names, (*tensors, *options), strict=True))
+        return Call(
+            {name: value for name, value in given if isinstance(value, Array)},
+            {name: value for name, value in given if not isinstance(value, Array | None)},
+        )
+
+    def parse_bind(self, *args: Any, **kwargs: Any) -> Call:
+        """The call for a user's ``primitive.bind``, which converts no dtype."""
+        defaults = dict.fromkeys(self.tensors) | {o.name: o.default for o in self.options}
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        signature = inspect.Signature([inspect.Parameter(name, kind) for name in defaults])
+        values = defaults | signature.bind_partial(*args, **kwargs).arguments
+        tensors = [
+            None
+            if values[name] is None and name in self.optional_tensors
+            else arguments.as_array(self.name, name, values[name])
+            for name in self.tensors
+        ]
+        return self.make_call(tensors, [o.parse(self.name, values[o.name]) for o in self.options])
+
+    def with_traced_numbers(self, call: Call, settings: Settings) -> Call:
+        """Make operands of real options, so that an eager rule compiles once for all values."""
+        numbers = {
+            real.name: jnp.asarray(call.options[real.name], jnp.float32)
+            for real in self.reals
+            if call.options.get(real.name, real.default) != real.default
+        }
+        options = {name: value for name, value in call.options.items() if name not in numbers}
+        return Call({**call.operands, **numbers}, options, call.batch)
+
+    # Abstract evaluation.
 
     @abc.abstractmethod
     def check(self, call: Call) -> None:
-        """Refuse what the kernel refuses."""
+        """Refuse what the kernel refuses. The operands are avals."""
 
     @abc.abstractmethod
-    def formula(self, call: Call) -> list[Array]:
-        """The jnp lowering, and the source of every derivative that no kernel gives."""
+    def results_like(self, call: Call, with_residuals: bool = False) -> list[Array]:
+        """Any cheap jnp code whose results have the right types. It is traced but never run."""
 
-    def outline(self, call: Call) -> list[Array]:
-        """Any jnp code whose results have the right types. It is traced but never run."""
-        return self.formula(call)
-
-    def sources(self, output: int) -> Collection[str] | None:
+    def dependencies(self, output: int) -> Collection[str] | None:
         """The operands that an output depends on; None for all of them."""
         return None
+
+    def depends_on(self, output: int, names: Collection[str]) -> bool:
+        dependencies = self.dependencies(output)
+        return bool(names) if dependencies is None else any(n in names for n in dependencies)
 
     def is_linear_in(self, names: Collection[str]) -> bool:
         """Whether `jax.linear_transpose` may transpose it for these operands together."""
         return False
 
-    def has_work_for_kernel(self, call: Call) -> bool:
+    # The jnp lowering.
+
+    @abc.abstractmethod
+    def formula(self, call: Call, with_residuals: bool = False) -> list[Array]:
+        """The results in jnp. JAX differentiates this for every derivative that no kernel gives."""
+
+    def jvp(self, call: Call, tangents: Mapping[str, Array], of: Sequence[int]) -> list[Array]:
+        """The tangents of the outputs ``of``."""
+        primals = [call[name] for name in tangents]
+        return jax.jvp(self._as_function(call, tangents, of), primals, list(tangents.values()))[1]
+
+    def vjp(self, call: Call, cotangents: Mapping[int, Array], wrt: Sequence[str]) -> list[Array]:
+        """The cotangents of the operands ``wrt``."""
+        primals = [call[name] for name in wrt]
+        _, pullback = jax.vjp(self._as_function(call, wrt, cotangents), *primals)
+        return list(pullback(list(cotangents.values())))
+
+    def _as_function(
+        self, call: Call, wrt: Collection[str], of: Collection[int]
+    ) -> Callable[..., list[Array]]:
+        def function(*operands: Array) -> list[Array]:
+            results = self.formula(call.with_operands(dict(zip(wrt, operands, strict=True))))
+            return [results[i] for i in of]
+
+        return function
+
+    # The kernel lowering.
+
+    def can_launch(self, launcher: Launcher, call: Call) -> bool:
+        """Whether the kernels have work to do. If not, the formula runs."""
         # Some kernels leave their outputs unwritten when an input is empty.
         return not any(0 in operand.shape for operand in call.operands.values())
 
     @abc.abstractmethod
-    def forward(self, launch: Launcher, call: Call) -> list[Array]:
-        """The results of ``formula``, from the kernels."""
+    def launch_forward(
+        self, launcher: Launcher, call: Call, with_residuals: bool = False
+    ) -> list[Array]:
+        """The results of `formula`, from the kernels."""
 
-    def backward(
-        self, launch: Launcher, call: Call, cotangents: Mapping[int, Array], wrt: Collection[str]
+    def launch_backward(
+        self,
+        launcher: Launcher,
+        call: Call,
+        residuals: Sequence[Array],
+        cotangents: Mapping[int, Array],
+        wrt: Collection[str],
     ) -> dict[str, Array]:
-        """Those of the gradients for ``wrt`` that the backward kernels give."""
+        """Those cotangents of the operands ``wrt`` that the backward kernels give."""
         return {}
 
-    def call(self, operands: Sequence[Any], batch: Batch = (), **options: Any) -> Call:
-        names = self.operand_names(len(operands), options)
-        return Call(dict(zip(names, operands, strict=True)), options, batch)
 
-    def depends(self, output: int, names: Collection[str]) -> bool:
-        sources = self.sources(output)
-        return bool(names) if sources is None else any(name in names for name in sources)
+def _has_tracer(options: Sequence[Any]) -> bool:
+    return not {float, int, str, bool}.issuperset(map(type, options))
+
+
+def _nan_unless(is_allowed: Array, result: Array) -> Array:
+    # A root, because `debug_nans` would stop at a NaN constant that is never chosen.
+    signs = (lax.full_like(result, sign, shape=()) for sign in (1, -1))
+    return lax.mul(result, lax.sqrt(lax.select(*jnp.broadcast_arrays(is_allowed, *signs))))

@@ -1,38 +1,46 @@
-"""Operators that normalise along one axis, and whose backward kernel takes their output."""
+"""Operators that normalise along one axis, and whose backward kernel takes their result."""
 
-from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import jax.numpy as jnp
 from jax import Array
 
 from jax_aclnn._core import arguments
-from jax_aclnn._core.arguments import Integer
+from jax_aclnn._core.arguments import FLOAT32
 from jax_aclnn._core.call import Call
-from jax_aclnn._core.named import NamedOperator
+from jax_aclnn._core.operator import Operator
+from jax_aclnn._core.options import Integer
+from jax_aclnn._core.samples import ANY, Sample, complete, uniform
 from jax_aclnn._errors import AclnnValueError
-from jax_aclnn._lowering.kernel import MAX_RANK, Kernel
-from jax_aclnn._lowering.launcher import Launcher
+from jax_aclnn._kernels.kernel import MAX_RANK, Kernel
+from jax_aclnn._kernels.launcher import Launcher
 
 
-class AlongAxis(NamedOperator):
-    """``formula(x, axis)`` widens ``x`` itself, after taking the maximum, and gives float32."""
+class AlongAxis(Operator):
+    """An operator ``f(x, axis)``. ``formula(x, axis)`` takes ``x`` as it is, and gives float32.
+
+    The residual is the float32 result: one that was rounded to half precision would spoil the
+    gradient.
+    """
+
+    has_residuals = True
 
     def __init__(
         self, name: str, formula: Callable[[Array, int], Array], forward: Kernel, backward: Kernel
     ) -> None:
-        self.along = formula
-        self.forward_kernels, self.backward_kernels = (forward,), (backward,)
-        super().__init__(name, ("x",), (Integer("axis", -1),))
-
-    def apply(self, x: Any, axis: int) -> Array:
-        """The body of the public function."""
-        return self.bind(*self.parse(arguments.as_float(self.name, "x", x), axis))[0]
+        self._formula = formula
+        super().__init__(
+            name,
+            tensors=["x"],
+            options=[Integer("axis", -1)],
+            forward_kernels=[forward],
+            backward_kernels=[backward],
+            samples=complete([Sample(), Sample(axis=0)], name, uniform(ANY)),
+        )
 
     def check(self, call: Call) -> None:
         shape = call.example_shape("x")
-        arguments.check_dtype(self.name, "x", call["x"].dtype)
-        arguments.check_rank(self.name, "x", shape)
+        arguments.check_tensor(self.name, "x", call["x"].dtype, shape)
         rank = max(len(shape), 1)
         if not -rank <= call["axis"] < rank:
             raise AclnnValueError(
@@ -40,40 +48,50 @@ class AlongAxis(NamedOperator):
                 f"{-rank} to {rank - 1}."
             )
 
-    def outline(self, call: Call) -> list[Array]:
-        return [call["x"]]
+    def results_like(self, call: Call, with_residuals: bool = False) -> list[Array]:
+        return _outputs(call, call["x"], with_residuals)
 
-    def formula(self, call: Call) -> list[Array]:
-        x, axis = _with_axis(call, call["x"])
-        return [self.along(x, axis).astype(x.dtype).reshape(call["x"].shape)]
+    def formula(self, call: Call, with_residuals: bool = False) -> list[Array]:
+        return _outputs(call, self._formula(_rows(call, call["x"]), _axis(call)), with_residuals)
 
-    def forward(self, launch: Launcher, call: Call) -> list[Array]:
-        return [self.launch_forward(launch, *_with_axis(call, call["x"])).reshape(call["x"].shape)]
+    def launch_forward(
+        self, launcher: Launcher, call: Call, with_residuals: bool = False
+    ) -> list[Array]:
+        x = _rows(call, call["x"].astype(FLOAT32) if with_residuals else call["x"])
+        y = launch_along_axis(launcher, self.forward_kernels[0], _axis(call), x)
+        return _outputs(call, y, with_residuals)
 
-    def backward(
-        self, launch: Launcher, call: Call, cotangents: Mapping[int, Array], wrt: Collection[str]
+    def launch_backward(
+        self,
+        launcher: Launcher,
+        call: Call,
+        residuals: Sequence[Array],
+        cotangents: Mapping[int, Array],
+        wrt: Collection[str],
     ) -> dict[str, Array]:
-        # An output that was rounded to half precision would spoil the gradient.
-        x, axis = _with_axis(call, call["x"].astype(jnp.float32))
-        g, _ = _with_axis(call, cotangents[0].astype(jnp.float32))
-        slopes = self.launch_backward(launch, g, self.launch_forward(launch, x, axis), axis)
-        return {"x": slopes.astype(call["x"].dtype).reshape(call["x"].shape)}
-
-    def launch_forward(self, launch: Launcher, x: Array, axis: int) -> Array:
-        return _launch(launch, self.forward_kernels[0], axis, x)
-
-    def launch_backward(self, launch: Launcher, g: Array, output: Array, axis: int) -> Array:
-        return _launch(launch, self.backward_kernels[0], axis, g, output)
+        g, y = _rows(call, cotangents[0].astype(FLOAT32)), _rows(call, residuals[0])
+        gradient = launch_along_axis(launcher, self.backward_kernels[0], _axis(call), g, y)
+        return {"x": gradient.astype(call["x"].dtype).reshape(call["x"].shape)}
 
 
-def _with_axis(call: Call, x: Array) -> tuple[Array, int]:
+def _rows(call: Call, x: Array) -> Array:
     """A scalar counts as one element along a new axis."""
-    rank = len(call.example_shape("x"))
-    return x if rank else x[..., None], len(call.batch) + call["axis"] % max(rank, 1)
+    return x if call.example_shape("x") else x[..., None]
 
 
-def _launch(launch: Launcher, kernel: Kernel, axis: int, *tensors: Array) -> Array:
-    if not launch.is_partitioned and tensors[0].ndim <= MAX_RANK:
-        return launch(kernel, *tensors, axis, out=tensors[0])
+def _axis(call: Call) -> int:
+    return len(call.batch) + call["axis"] % max(len(call.example_shape("x")), 1)
+
+
+def _outputs(call: Call, y: Array, with_residuals: bool) -> list[Array]:
+    y = y.reshape(call["x"].shape)
+    result = arguments.cast(y, call["x"].dtype)
+    return [result, y.astype(FLOAT32)] if with_residuals else [result]
+
+
+def launch_along_axis(launcher: Launcher, kernel: Kernel, axis: int, *tensors: Array) -> Array:
+    """Launch ``kernel(*tensors, axis, out)``, where all have one shape."""
+    if not launcher.is_partitioned and tensors[0].ndim <= MAX_RANK:
+        return launcher(kernel, *tensors, axis, out=tensors[0])
     rows = [jnp.moveaxis(tensor, axis, -1) for tensor in tensors]
-    return jnp.moveaxis(launch(kernel, *rows, 1, out=rows[0], rows=rows[0].ndim - 1), -1, axis)
+    return jnp.moveaxis(launcher(kernel, *rows, 1, out=rows[0], rows=rows[0].ndim - 1), -1, axis)

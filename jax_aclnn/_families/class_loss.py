@@ -1,221 +1,315 @@
-"""Losses over class labels. Scores are ``(C,)`` or ``(N, C, ...)``; a label is called a pixel."""
+"""Losses over class labels. The scores have the shape ``(C,)`` or ``(N, C, ...)``."""
 
-import dataclasses
-import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_aclnn._compat import vary_alike
 from jax_aclnn._core import arguments
-from jax_aclnn._core.arguments import Integer
+from jax_aclnn._core.arguments import FLOAT32
 from jax_aclnn._core.call import Call
-from jax_aclnn._core.named import NamedOperator, Option
+from jax_aclnn._core.operator import Operator
+from jax_aclnn._core.options import Integer, Option, Reduction, as_integer
+from jax_aclnn._core.samples import Sample, complete, labelled
 from jax_aclnn._errors import PARAM_NULLPTR, AclnnTypeError, AclnnValueError
-from jax_aclnn._families import labels
-from jax_aclnn._families.class_kernels import NllKernels, NllLaunch
-from jax_aclnn._families.reduction import Reduction
-from jax_aclnn._lowering.launcher import Launcher
-from jax_aclnn._numerics.class_losses import loss_of_picked, nll_loss
-from jax_aclnn._numerics.labels import SKIPPED, Labels, classify, total_weight
-from jax_aclnn._numerics.reductions import NONE
+from jax_aclnn._families import class_labels
+from jax_aclnn._families.along_axis import AlongAxis, launch_along_axis
+from jax_aclnn._families.class_labels import class_axis
+from jax_aclnn._families.class_loss_kernels import NllKernels, NllLaunch
+from jax_aclnn._families.kernel_rule import select
+from jax_aclnn._kernels.launcher import Launcher
+from jax_aclnn._numerics import normalisation
+from jax_aclnn._numerics.labels import SKIPPED, Labels, classify, label_weights, total_weight
+from jax_aclnn._numerics.reductions import MEAN, NONE, element_count
 
 _KERNEL_LABELS = tuple(map(np.dtype, ("int32", "int64", "uint8")))
+_TOTAL_WEIGHT = 1  # its position among the results
 
 
-def _class_axis(shape: Sequence[int]) -> int:
-    return min(len(shape) - 1, 1)
+class ClassLoss(Operator):
+    """An operator ``f(x, target, weight, reduction, ignore_index, *options)``.
 
+    The results are the loss and the total weight. The public functions bind with ``relaxed=True``,
+    which takes labels of any integer dtype and no weight, and gives scalars, the total in float32.
 
-@dataclasses.dataclass(frozen=True)
-class Pixels:
-    """A call's labels and their weights, with every batch axis."""
+    The residuals are the two parts of the `Labels`, each label's weight and, with ``log_softmax``,
+    the float32 log-probabilities.
 
-    call: Call
-
-    @property
-    def axis(self) -> int:
-        return len(self.call.batch) + _class_axis(self.call.example_shape("x"))
-
-    @property
-    def classes(self) -> Any:
-        return self.call.example_shape("x")[self.axis - len(self.call.batch)]
-
-    @functools.cached_property
-    def labels(self) -> Labels:
-        return classify(self.call.spread("target"), self.classes, self.call["ignore_index"])
-
-    @property
-    def weight(self) -> Array | None:
-        return None if self.call["weight"] is None else self.call.aligned("weight")
-
-
-class ClassLoss(NamedOperator):
-    """The negative log likelihood. The results are the loss and the total weight.
-
-    The public functions bind with ``relaxed=True``, which takes labels of any integer dtype and
-    no weight, and gives scalars, with the total in float32.
+    Args:
+        name: The name of the public function.
+        formula: One of those in `_numerics.class_losses`.
+        kernels: The kernels of the negative log likelihood.
+        log_softmax: Given if ``x`` holds logits. CANN's fused cross-entropy needs int64 labels,
+            which JAX has only with x64 on, so two kernels run each way.
+        options: Nothing, or ``label_smoothing``.
+        samples: The calls that `selftest` and the generic tests make.
     """
 
-    multiple_results = True
-    needs_attention = staticmethod(labels.is_too_wide)
+    multiple_results = has_residuals = True
 
-    def __init__(self, name: str, kernels: NllKernels, options: Sequence[Option] = ()) -> None:
-        self._kernels = kernels
-        self.forward_kernels = (*getattr(self, "forward_kernels", ()), kernels.forward)
-        self.backward_kernels = (*self.backward_kernels, kernels.backward)
-        options = (Reduction(), Integer("ignore_index", -100), *options)
-        super().__init__(name, ("x", "target"), options, optional=("weight",))
+    def __init__(
+        self,
+        name: str,
+        formula: Callable[..., Array],
+        kernels: NllKernels,
+        *,
+        log_softmax: AlongAxis | None = None,
+        options: Sequence[Option] = (),
+        samples: Sequence[Sample],
+    ) -> None:
+        self._formula, self._kernels, self._log_softmax = formula, kernels, log_softmax
+        super().__init__(
+            name,
+            tensors=["x", "target"],
+            optional_tensors=["weight"],
+            options=[Reduction(), Integer("ignore_index", -100), *options],
+            forward_kernels=[
+                *(log_softmax.forward_kernels if log_softmax else ()),
+                kernels.forward,
+            ],
+            backward_kernels=[
+                *(log_softmax.backward_kernels if log_softmax else ()),
+                kernels.backward,
+            ],
+            samples=complete(samples, name, labelled()),
+        )
 
-    def apply(self, x: Any, target: Any, weight: Any, *options: Any) -> list[Array]:
-        """The body of the public function."""
+    def __call__(self, *values: Any) -> list[Array]:
+        x, target, weight, reduction, ignore_index, *options = values
+        if class_labels.would_wrap(target):
+            ignored = as_integer(self.name, "ignore_index", ignore_index)
+            target, ignore_index = class_labels.narrowed(target, ignored), SKIPPED
+        return super().__call__(x, target, weight, reduction, ignore_index, *options)
+
+    def convert(self, *tensors: Any) -> Sequence[Array | None]:
+        x, target, weight = tensors
         x = arguments.as_float(self.name, "x", x)
+        target = arguments.as_array(self.name, "target", target)
+        if jnp.issubdtype(target.dtype, jnp.integer) and jnp.iinfo(target.dtype).bits < 8:
+            target = target.astype(jnp.int32)
         if weight is not None:
             weight = arguments.as_dtype_of(self.name, "weight", weight, x)
-        if labels.is_too_wide(x, target):
-            reduction, ignore_index, *others = options
-            target = labels.narrowed(
-                target, arguments.as_integer(self.name, "ignore_index", ignore_index)
-            )
-            options = (reduction, SKIPPED, *others)
-        operands, static = self.parse(x, target, weight, *options)
-        call = self.call(operands, **static, relaxed=True)
-        self.check(call)
-        target = labels.shown_to_checkify(
-            call["target"], Pixels(call).classes, call["ignore_index"]
-        )
-        return self.bind([*call.replace({"target": target}).operands.values()], call.options)
+        return x, target, weight
 
-    def sources(self, output: int) -> Collection[str] | None:
-        return ("target", "weight") if output == 1 else None
+    def bind(self, tensors: Sequence[Array | None], options: Sequence[Any]) -> list[Array]:
+        call = self.make_call(tensors, options)
+        call = Call(call.operands, {**call.options, "relaxed": True})
+        self.check(call)
+        target = class_labels.shown_to_checkify(
+            call["target"], _classes(call), call["ignore_index"]
+        )
+        return self.primitive.bind_call(call.with_operands({"target": target}))
+
+    def dependencies(self, output: int) -> Collection[str] | None:
+        return ("target", "weight") if output == _TOTAL_WEIGHT else None
 
     def check(self, call: Call) -> None:
-        shape = call.example_shape("x")
-        arguments.check_dtype(self.name, "x", call["x"].dtype)
-        arguments.check_rank(self.name, "x", shape)
+        shape, is_relaxed = call.example_shape("x"), "relaxed" in call.options
+        arguments.check_tensor(self.name, "x", call["x"].dtype, shape)
         if not shape or (self._kernels.plane_rank and len(shape) != 4):
             allowed = "(N, C, H, W). For other ranks use nll_loss"
             if not self._kernels.plane_rank:
                 allowed = "(C,), (N, C) or (N, C, ...), with a score for each class"
             raise AclnnValueError(f"{self.name}: x has shape {shape}, but must be {allowed}.")
-        self._check_target(call, shape)
-        self._check_weight(call, shape)
-
-    def _check_target(self, call: Call, shape: tuple[int, ...]) -> None:
-        dtype, axis = call["target"].dtype, _class_axis(shape)
-        if "relaxed" not in call.options:
+        dtype, classes = call["target"].dtype, _classes(call)
+        class_labels.check_labels(self.name, dtype, call.example_shape("target"), shape)
+        if not is_relaxed:
             arguments.check_dtype(self.name, "target", dtype, _KERNEL_LABELS)
-        elif not jnp.issubdtype(dtype, jnp.integer):
-            raise AclnnTypeError(
-                f"{self.name}: target has dtype {dtype}, but must hold integer class labels. "
-                "Convert it with target.astype(jnp.int32), or one-hot rows with jnp.argmax."
-            )
-        expected = shape[:axis] + shape[axis + 1 :]
-        if call.example_shape("target") != expected:
-            raise AclnnValueError(
-                f"{self.name}: target has shape {call.example_shape('target')}, but x has shape "
-                f"{shape} with its classes on axis {axis}, so it must be {expected}. If the "
-                "classes are last, use jnp.moveaxis(x, -1, 1)."
-            )
-
-    def _check_weight(self, call: Call, shape: tuple[int, ...]) -> None:
-        classes = shape[_class_axis(shape)]
-        if call["weight"] is None:
-            if "relaxed" in call.options:
-                return
+        if "weight" in call.operands:
+            arguments.check_dtype(self.name, "weight", call["weight"].dtype, (call["x"].dtype,))
+            if call.example_shape("weight") != (classes,):
+                raise AclnnValueError(
+                    f"{self.name}: weight has shape {call.example_shape('weight')}, but x has "
+                    f"shape {shape}, so it must be ({classes},): one weight for each class."
+                )
+        elif not is_relaxed:
             raise AclnnTypeError(
                 f"{self.name}: weight is None, but the primitive needs one. Pass "
                 f"jnp.ones({classes}, x.dtype), or call jax_aclnn.{self.name}.",
                 PARAM_NULLPTR,
             )
-        arguments.check_dtype(self.name, "weight", call["weight"].dtype, (call["x"].dtype,))
-        if call.example_shape("weight") != (classes,):
-            raise AclnnValueError(
-                f"{self.name}: weight has shape {call.example_shape('weight')}, but x has shape "
-                f"{shape}, so it must be ({classes},): one weight for each class."
+
+    def results_like(self, call: Call, with_residuals: bool = False) -> list[Array]:
+        def like(example: Call) -> tuple[Array, Array, Array]:
+            x = example["x"]
+            losses = lax.reduce_sum(x, (class_axis(x.shape),))
+            losses = arguments.broadcast_with(losses, example["target"])
+            return (
+                lax.reduce_sum(losses, range(losses.ndim * (call["reduction"] != NONE))),
+                losses,
+                x,
             )
 
-    def outline(self, call: Call) -> list[Array]:
-        def loss(example: Call) -> Array:
-            picked = lax.reduce_sum(example["x"], (_class_axis(example["x"].shape),))
-            picked = arguments.joined(picked, example["target"])
-            return lax.reduce_sum(picked, range(picked.ndim * (call["reduction"] != NONE)))
+        loss, losses, x = call.map_examples(like)
+        total = call.restricted_to(("target", "weight")).map_examples(lambda e: e["target"].sum())
+        residuals = [losses.astype(dtype) for dtype in (jnp.int32, bool, FLOAT32)]
+        residuals += [x.astype(FLOAT32)] if self._log_softmax else []
+        return _results(call, loss, total) + residuals * with_residuals
 
-        weight = call.only(("target", "weight")).map_examples(lambda e: e["target"].sum())
-        return self._results(call, call.map_examples(loss), weight)
-
-    def formula(self, call: Call) -> list[Array]:
-        pixels = Pixels(call)
-        if call.spread("x").shape != call["x"].shape:  # its gradient is a sum, which needs float32
-            x = call.replace({"x": call["x"].astype(jnp.float32)}).spread("x")
-        else:
-            x = call["x"]
-        options = {name: call[name] for name in ("reduction", "ignore_index")}
+    def formula(self, call: Call, with_residuals: bool = False) -> list[Array]:
+        x = _scores(call)
+        smoothing = {"label_smoothing": _smoothing(call)} if self._log_softmax else {}
         loss = self._formula(
             x,
-            call.spread("target"),
-            pixels.weight,
-            call=call,
-            axis=pixels.axis,
+            call.broadcast_to_batch("target"),
+            _class_weights(call),
+            axis=_axis(call),
             batch_rank=len(call.batch),
-            **options,
+            reduction=call["reduction"],
+            ignore_index=call["ignore_index"],
+            **smoothing,
         )
-        return self._with_total(pixels, loss)
+        own = call.restricted_to(("target", "weight"))
+        labels = classify(own.broadcast_to_batch("target"), _classes(call), call["ignore_index"])
+        results = _results(call, loss, total_weight(labels, _class_weights(own), len(own.batch)))
+        if not with_residuals:
+            return results
+        labels, weights, _ = _weigh_labels(call)
+        scores = [normalisation.log_softmax(x, _axis(call))] if self._log_softmax else []
+        return [*results, *labels, weights, *scores]
 
-    def forward(self, launch: Launcher, call: Call) -> list[Array]:
-        pixels = Pixels(call)
-        nll = self._nll(launch, pixels, call.spread("x"))
-        if call.batch or launch.is_partitioned or call["reduction"] == NONE:
-            loss = self._loss(pixels, nll.negated_scores().astype(jnp.float32), nll.scores)
+    def launch_forward(
+        self, launcher: Launcher, call: Call, with_residuals: bool = False
+    ) -> list[Array]:
+        scores, axis, reduction = call.broadcast_to_batch("x"), _axis(call), call["reduction"]
+        if self._log_softmax:
+            kernel = self._log_softmax.forward_kernels[0]
+            scores = launch_along_axis(launcher, kernel, axis, scores.astype(FLOAT32))
+        labels, weights, total = _weigh_labels(call)
+        nll = NllLaunch(launcher, self._kernels, scores, labels.index, axis)
+        is_whole = not call.batch and not launcher.is_partitioned
+        if is_whole and reduction != NONE and not _is_smoothed(call):
+            loss = nll.reduced_loss(call.operands.get("weight"), reduction)
+            loss = select(labels.invalid.any(), np.nan, loss)
         else:
-            loss = nll.reduced(call["weight"], call["reduction"])[0]
-        return self._with_total(pixels, loss)
+            loss = nll.negated_scores().astype(FLOAT32)
+            loss = loss * weights if "weight" in call.operands else loss
+            if _is_smoothed(call):
+                spread = (scores * _smoothing_weights(call)).sum(axis)
+                loss = (1 - _smoothing(call)) * loss - select(
+                    _are_smoothed(call, labels), spread, 0
+                )
+            loss = select(labels.invalid, np.nan, loss)
+            if reduction != NONE:
+                loss = _sum_over_labels(call, loss)
+            if reduction == MEAN:
+                loss /= _with_all_batch_axes(call, total)
+        residuals = [*labels, weights, *([scores] if self._log_softmax else [])]
+        return _results(call, loss, total) + residuals * with_residuals
 
-    def backward(
-        self, launch: Launcher, call: Call, cotangents: Mapping[int, Array], wrt: Collection[str]
+    def launch_backward(
+        self,
+        launcher: Launcher,
+        call: Call,
+        residuals: Sequence[Array],
+        cotangents: Mapping[int, Array],
+        wrt: Collection[str],
     ) -> dict[str, Array]:
         if "x" not in wrt:
             return {}
-        pixels, x = Pixels(call), call.spread("x")
-        scores = x if x.shape == call["x"].shape else x.astype(jnp.float32)
-        g, _ = self._pull_back(pixels, scores, cotangents[0])
-        return {"x": call.gradient_for("x", self._nll(launch, pixels, scores).gradient(g))}
+        labels, weights, axis = Labels(*residuals[:2]), residuals[2], _axis(call)
+        g = cotangents[0].astype(FLOAT32)
+        if call["reduction"] != NONE:
+            g = g.reshape(call.batch_shape)
+            if call["reduction"] == MEAN:  # the mean of nothing is NaN, but its gradient is 0
+                total = _sum_over_labels(call, weights)
+                g = select(total == 0, 0, g / total)
+            g = lax.broadcast_in_dim(g, weights.shape, range(g.ndim))
+        picked = g * weights if "weight" in call.operands else g
+        picked = picked * (1 - _smoothing(call)) if _is_smoothed(call) else picked
+        scores = residuals[3] if self._log_softmax else _scores(call)
+        gradient = NllLaunch(launcher, self._kernels, scores, labels.index, axis).transpose(picked)
+        if self._log_softmax:
+            if _is_smoothed(call):
+                gradient -= jnp.expand_dims(g, axis) * _smoothing_weights(call)
+            kernel = self._log_softmax.backward_kernels[0]
+            gradient = launch_along_axis(launcher, kernel, axis, gradient, scores)
+            # The logits of an ignored label may hold anything, NaN included.
+            gradient = select(jnp.expand_dims(labels.kept, axis), gradient, 0)
+        gradient = select(jnp.expand_dims(labels.invalid, axis), np.nan, gradient)
+        return {"x": call.unbroadcast("x", gradient)}
 
-    def _formula(self, x: Array, *operands: Any, call: Call, **options: Any) -> Array:
-        return nll_loss(x, *operands, **options)
 
-    def _smoothing(self, call: Call) -> Any:
-        return 0
+def _axis(call: Call) -> int:
+    return len(call.batch) + class_axis(call.example_shape("x"))
 
-    def _loss(self, pixels: Pixels, picked: Array, scores: Array) -> Array:
-        call = pixels.call
-        layout = pixels.axis, len(call.batch), call["reduction"]
-        return loss_of_picked(
-            picked, scores, pixels.labels, pixels.weight, *layout, self._smoothing(call)
-        )
 
-    def _pull_back(self, pixels: Pixels, scores: Array, cotangent: Array) -> tuple[Array, Array]:
-        picked, scores = vary_alike([jnp.zeros(pixels.labels.index.shape, jnp.float32), scores])
-        loss, pullback = jax.vjp(functools.partial(self._loss, pixels), picked, scores)
-        return pullback(cotangent.astype(jnp.float32).reshape(loss.shape))
+def _classes(call: Call) -> Any:
+    shape = call.example_shape("x")
+    return shape[class_axis(shape)]
 
-    def _nll(self, launch: Launcher, pixels: Pixels, scores: Array) -> NllLaunch:
-        return NllLaunch(launch, self._kernels, scores, pixels.labels, pixels.axis)
 
-    def _with_total(self, pixels: Pixels, loss: Array) -> list[Array]:
-        # The kernel's own total is rounded to half precision, and unwritten with no reduction.
-        own = pixels.call.only(("target", "weight"))
-        classified = classify(own.spread("target"), pixels.classes, own["ignore_index"])
-        weight = total_weight(classified, Pixels(own).weight, len(own.batch))
-        return self._results(pixels.call, loss, weight)
+def _scores(call: Call) -> Array:
+    """``x`` for every example. If they share it, its gradient is a sum, which needs float32."""
+    if all("x" in level for level in call.batch):
+        return call["x"]
+    return call.with_operands({"x": call["x"].astype(FLOAT32)}).broadcast_to_batch("x")
 
-    def _results(self, call: Call, loss: Array, weight: Array) -> list[Array]:
-        loss = arguments.cast(loss, call["x"].dtype)
-        if "relaxed" in call.options:
-            return [loss, weight.astype(jnp.float32)]
-        loss = loss if call["reduction"] == NONE else loss[..., None]
-        return [loss, weight.astype(loss.dtype)[..., None]]
+
+def _class_weights(call: Call) -> Array | None:
+    return call.with_batch_axes("weight") if "weight" in call.operands else None
+
+
+def _weigh_labels(call: Call) -> tuple[Labels, Array, Array]:
+    """The labels and their weights for every example, and the result that is the total weight.
+
+    The kernel's own total is rounded to half precision, and is not written without a reduction.
+    """
+    own = call.restricted_to(("target", "weight"))
+    labels = classify(own.broadcast_to_batch("target"), _classes(call), call["ignore_index"])
+    weights = label_weights(labels, _class_weights(own))
+    shape = call.batch_shape + call.example_shape("target")
+    index, invalid, for_each = (
+        jnp.broadcast_to(_with_all_batch_axes(call, array), shape) for array in (*labels, weights)
+    )
+    return Labels(index, invalid), for_each, _sum_over_labels(own, weights)
+
+
+def _with_all_batch_axes(call: Call, array: Array) -> Array:
+    """Add an axis of size 1 for each `vmap` that maps neither the labels nor the weights."""
+    lacking = [i for i, level in enumerate(call.batch) if level.isdisjoint(("target", "weight"))]
+    return lax.expand_dims(array, lacking)
+
+
+def _sum_over_labels(call: Call, values: Array) -> Array:
+    axes = tuple(range(len(call.batch), values.ndim))
+    return lax.reduce_sum(values, axes) if axes else values
+
+
+def _is_smoothed(call: Call) -> bool:
+    return "label_smoothing" in call.operands or bool(call.options.get("label_smoothing"))
+
+
+def _smoothing(call: Call) -> Any:
+    """A number, or an array that broadcasts against the labels."""
+    if "label_smoothing" in call.operands:
+        return call.with_batch_axes("label_smoothing", len(call.example_shape("target")))
+    return call["label_smoothing"]
+
+
+def _are_smoothed(call: Call, labels: Labels) -> Array:
+    """A traced smoothing that turns out to be 0 must not meet a masked class's infinity."""
+    smoothing = _smoothing(call)
+    return labels.kept & (smoothing != 0) if isinstance(smoothing, Array) else labels.kept
+
+
+def _smoothing_weights(call: Call) -> Any:
+    """What smoothing multiplies each class's log-probability by. It broadcasts against those."""
+    axis, share = _axis(call), _smoothing(call) / element_count([_classes(call)])
+    if "label_smoothing" in call.operands:
+        share = jnp.expand_dims(share, axis)
+    if (weight := _class_weights(call)) is None:
+        return share
+    ranks = range(len(call.batch), len(call.batch) + len(call.example_shape("x")))
+    weighted = share * lax.expand_dims(weight.astype(FLOAT32), [i for i in ranks if i != axis])
+    return select(share == 0, 0, weighted) if isinstance(share, Array) else weighted
+
+
+def _results(call: Call, loss: Array, total: Array) -> list[Array]:
+    loss = arguments.cast(loss, call["x"].dtype)
+    if "relaxed" in call.options:
+        return [loss, total.astype(FLOAT32)]
+    loss = loss if call["reduction"] == NONE else loss[..., None]
+    return [loss, total.astype(loss.dtype)[..., None]]

@@ -1,5 +1,6 @@
 """The family of the operators that users declare with `define`."""
 
+import functools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -12,18 +13,17 @@ from jax import Array, lax
 from jax_aclnn._compat import vary_alike
 from jax_aclnn._core import arguments
 from jax_aclnn._core.call import Call
+from jax_aclnn._core.lowering import may_run_kernels
 from jax_aclnn._core.operator import Operator
-from jax_aclnn._core.primitive import OperatorPrimitive
 from jax_aclnn._errors import AclnnValueError
-from jax_aclnn._lowering import prototypes
-from jax_aclnn._lowering.encoding import ACL_DTYPES
-from jax_aclnn._lowering.kernel import Kernel
-from jax_aclnn._lowering.launcher import Launcher, Shared
+from jax_aclnn._families.custom_rows import GRADIENT, Rows, parameter_of
+from jax_aclnn._kernels import probe, prototypes
+from jax_aclnn._kernels.encoding import ACL_DTYPES
+from jax_aclnn._kernels.kernel import Kernel
+from jax_aclnn._kernels.launcher import Launcher, Shared
+from jax_aclnn._settings import Settings
 
-GRADIENT = "grad_"
-
-# The operands of a call: each one's parameter, and the length of a list or None for one array.
-Layout = tuple[tuple[str, int | None], ...]
+_EXACT_DTYPES = [jnp.dtype(name) for name in ACL_DTYPES if not jnp.issubdtype(name, jnp.inexact)]
 
 
 class Static(dict[str, Any]):
@@ -39,16 +39,12 @@ class Static(dict[str, Any]):
         return not self == other
 
 
-def _parameter_of(operand: str) -> str:
-    return operand.partition("[")[0]
-
-
-def _names(parameter: str, length: int | None) -> list[str]:
-    return [parameter] if length is None else [f"{parameter}[{i}]" for i in range(length)]
-
-
 class Custom(Operator):
-    """Its primitive takes the ``layout`` of its operands and the other arguments as ``static``."""
+    """A kernel and its reference. The members of a list are the operands ``name[0]``, ``name[1]``.
+
+    The one option is ``static``, which holds the other arguments. The residuals are the outputs
+    that the backward kernel takes.
+    """
 
     multiple_results = True
 
@@ -58,43 +54,87 @@ class Custom(Operator):
         kernel: Kernel,
         reference: Callable[..., Any],
         backward: Kernel | None,
-        core_rank: Mapping[str, int],
+        rows: Rows,
         dtypes: Sequence[np.dtype],
     ) -> None:
-        self.name, self._reference = name, reference
-        self._kernel, self._core_rank, self._dtypes = kernel, core_rank, dtypes
-        self.forward_kernels = (kernel,)
-        self.backward_kernels = () if backward is None else (backward,)
-        self.primitive = OperatorPrimitive(self)
+        self._kernel, self._reference, self._rows, self._dtypes = kernel, reference, rows, dtypes
+        taken = {p.name for p in backward.inputs} if backward else set()
+        self._saved = [p.name for p in kernel.outputs if p.name in taken]
+        self.has_residuals = bool(self._saved)
+        self._abstract_outputs = functools.lru_cache(256)(self._trace_reference)
+        self._can_trace = functools.lru_cache(256)(self._try_tracing_numbers)
+        super().__init__(
+            name, forward_kernels=[kernel], backward_kernels=[backward] if backward else []
+        )
 
-    def parse(self, *args: Any, **kwargs: Any) -> tuple[Sequence[Array], dict[str, Any]]:
-        return args, kwargs
+    def __call__(self, values: Mapping[str, Any]) -> Any:
+        """The body of the function, which passes the kernel's inputs by name."""
+        static = Static({k: v for k, v in values.items() if not isinstance(v, Array | list)})
+        operands = _flatten({k: v for k, v in values.items() if k not in static})
+        # Only the reference knows how many members an output list has, or that one is absent.
+        outputs = self._abstract_outputs(_avals(operands), static)
+        results = self.primitive.bind_call(Call(operands, {"static": static}))
+        per_output = jax.tree.unflatten(jax.tree.structure(outputs), results)
+        return tuple(per_output) if len(per_output) > 1 else per_output[0]
 
-    def operand_names(self, count: int, options: Mapping[str, Any]) -> list[str]:
-        return [name for entry in options["layout"] for name in _names(*entry)]
+    def _trace_reference(self, avals: tuple[tuple[str, Any], ...], static: Static) -> list[Any]:
+        def outputs(*operands: Array) -> list[Any]:
+            call = Call(dict(zip(dict(avals), operands, strict=True)), {"static": static})
+            self.check(call)
+            return self._outputs(call)
+
+        traced, structs = jax.make_jaxpr(outputs, return_shape=True)(*dict(avals).values())
+        if any(isinstance(value, jax.core.Tracer) for value in traced.consts):
+            raise TypeError(
+                f"{self.name}: the reference closes over a traced value, which "
+                f"{self._kernel.name} cannot see. Pass it as one of the kernel's inputs."
+            )
+        return structs
+
+    def with_traced_numbers(self, call: Call, settings: Settings) -> Call:
+        # A kernel needs a C float when it is lowered, and on `npu` an aclScalar too.
+        kinds = {"scalar", "f32", "f64"}
+        if may_run_kernels(settings):
+            kinds = set() if probe.has_live_npu() else {"scalar"}
+        static = call["static"]
+        names = [p.name for p in self._kernel.inputs if p.kind in kinds]
+        numbers = {n: jnp.asarray(static[n]) for n in names if isinstance(static.get(n), float)}
+        rest = Static({name: value for name, value in static.items() if name not in numbers})
+        traced = Call({**call.operands, **numbers}, {"static": rest}, call.batch)
+        if numbers and self._can_trace(_avals(traced.operands), rest, call.batch):
+            return traced
+        return call
+
+    def _try_tracing_numbers(
+        self, avals: tuple[tuple[str, Any], ...], static: Static, batch: Any
+    ) -> bool:
+        """A reference may need the value of a number, to branch on it or to give it to NumPy."""
+
+        def formula(*operands: Array) -> list[Array]:
+            operands_by_name = dict(zip(dict(avals), operands, strict=True))
+            return self.formula(Call(operands_by_name, {"static": static}, batch))
+
+        try:
+            jax.make_jaxpr(formula)(*dict(avals).values())
+        except (TypeError, ValueError, AssertionError):
+            # The same call was traced with Python numbers before, so the tracers caused this.
+            return False
+        return True
 
     def check(self, call: Call) -> None:
-        others = [jnp.dtype(name) for name in ACL_DTYPES if not jnp.issubdtype(name, jnp.inexact)]
         tensors = {p.name for p in self._kernel.inputs if p.is_tensor}
-        leading = {}
         for name, operand in call.operands.items():
-            shape, core = call.example_shape(name), self._core_rank.get(_parameter_of(name))
-            if _parameter_of(name) in tensors and operand.dtype not in others:
-                arguments.check_dtype(self.name, name, operand.dtype, self._dtypes)
-            arguments.check_rank(self.name, name, shape)
-            if core is not None:
-                leading[name] = shape[: len(shape) - core] if len(shape) >= core else None
-        if None in leading.values() or len(set(leading.values())) > 1:
-            shapes = ", ".join(f"{name} {call.example_shape(name)}" for name in leading)
-            raise AclnnValueError(
-                f"{self.name}: got {shapes}, but core_rank={dict(self._core_rank)} needs that many "
-                "last axes, after leading axes that are the same for all."
+            is_exact = parameter_of(name) not in tensors or operand.dtype in _EXACT_DTYPES
+            dtypes = [operand.dtype] if is_exact else self._dtypes
+            arguments.check_tensor(
+                self.name, name, operand.dtype, call.example_shape(name), dtypes=dtypes
             )
+        self._rows.check(self.name, call)
 
-    def outputs(self, call: Call) -> dict[str, Any]:
-        """What the reference gives for one example, by output parameter."""
-        results = self._reference(**self._inputs(call))
-        outputs, leading = self._kernel.outputs, self._leading_shape(call) or ()
+    def _outputs(self, call: Call) -> list[Any]:
+        """What the reference gives for one example: an array, a list or None for each output."""
+        results = self._reference(**_inputs(call))
+        outputs, leading = self._kernel.outputs, self._rows.leading_shape(call) or ()
         per_output = results if len(outputs) > 1 else (results,)
         if not isinstance(per_output, tuple | list) or len(per_output) != len(outputs):
             raise TypeError(
@@ -109,154 +149,167 @@ class Custom(Operator):
                     f"{parameter.name}, which needs {'a list' if is_list else 'one JAX array'}."
                 )
             for shape in map(jnp.shape, jax.tree.leaves(value)):
-                if shape[: len(leading)] != leading:
+                if shape[: len(leading)] != leading and self._rows.are_independent(call):
                     raise AclnnValueError(
                         f"{self.name}: {parameter.name} has shape {shape}, but with core_rank "
                         f"every output must start with the leading axes {leading}."
                     )
-        return {p.name: value for p, value in zip(outputs, per_output, strict=True)}
+        return list(per_output)
 
-    def formula(self, call: Call) -> list[Array]:
-        results = call.map_examples(lambda e: jax.tree.leaves(list(self.outputs(e).values())))
+    def _output_structs(self, call: Call) -> dict[str, Any]:
+        def outputs(operands: list[Array]) -> list[Any]:
+            by_name = dict(zip(call.operands, operands, strict=True))
+            return call.with_operands(by_name).map_examples(self._outputs)
+
+        return self._by_output(jax.eval_shape(outputs, list(call.operands.values())))
+
+    def _by_output(self, values: Sequence[Any]) -> dict[str, Any]:
+        return {p.name: value for p, value in zip(self._kernel.outputs, values, strict=True)}
+
+    def _results(self, outputs: Mapping[str, Any], with_residuals: bool) -> list[Array]:
+        residuals = [outputs[name] for name in self._saved] if with_residuals else []
+        return jax.tree.leaves([*outputs.values(), *residuals])
+
+    def results_like(self, call: Call, with_residuals: bool = False) -> list[Array]:
+        return self.formula(call, with_residuals)
+
+    def formula(self, call: Call, with_residuals: bool = False) -> list[Array]:
+        results = self._results(self._by_output(call.map_examples(self._outputs)), with_residuals)
         # Inside `shard_map` all of a kernel's outputs vary, even a constant one.
         return vary_alike([*results, *call.operands.values()])[: len(results)]
 
-    def forward(self, launch: Launcher, call: Call) -> list[Array]:
-        if call.batch and not self._is_rowwise(call):
-            return _loop(call, {}, lambda example, _: self.forward(launch, example))
-        return jax.tree.leaves(list(self._launch_forward(launch, call).values()))
+    def launch_forward(
+        self, launcher: Launcher, call: Call, with_residuals: bool = False
+    ) -> list[Array]:
+        if call.batch and not self._rows.can_take_batch(call):
+            return _loop(
+                call, (), lambda one, _: self.launch_forward(launcher, one, with_residuals)
+            )
+        inputs, structs = _inputs(self._rows.broadcast_to_batch(call)), self._output_structs(call)
+        outputs = self._launch(launcher, self._kernel, call, inputs, structs)
+        return self._results(outputs, with_residuals)
 
-    def backward(
-        self, launch: Launcher, call: Call, cotangents: Mapping[int, Array], wrt: Collection[str]
+    def launch_backward(
+        self,
+        launcher: Launcher,
+        call: Call,
+        residuals: Sequence[Array],
+        cotangents: Mapping[int, Array],
+        wrt: Collection[str],
     ) -> dict[str, Array]:
-        (kernel,) = self.backward_kernels
+        if not self.backward_kernels:
+            return {}
+        (kernel,), rows = self.backward_kernels, self._rows
         taken, given = ({p.name for p in side} for side in (kernel.inputs, kernel.outputs))
-        outputs = self._output_structs(call)
-        owners = [name for name, value in outputs.items() for _ in jax.tree.leaves(value)]
-        wrt = [name for name in wrt if GRADIENT + _parameter_of(name) in given]
+        structs = self._output_structs(call)
+        owners = [name for name, value in structs.items() for _ in jax.tree.leaves(value)]
+        wrt = [name for name in wrt if GRADIENT + parameter_of(name) in given]
         if not wrt or any(GRADIENT + owners[i] not in taken for i in cotangents):
             return {}
-        if launch.is_partitioned and self._core_rank and not all(map(self._has_rows, given)):
+        if launcher.is_partitioned and rows.core_rank and not all(map(rows.has_rows, given)):
             return {}  # it sums over the rows, so it would gather them
-        if call.batch and not self._is_rowwise(call):
-            gradients = _loop(call, cotangents, lambda e, cts: self.backward(launch, e, cts, wrt))
-            return {name: call.gradient_for(name, gradients[name]) for name in wrt}
-
-        tree: Any
-        structs, tree = jax.tree.flatten(list(outputs.values()))
-        seeds = [cotangents.get(i, jnp.zeros(s.shape, s.dtype)) for i, s in enumerate(structs)]
-        values = dict(zip((GRADIENT + n for n in outputs), tree.unflatten(seeds), strict=True))
-        values |= (inputs := self._inputs(self._spread(call)))
-        if taken & outputs.keys():
-            values |= self._launch_forward(launch, call)
-        out = {p.name: inputs[p.name.removeprefix(GRADIENT)] for p in kernel.outputs}
-        results = self._launch(launch, kernel, call, values, out)
-        flat = {
-            name: gradient
-            for parameter, length in call.options["layout"]
-            for name, gradient in zip(
-                _names(parameter, length),
-                jax.tree.leaves(results.get(GRADIENT + parameter)),
-                strict=False,
+        if call.batch and not rows.can_take_batch(call):
+            gradients = _loop(
+                call,
+                (list(residuals), dict(cotangents)),
+                lambda one, extras: self.launch_backward(launcher, one, extras[0], extras[1], wrt),
             )
-        }
-        return {
-            name: call.gradient_for(name, flat[name]) if self._has_rows(name) else flat[name]
-            for name in wrt
-        }
+            return {name: call.unbroadcast(name, gradients[name]) for name in wrt}
 
-    def _inputs(self, call: Call) -> dict[str, Any]:
-        values = dict(call.options["static"])
-        for parameter, length in call.options["layout"]:
-            members = [call[name] for name in _names(parameter, length)]
-            values[parameter] = members[0] if length is None else members
-        return values
-
-    def _has_rows(self, name: str) -> bool:
-        """Whether a parameter or operand of either kernel has the leading axes."""
-        parameter = _parameter_of(name)
-        inputs = {p.name for p in self._kernel.inputs}
-        parameter = parameter if parameter in inputs else parameter.removeprefix(GRADIENT)
-        return parameter in self._core_rank if parameter in inputs else bool(self._core_rank)
-
-    def _is_rowwise(self, call: Call) -> bool:
-        return all(self._has_rows(name) for level in call.batch for name in level)
-
-    def _spread(self, call: Call) -> Call:
-        return call.replace({n: call.spread(n) for n in call.operands if self._has_rows(n)})
-
-    def _output_structs(self, call: Call) -> dict[str, Any]:
-        def results(operands: Mapping[str, Array]) -> list[Any]:
-            return call.replace(operands).map_examples(lambda e: list(self.outputs(e).values()))
-
-        structs = jax.eval_shape(results, dict(call.operands))
-        return {p.name: struct for p, struct in zip(self._kernel.outputs, structs, strict=True)}
-
-    def _launch_forward(self, launch: Launcher, call: Call) -> dict[str, Any]:
-        inputs = self._inputs(self._spread(call))
-        return self._launch(launch, self._kernel, call, inputs, self._output_structs(call))
-
-    def _leading_shape(self, call: Call) -> tuple[int, ...] | None:
-        for name in filter(self._has_rows, call.operands):
-            shape = call.example_shape(name)
-            return call.batch_shape + shape[: len(shape) - self._core_rank[_parameter_of(name)]]
-        return None
+        values = _inputs(rows.broadcast_to_batch(call))
+        out = {p.name: values[p.name.removeprefix(GRADIENT)] for p in kernel.outputs}
+        saved = jax.tree.structure([structs[name] for name in self._saved])
+        values |= zip(self._saved, jax.tree.unflatten(saved, residuals), strict=True)
+        leaves, tree = jax.tree.flatten(list(structs.values()))
+        seeds = [cotangents.get(i, jnp.zeros(s.shape, s.dtype)) for i, s in enumerate(leaves)]
+        values |= zip((GRADIENT + n for n in structs), jax.tree.unflatten(tree, seeds), strict=True)
+        results = _flatten(self._launch(launcher, kernel, call, values, out))
+        gradients = {name: results[GRADIENT + name] for name in wrt}
+        return {n: call.unbroadcast(n, g) if rows.has_rows(n) else g for n, g in gradients.items()}
 
     def _launch(
         self,
-        launch: Launcher,
+        launcher: Launcher,
         kernel: Kernel,
         call: Call,
         values: Mapping[str, Any],
         out: Mapping[str, Any],
     ) -> dict[str, Any]:
         """Launch once. In a batch or over shards, the leading axes become one axis of rows."""
-        prototypes.verify(kernel, launch.settings)
-        leading = self._leading_shape(call)
-        split = launch.is_partitioned and leading is not None and all(map(self._has_rows, out))
+        absent = [p.name for p in kernel.inputs if values[p.name] is None]
+        prototypes.verify(kernel, launcher.settings, absent)
+        rows, leading = self._rows, self._rows.leading_shape(call) or ()
+        is_split = launcher.is_partitioned and rows.can_split(call) and all(map(rows.has_rows, out))
+        if is_split or call.batch:
+            values = {**values, **rows.axes_in_stack(call)}
 
-        def shape_for(name: str, x: Any) -> tuple[int, ...]:
-            if leading is None or not self._has_rows(name):
-                return x.shape
-            return (
-                (math.prod(leading), *x.shape[len(leading) :])
-                if call.batch and not split
-                else x.shape
-            )
+        def stacked(name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+            if is_split or not call.batch or not rows.has_rows(name):
+                return shape  # the launcher stacks the rows of each shard
+            return math.prod(leading), *shape[len(leading) :]
 
-        def tensor(name: str, x: Array) -> Array | Shared:
-            return x.reshape(shape_for(name, x)) if self._has_rows(name) else Shared(x)
+        def as_input(name: str, x: Array) -> Array | Shared:
+            return x.reshape(stacked(name, x.shape)) if rows.has_rows(name) else Shared(x)
 
         inputs = [
-            jax.tree.map(lambda x, p=p: tensor(p.name, x), values[p.name])
+            jax.tree.map(functools.partial(as_input, p.name), values[p.name])
             if p.is_tensor
             else values[p.name]
             for p in kernel.inputs
         ]
         structs = tuple(
             jax.tree.map(
-                lambda x, p=p: jax.ShapeDtypeStruct(shape_for(p.name, x), p.dtype or x.dtype),
+                lambda x, p=p: jax.ShapeDtypeStruct(stacked(p.name, x.shape), p.dtype or x.dtype),
                 out[p.name],
             )
             for p in kernel.outputs
         )
-        rows = len(leading) if split and leading is not None else None
-        results = launch(
-            kernel, *inputs, out=structs if len(structs) > 1 else structs[0], rows=rows
+        is_single = len(structs) == 1
+        results = launcher(
+            kernel,
+            *inputs,
+            out=structs[0] if is_single else structs,
+            rows=len(leading) if is_split else None,
         )
         return {
             p.name: jax.tree.map(lambda y, x: y.reshape(x.shape).astype(x.dtype), y, out[p.name])
-            for p, y in zip(kernel.outputs, results if len(structs) > 1 else [results], strict=True)
+            for p, y in zip(kernel.outputs, [results] if is_single else results, strict=True)
         }
+
+
+def _avals(operands: Mapping[str, Array]) -> tuple[tuple[str, Any], ...]:
+    return tuple((name, jax.typeof(operand)) for name, operand in operands.items())
+
+
+def _flatten(values: Mapping[str, Any]) -> dict[str, Array]:
+    """Name each member of a list."""
+    operands: dict[str, Array] = {}
+    for name, value in values.items():
+        if isinstance(value, list):
+            operands |= {f"{name}[{i}]": member for i, member in enumerate(value)}
+        else:
+            operands[name] = value
+    return operands
+
+
+def _inputs(call: Call) -> dict[str, Any]:
+    """The arguments by parameter, with the lists put together again."""
+    values = dict(call["static"])
+    for name, operand in call.operands.items():
+        if name == parameter_of(name):
+            values[name] = operand
+        else:
+            values.setdefault(parameter_of(name), []).append(operand)
+    return values
 
 
 def _loop(call: Call, extras: Any, function: Callable[[Call, Any], Any]) -> Any:
     """One launch for each example: nothing says that the kernel could take them together."""
     batch = call.batch_shape
-    mapped = {name: call.spread(name) for name in call.operands if call.is_batched(name)}
+    mapped = {n: call.broadcast_to_batch(n) for n in call.operands if call.is_batched(n)}
 
     def step(example: tuple[Any, Any]) -> Any:
         return function(Call({**call.operands, **example[0]}, call.options), example[1])
 
-    flat = jax.tree.map(lambda x: lax.collapse(x, 0, len(batch)), (mapped, dict(extras)))
+    flat = jax.tree.map(lambda x: lax.collapse(x, 0, len(batch)), (mapped, extras))
     return jax.tree.map(lambda y: y.reshape(batch + y.shape[1:]), lax.map(step, flat))

@@ -1,5 +1,6 @@
 """Operators over lists of tensors, which one launch handles together."""
 
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -9,30 +10,36 @@ import numpy as np
 from jax import Array, lax
 
 from jax_aclnn._core import arguments
+from jax_aclnn._core.arguments import FLOAT32
 from jax_aclnn._core.call import Call
 from jax_aclnn._core.operator import Operator
-from jax_aclnn._core.primitive import OperatorPrimitive
+from jax_aclnn._core.samples import ANY, Range, Sample, complete, lists
 from jax_aclnn._errors import PARAM_NULLPTR, TILING_ERROR, AclnnTypeError, AclnnValueError
-from jax_aclnn._families.route import Route
+from jax_aclnn._families.kernel_rule import FLOAT16, KernelRule
 from jax_aclnn._families.trees import check_same_shape, map_in_groups
-from jax_aclnn._lowering.kernel import MAX_RANK, Kernel
-from jax_aclnn._lowering.launcher import Launcher, Shared
+from jax_aclnn._kernels.kernel import MAX_RANK, Kernel
+from jax_aclnn._kernels.launcher import Launcher, Shared
 from jax_aclnn._numerics.rounding import to_float32
 
 # Up to CANN 9.1 the kernels read only the first 50 members, and say nothing about the rest.
 _LONGEST_LIST = 48
 
 
-def chunks(members: Sequence[int]) -> list[Sequence[int]]:
-    return [members[i : i + _LONGEST_LIST] for i in range(0, len(members), _LONGEST_LIST)]
-
-
 class Foreach(Operator):
-    """``formula(*members, scalar)`` maps one float32 member of each list to one result.
+    """An operator ``f(*pytrees, scalar)`` that works on the leaves at each position together.
 
     The primitive takes the members of each list in turn, and then the scalar if there is one.
-    With ``widens=False`` the formula also takes half precision as it is. ``linear_in`` has each
-    group of arguments in which, taken together, the formula is linear.
+
+    Args:
+        name: The name of the public function, with ``_scalar`` after it for its second operator.
+        formula: ``formula(*members, scalar)`` in jnp, for one float32 member of each list.
+        forward: The kernel's rule, whose arguments are whole lists and whose ``run`` also takes
+            another ``kernel=``. CANN has no backward kernels for these.
+        trees: The name of each pytree, and the range that samples draw its values from.
+        scalar: The name of the scalar, if there is one.
+        samples: The calls that `selftest` and the generic tests make. By default there is one.
+        formula_takes_half: The formula needs no conversion to float32.
+        linear_in: Each group of arguments in which, taken together, the formula is linear.
     """
 
     multiple_results = True
@@ -41,25 +48,40 @@ class Foreach(Operator):
         self,
         name: str,
         formula: Callable[..., Array],
-        route: Route,
-        lists: Sequence[str] = ("tensors",),
+        forward: KernelRule,
+        *,
+        trees: Mapping[str, Range] | None = None,
         scalar: str | None = None,
-        widens: bool = True,
+        samples: Sequence[Sample] | None = None,
+        formula_takes_half: bool = False,
         linear_in: Sequence[Collection[str]] = (),
     ) -> None:
-        self.name, self._formula, self._route, self._widens = name, formula, route, widens
-        self._lists, self._scalars = tuple(lists), () if scalar is None else (scalar,)
-        self.forward_kernels, self._linear_in = (route.kernel,), linear_in
-        self._result = jax.jit(self._rounded_once)  # traced for each shape, not for each member
-        self.primitive = OperatorPrimitive(self)
+        trees, function_name = trees or {"tensors": ANY}, name.removesuffix("_scalar")
+        self._formula, self._forward, self._linear_in = formula, forward, linear_in
+        self._formula_takes_half = formula_takes_half
+        self._lists, self._scalars = tuple(trees), () if scalar is None else (scalar,)
+        # These are traced once for each shape, and not once for each member.
+        self._jitted_member = jax.jit(self._member, static_argnums=0)
+        self._jitted_member_jvp = jax.jit(self._member_jvp, static_argnums=0)
+        self._jitted_member_vjp = jax.jit(self._member_vjp, static_argnums=(0, 1))
+        samples = complete(samples, function_name, lists(*trees.values()))
+        super().__init__(name, forward_kernels=[forward.kernel], samples=samples)
+        self.function_name = function_name
 
-    def apply(self, owner: str, *values: Any, **options: Any) -> Any:
-        """The body of the public function ``owner``: a pytree for each list, then the scalar."""
-        named = dict(zip((*self._lists, *self._scalars), values, strict=True))
-        scalars = [arguments.as_scalar(owner, name, named.pop(name)) for name in self._scalars]
-        return map_in_groups(owner, named, lambda xs: self.primitive.apply(xs + scalars, **options))
+    def __call__(self, *values: Any, **options: Any) -> Any:
+        """The body of the public function, which passes each pytree and then the scalar."""
+        owner, trees = (
+            self.function_name,
+            dict(zip(self._lists + self._scalars, values, strict=True)),
+        )
+        scalars = [arguments.as_scalar(owner, name, trees.pop(name)) for name in self._scalars]
 
-    def parse(self, *args: Any, **kwargs: Any) -> tuple[list[Array], dict[str, Any]]:
+        def bind(members: list[Array]) -> list[Array]:
+            return self.primitive.bind_call(Call(self._by_name(members + scalars), options))
+
+        return map_in_groups(owner, trees, bind)
+
+    def parse_bind(self, *args: Any, **kwargs: Any) -> Call:
         args += tuple(kwargs.pop(name) for name in self._scalars if name in kwargs)
         if kwargs:
             raise TypeError(f"{self.name} got an unexpected keyword argument {min(kwargs)!r}")
@@ -71,123 +93,176 @@ class Foreach(Operator):
                 "length and at least one member.",
                 PARAM_NULLPTR if members <= 0 else TILING_ERROR,
             )
-        return [
-            (arguments.as_scalar if name in self._scalars else arguments.as_array)(
-                self.name, name, value
-            )
-            for name, value in zip(self.operand_names(len(args), {}), args, strict=True)
-        ], {}
+        operands = self._by_name(args)
+        for name, value in operands.items():
+            convert = arguments.as_scalar if name in self._scalars else arguments.as_array
+            operands[name] = convert(self.name, name, value)
+        return Call(operands, {})
 
-    def operand_names(self, count: int, options: Mapping[str, Any]) -> list[str]:
-        members = range((count - len(self._scalars)) // len(self._lists))
-        return [*(f"{name}[{i}]" for name in self._lists for i in members), *self._scalars]
-
-    def sources(self, output: int) -> list[str]:
-        return [*self._names(output), *self._scalars]
+    def dependencies(self, output: int) -> list[str]:
+        return [*(f"{name}[{output}]" for name in self._lists), *self._scalars]
 
     def is_linear_in(self, names: Collection[str]) -> bool:
         parameters = {name.partition("[")[0] for name in names}
         return any(parameters.issubset(group) for group in self._linear_in)
 
     def check(self, call: Call) -> None:
-        first = self._names(0)[0]
-        names = [name for name in call.operands if name not in self._scalars]
-        for name in names:
-            arguments.check_dtype(self.name, name, call[name].dtype)
-            arguments.check_rank(self.name, name, call.example_shape(name), TILING_ERROR)
-        if other := next((n for n in names if call[n].dtype != call[first].dtype), None):
-            raise AclnnTypeError(
-                f"{self.name}: {other} has dtype {call[other].dtype}, but must have that of "
-                f"{first}, {call[first].dtype}. The public function takes mixed dtypes.",
-                TILING_ERROR,
+        first = next(iter(call.operands))
+        for i in self._positions(call):
+            shapes = {n: call.example_shape(n) for n in self.dependencies(i)[: len(self._lists)]}
+            for name, shape in shapes.items():
+                arguments.check_tensor(self.name, name, call[name].dtype, shape, TILING_ERROR)
+                if call[name].dtype != call[first].dtype:
+                    raise AclnnTypeError(
+                        f"{self.name}: {name} has dtype {call[name].dtype}, but must have that of "
+                        f"{first}, {call[first].dtype}. The public function takes mixed dtypes.",
+                        TILING_ERROR,
+                    )
+            check_same_shape(self.name, shapes)
+
+    def results_like(self, call: Call, with_residuals: bool = False) -> list[Array]:
+        is_scalar_mapped = any(map(call.is_batched, self._scalars))
+
+        def like(operands: list[Array]) -> Array:
+            members = functools.reduce(lax.add, operands[: len(self._lists)])
+            return arguments.broadcast_with(members, operands[-1]) if is_scalar_mapped else members
+
+        return [like(self._operands(call, i)) for i in self._positions(call)]
+
+    def formula(self, call: Call, with_residuals: bool = False) -> list[Array]:
+        return [
+            self._jitted_member(self._static(call, i), *self._operands(call, i))
+            for i in self._positions(call)
+        ]
+
+    def jvp(self, call: Call, tangents: Mapping[str, Array], of: Sequence[int]) -> list[Array]:
+        tangent_call, results = call.with_operands(tangents), []
+        for i in of:
+            given = zip(self.dependencies(i), self._operands(tangent_call, i), strict=True)
+            by_position = {
+                k: tangent for k, (name, tangent) in enumerate(given) if name in tangents
+            }
+            primals = self._operands(call, i)
+            results.append(self._jitted_member_jvp(self._static(call, i), primals, by_position))
+        return results
+
+    def vjp(self, call: Call, cotangents: Mapping[int, Array], wrt: Sequence[str]) -> list[Array]:
+        totals: dict[str, Any] = dict.fromkeys(wrt)
+        for i, cotangent in cotangents.items():
+            names = {k: name for k, name in enumerate(self.dependencies(i)) if name in totals}
+            static, primals = self._static(call, i), self._operands(call, i)
+            terms = (
+                self._jitted_member_vjp(static, tuple(names), primals, cotangent) if names else ()
             )
-        for i in self._members(call):
-            check_same_shape(self.name, {n: call.example_shape(n) for n in self._names(i)})
+            for name, term in zip(names.values(), terms, strict=True):
+                term = lax.reshape(term, call[name].shape)
+                totals[name] = term if totals[name] is None else totals[name] + term
+        return list(totals.values())
 
-    def has_work_for_kernel(self, call: Call) -> bool:
-        return True  # `forward` passes over empty members
+    def can_launch(self, launcher: Launcher, call: Call) -> bool:
+        return True  # `launch_in_chunks` passes over empty members
 
-    def outline(self, call: Call) -> list[Array]:
-        def member(i: int) -> Array:
-            result, *others = self._aligned(call, i)
-            for other in others[: len(self._lists) - 1]:
-                result = lax.add(result, other)
-            if any(map(call.is_batched, self._scalars)):
-                result = arguments.joined(result, others[-1])
-            return result
+    def launch_forward(
+        self, launcher: Launcher, call: Call, with_residuals: bool = False
+    ) -> list[Array]:
+        rule, dtype = self._forward, next(iter(call.operands.values())).dtype
+        takes_scalar = rule.takes_options(launcher, call, self._scalars)
+        launch = rule.launch if takes_scalar else rule.launch_with_array_option
+        assert launch is not None
+        # With float16 lists the kernels want the scalar in float16, too coarse for a learning rate.
+        is_wide = dtype in rule.widens or not takes_scalar or (self._scalars and dtype in FLOAT16)
+        arrays = len(self._lists) if takes_scalar else None  # otherwise the scalar becomes a list
+        members = [
+            jnp.broadcast_arrays(
+                *(x.astype(FLOAT32) if is_wide else x for x in self._operands(call, i)[:arrays])
+            )
+            for i in self._positions(call)
+        ]
+        scalars = [call[name] for name in self._scalars if takes_scalar]
+        results = launch_in_chunks(launcher, rule.kernel, launch, members, *scalars)
+        return [result.astype(dtype) for result in results]
 
-        return [member(i) for i in self._members(call)]
+    def _by_name(self, operands: Sequence[Any]) -> dict[str, Any]:
+        positions = range((len(operands) - len(self._scalars)) // len(self._lists))
+        names = [*(f"{name}[{i}]" for name in self._lists for i in positions), *self._scalars]
+        return dict(zip(names, operands, strict=True))
 
-    def formula(self, call: Call) -> list[Array]:
-        return [self._result(*self._aligned(call, i)) for i in self._members(call)]
-
-    def forward(self, launch: Launcher, call: Call) -> list[Array]:
-        return [value.astype(self._dtype(call)) for value in self._kernel_values(launch, call)]
-
-    def _names(self, member: int) -> list[str]:
-        return [f"{name}[{member}]" for name in self._lists]
-
-    def _members(self, call: Call) -> range:
+    def _positions(self, call: Call) -> range:
         return range((len(call.operands) - len(self._scalars)) // len(self._lists))
 
-    def _dtype(self, call: Call) -> np.dtype:
-        return call[self._names(0)[0]].dtype
-
-    def _aligned(self, call: Call, member: int) -> list[Array]:
-        """One member of each list and the scalar, ready to broadcast."""
-        names = self.sources(member)
-        own = call.only(names)
+    def _operands(self, call: Call, position: int) -> list[Array]:
+        """One member of each list and the scalar, ready to broadcast against each other."""
+        names = self.dependencies(position)
+        own = call.restricted_to(names)
         rank = len(own.example_shape(names[0]))
-        return [own.aligned(name, rank) if own.batch else own[name] for name in names]
+        return [own.with_batch_axes(name, rank) if own.batch else own[name] for name in names]
 
-    def _broadcast(self, call: Call, member: int, dtype: Any = jnp.float32) -> list[Array]:
-        return jnp.broadcast_arrays(*(x.astype(dtype) for x in self._aligned(call, member)))
+    def _static(self, call: Call, position: int) -> Any:
+        """What `_member` needs besides the operands."""
+        return None
 
-    def _value(self, call: Call, member: int) -> Array:
-        return self._formula(*self._broadcast(call, member))
+    def _member(self, static: Any, *operands: Array) -> Array:
+        """The result at one position."""
+        converted = operands if self._formula_takes_half else map(to_float32, operands)
+        return self._formula(*jnp.broadcast_arrays(*converted)).astype(operands[0].dtype)
 
-    def _rounded_once(self, *operands: Array) -> Array:
-        wide = list(map(to_float32, operands)) if self._widens else operands
-        return self._formula(*jnp.broadcast_arrays(*wide)).astype(operands[0].dtype)
+    def _member_jvp(self, static: Any, primals: list[Array], tangents: dict[int, Array]) -> Array:
+        function = self._member_as_function(static, primals, tangents)
+        return jax.jvp(function, [primals[k] for k in tangents], list(tangents.values()))[1]
 
-    def _kernel_values(self, launch: Launcher, call: Call) -> list[Array]:
-        route = self._route
-        fold = any(
-            call.is_batched(name) or not route.takes_traced_scalar(launch) for name in self._scalars
-        )
-        # With float16 lists the kernels want the scalar in float16, too coarse for a learning rate.
-        widen = route.widen or fold or (self._scalars and self._dtype(call) == jnp.float16)
-        dtype = jnp.float32 if widen else self._dtype(call)
-        members = [self._broadcast(call, i, dtype) for i in self._members(call)]
-        values = [member[0] for member in members]
-        filled = [i for i, value in enumerate(values) if 0 not in value.shape]
-        # XLA partitions a call's operands alike, and members differ in shape and sharding.
-        for chunk in [[i] for i in filled] if launch.is_partitioned else chunks(filled):
-            columns: list[Any] = [list(x) for x in zip(*(members[i] for i in chunk), strict=True)]
-            if self._scalars and not fold:
-                columns[-1] = call[self._scalars[0]]
-            run = _runner(launch, route.kernel, columns[0])
-            results = (route.folded if fold else route.call)(run, *columns)
-            for i, result in zip(chunk, results, strict=True):
-                values[i] = result
-                if route.trusted is not None:
-                    values[i] = jnp.where(route.trusted(*members[i]), result, self._value(call, i))
-        return values
+    def _member_vjp(
+        self, static: Any, wrt: tuple[int, ...], primals: list[Array], cotangent: Array
+    ) -> Sequence[Array]:
+        function = self._member_as_function(static, primals, wrt)
+        return jax.vjp(function, *(primals[k] for k in wrt))[1](cotangent)
+
+    def _member_as_function(
+        self, static: Any, primals: list[Array], wrt: Collection[int]
+    ) -> Callable[..., Array]:
+        def function(*changed: Array) -> Array:
+            operands = dict(enumerate(primals)) | dict(zip(wrt, changed, strict=True))
+            return self._member(static, *operands.values())
+
+        return function
 
 
-def _runner(launch: Launcher, default: Kernel, like: list[Array]) -> Callable[..., list[Array]]:
+def chunks(launcher: Launcher, members: Sequence[Array]) -> list[list[int]]:
+    """The positions of the members that are not empty, grouped by launch."""
+    filled = [i for i, member in enumerate(members) if 0 not in member.shape]
+    # XLA partitions a call's operands alike, and members differ in shape and sharding.
+    length = 1 if launcher.is_partitioned else _LONGEST_LIST
+    return [filled[start : start + length] for start in range(0, len(filled), length)]
+
+
+def launch_in_chunks(
+    launcher: Launcher,
+    kernel: Kernel,
+    launch: Callable[..., Sequence[Array]],
+    members: Sequence[Sequence[Array]],
+    *scalars: Array,
+) -> list[Array]:
+    """Apply a `KernelRule.launch` to lists of any length. ``members`` is by position, then list."""
+    results = [partners[0] for partners in members]
+    for chunk in chunks(launcher, results):
+        columns = [list(column) for column in zip(*(members[i] for i in chunk), strict=True)]
+        run = functools.partial(_run, launcher, kernel=kernel)
+        for i, result in zip(chunk, launch(run, *columns, *scalars), strict=True):
+            results[i] = result
+    return results
+
+
+def _run(launcher: Launcher, *inputs: Any, kernel: Kernel) -> list[Array]:
+    """One launch, whose outputs are like its first list."""
+
     def within_rank(x: Array) -> Array:
-        return x.ravel() if x.ndim > MAX_RANK and not launch.is_partitioned else x
+        return x.ravel() if x.ndim > MAX_RANK and not launcher.is_partitioned else x
 
     def as_input(kind: str, value: Any) -> Any:
         if kind == "tensors":
             return list(map(within_rank, value))
-        return Shared(jnp.full(1, value, jnp.float32)) if kind == "tensor" else value
+        return Shared(jnp.full(1, value, np.float32)) if kind == "tensor" else value
 
-    def run(*inputs: Any, kernel: Kernel = default) -> list[Array]:
-        given = [as_input(p.kind, x) for p, x in zip(kernel.inputs, inputs, strict=True)]
-        rows = like[0].ndim if launch.is_partitioned else None
-        results = launch(kernel, *given, out=list(map(within_rank, like)), rows=rows)
-        return [result.reshape(x.shape) for result, x in zip(results, like, strict=True)]
-
-    return run
+    given = [as_input(p.kind, x) for p, x in zip(kernel.inputs, inputs, strict=True)]
+    rows = inputs[0][0].ndim if launcher.is_partitioned else None
+    results = launcher(kernel, *given, out=given[0], rows=rows)
+    return [result.reshape(x.shape) for result, x in zip(results, inputs[0], strict=True)]

@@ -1,19 +1,30 @@
 """Losses whose target is a class label."""
 
+from __future__ import annotations
+
 from typing import Literal, overload
 
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_aclnn._core.arguments import check_static
-from jax_aclnn._families.class_kernels import NllKernels
+from jax_aclnn._core.options import Real, ReductionName, check_static
+from jax_aclnn._core.registry import register
+from jax_aclnn._core.samples import Sample, labelled
 from jax_aclnn._families.class_loss import ClassLoss
-from jax_aclnn._families.cross_entropy import CrossEntropy
-from jax_aclnn._operators.kernels import chips_but
+from jax_aclnn._families.class_loss_kernels import NllKernels
+from jax_aclnn._numerics import class_losses
 from jax_aclnn._operators.softmax import LOG_SOFTMAX
 
 NLL_LOSS2D = ClassLoss(
-    "nll_loss2d", NllKernels("aclnnNLLLoss2d", 2, chips_but(), backward_chips=chips_but("310P"))
+    "nll_loss2d",
+    class_losses.nll_loss,
+    NllKernels("aclnnNLLLoss2d", plane_rank=2),
+    samples=[
+        Sample(labelled(rank=3)),
+        Sample(labelled(rank=3, weighted=True), "weight", ignore_index=1),
+        Sample(labelled(rank=3, weighted=True), "weight", reduction="none", ignore_index=1),
+        Sample(labelled(rank=3, weighted=True), "weight", reduction="sum"),
+    ],
 )
 
 
@@ -22,7 +33,7 @@ def nll_loss2d(
     x: ArrayLike,
     target: ArrayLike,
     weight: ArrayLike | None = ...,
-    reduction: str | int = ...,
+    reduction: ReductionName | int = ...,
     ignore_index: int = ...,
     *,
     return_total_weight: Literal[False] = ...,
@@ -34,19 +45,19 @@ def nll_loss2d(
     x: ArrayLike,
     target: ArrayLike,
     weight: ArrayLike | None = ...,
-    reduction: str | int = ...,
+    reduction: ReductionName | int = ...,
     ignore_index: int = ...,
     *,
     return_total_weight: Literal[True],
 ) -> tuple[Array, Array]: ...
 
 
-@NLL_LOSS2D.function
+@register(NLL_LOSS2D)
 def nll_loss2d(
     x: ArrayLike,
     target: ArrayLike,
     weight: ArrayLike | None = None,
-    reduction: str | int = "mean",
+    reduction: ReductionName | int = "mean",
     ignore_index: int = -100,
     *,
     return_total_weight: bool = False,
@@ -70,20 +81,30 @@ def nll_loss2d(
         3.25
     """
     check_static("nll_loss2d", "return_total_weight", return_total_weight)
-    loss, total_weight = NLL_LOSS2D.apply(x, target, weight, reduction, ignore_index)
+    loss, total_weight = NLL_LOSS2D(x, target, weight, reduction, ignore_index)
     return (loss, total_weight) if return_total_weight else loss
 
 
-_ROW_KERNELS = NllKernels("aclnnNLLLoss", 0, chips_but(), backward_chips=chips_but("310P"))
-NLL_LOSS = ClassLoss("nll_loss", _ROW_KERNELS)
+_ROW_KERNELS = NllKernels("aclnnNLLLoss", plane_rank=0)
+
+NLL_LOSS = ClassLoss(
+    "nll_loss",
+    class_losses.nll_loss,
+    _ROW_KERNELS,
+    samples=[
+        Sample(),
+        Sample(labelled(weighted=True), "weight", ignore_index=1),
+        Sample(labelled(weighted=True), "weight", reduction="none"),
+    ],
+)
 
 
-@NLL_LOSS.function
+@register(NLL_LOSS)
 def nll_loss(
     x: ArrayLike,
     target: ArrayLike,
     weight: ArrayLike | None = None,
-    reduction: str | int = "mean",
+    reduction: ReductionName | int = "mean",
     ignore_index: int = -100,
 ) -> Array:
     """For each label `c`, `-weight[c] * x[n, c, ...]`: `nll_loss2d` for any rank.
@@ -99,18 +120,36 @@ def nll_loss(
         >>> print(jax_aclnn.nll_loss(jnp.array([[-1.0, -2.0], [-3.0, -4.0]]), jnp.array([0, 1])))
         2.5
     """
-    return NLL_LOSS.apply(x, target, weight, reduction, ignore_index)[0]
+    return NLL_LOSS(x, target, weight, reduction, ignore_index)[0]
 
 
-CROSS_ENTROPY = CrossEntropy("cross_entropy", LOG_SOFTMAX, _ROW_KERNELS)
+CROSS_ENTROPY = ClassLoss(
+    "cross_entropy",
+    class_losses.cross_entropy,
+    _ROW_KERNELS,
+    log_softmax=LOG_SOFTMAX,
+    options=[
+        Real(
+            "label_smoothing",
+            0.0,
+            "a number from 0 to 1",
+            lambda share: (share >= 0) & (share <= 1),
+        )
+    ],
+    samples=[
+        Sample(),
+        Sample(reduction="none"),
+        Sample(labelled(weighted=True), "weight", ignore_index=1, label_smoothing=0.25),
+    ],
+)
 
 
-@CROSS_ENTROPY.function
+@register(CROSS_ENTROPY)
 def cross_entropy(
     x: ArrayLike,
     target: ArrayLike,
     weight: ArrayLike | None = None,
-    reduction: str | int = "mean",
+    reduction: ReductionName | int = "mean",
     ignore_index: int = -100,
     label_smoothing: ArrayLike = 0.0,
 ) -> Array:
@@ -130,4 +169,4 @@ def cross_entropy(
         >>> print(f"{jax_aclnn.cross_entropy(logits, jnp.array([0])):.4f}")
         0.6931
     """
-    return CROSS_ENTROPY.apply(x, target, weight, reduction, ignore_index, label_smoothing)[0]
+    return CROSS_ENTROPY(x, target, weight, reduction, ignore_index, label_smoothing)[0]

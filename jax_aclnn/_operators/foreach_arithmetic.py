@@ -1,41 +1,47 @@
 """Arithmetic over pytrees of arrays, as optimizers need it."""
 
+from __future__ import annotations
+
+import math
 import operator
-from collections.abc import Callable
-from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
-from jax import Array
 from jax.typing import ArrayLike
 
 from jax_aclnn._core import arguments
-from jax_aclnn._core.dispatch import jit_over_trees
+from jax_aclnn._core.registry import register
+from jax_aclnn._core.samples import ANY, POSITIVE, Sample
 from jax_aclnn._families.foreach import Foreach
 from jax_aclnn._families.foreach_norm import ForeachNorm, parse_order
-from jax_aclnn._families.route import Route
-from jax_aclnn._lowering.kernel import Kernel
+from jax_aclnn._families.kernel_rule import HALF_PRECISION, KernelRule, Run
+from jax_aclnn._families.trees import jit_over_trees
+from jax_aclnn._kernels.kernel import Kernel
+from jax_aclnn._kernels.shorthand import foreach_kernel
 from jax_aclnn._numerics import foreach, norms
-from jax_aclnn._operators.kernels import foreach_kernel
 
 Tree = TypeVar("Tree")
 
 _LIST = "aclTensorList* x2"
 _SCALAR = "aclTensor* scalar"
 _ADD_LIST = foreach_kernel("aclnnForeachAddList", f"{_LIST}, aclTensor* alpha")
-_SUB_LIST = foreach_kernel("aclnnForeachSubList", f"{_LIST}, aclTensor* alpha", lacking="950")
+_SUB_LIST = foreach_kernel("aclnnForeachSubList", f"{_LIST}, aclTensor* alpha", unlisted="950")
 _MUL_LIST = foreach_kernel("aclnnForeachMulList", _LIST)
 _DIV_LIST = foreach_kernel("aclnnForeachDivList", _LIST)
 _LERP_LIST = foreach_kernel("aclnnForeachLerpList", f"{_LIST}, aclTensorList* weight")
 
 
-def _scale_second_list(run: Callable[..., Any], first: Any, second: Any, *rest: Any) -> Any:
+def _scale_second_list(run: Run, first: Any, second: Any, *rest: Any) -> Any:
+    """For a scalar that the kernel cannot take: multiply by it here, and give the kernel 1."""
     *others, scalars = rest
     return run(first, list(map(operator.mul, scalars, second)), *others, 1.0)
 
 
-def _scalars_as_list(kernel: Kernel, *alpha: float) -> Callable[..., Any]:
-    return lambda run, *lists: run(*lists, *alpha, kernel=kernel)
+def _scalar_rule(kernel: Kernel, list_kernel: Kernel, *alpha: float) -> KernelRule:
+    """A scalar that ``kernel`` cannot take goes to ``list_kernel`` as one more list."""
+    return KernelRule(
+        kernel, launch_with_array_option=lambda run, *lists: run(*lists, *alpha, kernel=list_kernel)
+    )
 
 
 def _is_one_scalar(value: Any) -> bool:
@@ -43,50 +49,49 @@ def _is_one_scalar(value: Any) -> bool:
     return arguments.is_array_like(value) and np.ndim(value) == 0
 
 
-_PAIR = ("tensors", "other")
-_EITHER = [("tensors",), ("other",)]
-
 ADD = Foreach(
     "foreach_add",
     foreach.add,
-    Route(_ADD_LIST, folded=_scale_second_list),
-    _PAIR,
+    KernelRule(_ADD_LIST, launch_with_array_option=_scale_second_list),
+    trees={"tensors": ANY, "other": ANY},
     scalar="alpha",
-    linear_in=[_PAIR],
+    samples=[Sample(alpha=0.3)],
+    linear_in=[("tensors", "other")],
 )
 ADD_SCALAR = Foreach(
     "foreach_add_scalar",
     foreach.add_scalar,
-    Route(foreach_kernel("aclnnForeachAddScalar", _SCALAR), folded=_scalars_as_list(_ADD_LIST, 1)),
+    _scalar_rule(foreach_kernel("aclnnForeachAddScalar", _SCALAR), _ADD_LIST, 1),
     scalar="other",
+    samples=[Sample(other=0.3)],
 )
 SUB = Foreach(
     "foreach_sub",
     foreach.sub,
-    # A2 and A3 round the product to float16, and the 950 misreads alpha beside bfloat16.
-    Route(_SUB_LIST, folded=_scale_second_list, widen=True),
-    _PAIR,
+    # The A2 and A3 round the product to float16, and the 950 misreads alpha beside bfloat16.
+    KernelRule(_SUB_LIST, launch_with_array_option=_scale_second_list, widens=HALF_PRECISION),
+    trees={"tensors": ANY, "other": ANY},
     scalar="alpha",
-    linear_in=[_PAIR],
+    samples=[Sample(alpha=0.3)],
+    linear_in=[("tensors", "other")],
 )
 SUB_SCALAR = Foreach(
     "foreach_sub_scalar",
     foreach.sub_scalar,
-    Route(
-        foreach_kernel("aclnnForeachSubScalar", _SCALAR, lacking="950"),
-        folded=_scalars_as_list(_SUB_LIST, 1),
-    ),
+    _scalar_rule(foreach_kernel("aclnnForeachSubScalar", _SCALAR, unlisted="950"), _SUB_LIST, 1),
     scalar="other",
+    samples=[Sample(other=0.3)],
 )
 
 
 def _shift(lists: Foreach, scalar: Foreach, tensors: Tree, other: Any, alpha: ArrayLike) -> Tree:
     if not _is_one_scalar(other):
-        return lists.apply(lists.name, tensors, other, alpha)
+        return lists(tensors, other, alpha)
     step = arguments.as_scalar(lists.name, "other", other)
-    return scalar.apply(lists.name, tensors, arguments.as_scalar(lists.name, "alpha", alpha) * step)
+    return scalar(tensors, arguments.as_scalar(lists.name, "alpha", alpha) * step)
 
 
+@register(ADD, ADD_SCALAR)
 @jit_over_trees
 def foreach_add(tensors: Tree, other: Tree | ArrayLike, alpha: ArrayLike = 1.0) -> Tree:
     """`x + alpha * y` for every array `x` of `tensors` and its partner `y` in `other`.
@@ -105,6 +110,7 @@ def foreach_add(tensors: Tree, other: Tree | ArrayLike, alpha: ArrayLike = 1.0) 
     return _shift(ADD, ADD_SCALAR, tensors, other, alpha)
 
 
+@register(SUB, SUB_SCALAR)
 @jit_over_trees
 def foreach_sub(tensors: Tree, other: Tree | ArrayLike, alpha: ArrayLike = 1.0) -> Tree:
     """`x - alpha * y`. The arguments are those of `foreach_add`.
@@ -116,16 +122,24 @@ def foreach_sub(tensors: Tree, other: Tree | ArrayLike, alpha: ArrayLike = 1.0) 
     return _shift(SUB, SUB_SCALAR, tensors, other, alpha)
 
 
-MUL = Foreach("foreach_mul", foreach.mul, Route(_MUL_LIST), _PAIR, linear_in=_EITHER)
+MUL = Foreach(
+    "foreach_mul",
+    foreach.mul,
+    KernelRule(_MUL_LIST),
+    trees={"tensors": ANY, "other": POSITIVE},
+    linear_in=[("tensors",), ("other",)],
+)
 MUL_SCALAR = Foreach(
     "foreach_mul_scalar",
     foreach.mul,
-    Route(foreach_kernel("aclnnForeachMulScalar", _SCALAR), folded=_scalars_as_list(_MUL_LIST)),
+    _scalar_rule(foreach_kernel("aclnnForeachMulScalar", _SCALAR), _MUL_LIST),
     scalar="other",
-    linear_in=_EITHER,
+    samples=[Sample(other=0.3)],
+    linear_in=[("tensors",), ("other",)],
 )
 
 
+@register(MUL, MUL_SCALAR)
 @jit_over_trees
 def foreach_mul(tensors: Tree, other: Tree | ArrayLike) -> Tree:
     """`x * y`. The arguments are those of `foreach_add`.
@@ -134,19 +148,27 @@ def foreach_mul(tensors: Tree, other: Tree | ArrayLike) -> Tree:
         >>> print(*jax_aclnn.foreach_mul([jnp.array([1.0, 2.0]), jnp.array(3.0)], 2))
         [2. 4.] 6.0
     """
-    return (MUL_SCALAR if _is_one_scalar(other) else MUL).apply("foreach_mul", tensors, other)
+    return (MUL_SCALAR if _is_one_scalar(other) else MUL)(tensors, other)
 
 
-DIV = Foreach("foreach_div", foreach.div, Route(_DIV_LIST), _PAIR, linear_in=_EITHER[:1])
+DIV = Foreach(
+    "foreach_div",
+    foreach.div,
+    KernelRule(_DIV_LIST),
+    trees={"tensors": ANY, "other": POSITIVE},
+    linear_in=[("tensors",)],
+)
 DIV_SCALAR = Foreach(
     "foreach_div_scalar",
     foreach.div,
-    Route(foreach_kernel("aclnnForeachDivScalar", _SCALAR), folded=_scalars_as_list(_DIV_LIST)),
+    _scalar_rule(foreach_kernel("aclnnForeachDivScalar", _SCALAR), _DIV_LIST),
     scalar="other",
-    linear_in=_EITHER[:1],
+    samples=[Sample(other=0.3)],
+    linear_in=[("tensors",)],
 )
 
 
+@register(DIV, DIV_SCALAR)
 @jit_over_trees
 def foreach_div(tensors: Tree, other: Tree | ArrayLike) -> Tree:
     """`x / y`. The arguments are those of `foreach_add`.
@@ -156,29 +178,30 @@ def foreach_div(tensors: Tree, other: Tree | ArrayLike) -> Tree:
         >>> print(*jax_aclnn.foreach_div(grads, jax_aclnn.foreach_norm(grads)))
         [0. 1.]
     """
-    return (DIV_SCALAR if _is_one_scalar(other) else DIV).apply("foreach_div", tensors, other)
+    return (DIV_SCALAR if _is_one_scalar(other) else DIV)(tensors, other)
 
 
-LERP = Foreach(
-    "foreach_lerp",
-    foreach.lerp,
-    Route(_LERP_LIST),
-    ("tensors", "ends", "weight"),
-    linear_in=[("tensors", "ends")],
-)
 LERP_SCALAR = Foreach(
     "foreach_lerp_scalar",
     foreach.lerp,
-    Route(
-        foreach_kernel("aclnnForeachLerpScalar", f"{_LIST}, aclScalar* weight"),
-        folded=_scalars_as_list(_LERP_LIST),
+    _scalar_rule(
+        foreach_kernel("aclnnForeachLerpScalar", f"{_LIST}, aclScalar* weight"), _LERP_LIST
     ),
-    ("tensors", "ends"),
+    trees={"tensors": ANY, "ends": ANY},
     scalar="weight",
+    samples=[Sample(weight=0.3)],
+    linear_in=[("tensors", "ends")],
+)
+LERP = Foreach(
+    "foreach_lerp",
+    foreach.lerp,
+    KernelRule(_LERP_LIST),
+    trees={"tensors": ANY, "ends": ANY, "weight": (0, 1)},
     linear_in=[("tensors", "ends")],
 )
 
 
+@register(LERP_SCALAR, LERP)
 @jit_over_trees
 def foreach_lerp(tensors: Tree, ends: Tree, weight: Tree | ArrayLike) -> Tree:
     """`x + weight * (end - x)` for every array `x` of `tensors` and its partner in `ends`.
@@ -192,25 +215,25 @@ def foreach_lerp(tensors: Tree, ends: Tree, weight: Tree | ArrayLike) -> Tree:
         >>> print(*jax_aclnn.foreach_lerp([jnp.zeros(2)], [jnp.array([4.0, 8.0])], 0.25))
         [1. 2.]
     """
-    lerp = LERP_SCALAR if _is_one_scalar(weight) else LERP
-    return lerp.apply("foreach_lerp", tensors, ends, weight)
+    return (LERP_SCALAR if _is_one_scalar(weight) else LERP)(tensors, ends, weight)
 
 
-def _add_scaled(name: str, formula: Callable[..., Array]) -> Foreach:
-    more = f"{_LIST}, aclTensorList* x3, {_SCALAR}"
-    return Foreach(
-        f"foreach_{name}",
-        formula,
-        Route(foreach_kernel(f"aclnnForeach{name.title()}Scalar", more), folded=_scale_second_list),
-        ("tensors", "tensors1", "tensors2"),
-        scalar="value",
-    )
+_TWO_LISTS_AND_SCALAR = f"{_LIST}, aclTensorList* x3, {_SCALAR}"
+
+ADDCMUL = Foreach(
+    "foreach_addcmul",
+    foreach.addcmul,
+    KernelRule(
+        foreach_kernel("aclnnForeachAddcmulScalar", _TWO_LISTS_AND_SCALAR),
+        launch_with_array_option=_scale_second_list,
+    ),
+    trees={"tensors": ANY, "tensors1": ANY, "tensors2": ANY},
+    scalar="value",
+    samples=[Sample(value=0.3)],
+)
 
 
-ADDCMUL = _add_scaled("addcmul", foreach.addcmul)
-ADDCDIV = _add_scaled("addcdiv", foreach.addcdiv)
-
-
+@register(ADDCMUL)
 @jit_over_trees
 def foreach_addcmul(tensors: Tree, tensors1: Tree, tensors2: Tree, value: ArrayLike = 1.0) -> Tree:
     """`x + value * a * b` for the partners `x`, `a` and `b` in three pytrees of one structure.
@@ -220,9 +243,23 @@ def foreach_addcmul(tensors: Tree, tensors1: Tree, tensors2: Tree, value: ArrayL
         >>> print(*jax_aclnn.foreach_addcmul([jnp.ones(2)], grads, grads, value=0.5))
         [3. 9.]
     """
-    return ADDCMUL.apply("foreach_addcmul", tensors, tensors1, tensors2, value)
+    return ADDCMUL(tensors, tensors1, tensors2, value)
 
 
+ADDCDIV = Foreach(
+    "foreach_addcdiv",
+    foreach.addcdiv,
+    KernelRule(
+        foreach_kernel("aclnnForeachAddcdivScalar", _TWO_LISTS_AND_SCALAR),
+        launch_with_array_option=_scale_second_list,
+    ),
+    trees={"tensors": ANY, "tensors1": ANY, "tensors2": POSITIVE},
+    scalar="value",
+    samples=[Sample(value=-0.3)],
+)
+
+
+@register(ADDCDIV)
 @jit_over_trees
 def foreach_addcdiv(tensors: Tree, tensors1: Tree, tensors2: Tree, value: ArrayLike = 1.0) -> Tree:
     """`x + value * a / b` for the partners `x`, `a` and `b` in three pytrees of one structure.
@@ -232,18 +269,21 @@ def foreach_addcdiv(tensors: Tree, tensors1: Tree, tensors2: Tree, value: ArrayL
         >>> print(*jax_aclnn.foreach_addcdiv(ones, ones, [jnp.array([2.0, 4.0])], value=-1))
         [0.5  0.75]
     """
-    return ADDCDIV.apply("foreach_addcdiv", tensors, tensors1, tensors2, value)
+    return ADDCDIV(tensors, tensors1, tensors2, value)
 
 
 NORM = ForeachNorm(
     "foreach_norm",
     norms.norm,
-    foreach_kernel("aclnnForeachNorm", "aclScalar* ord"),
-    magnitudes=Route(foreach_kernel("aclnnForeachAbs")),
+    norm=foreach_kernel("aclnnForeachNorm", "aclScalar* ord"),
+    multiply=_MUL_LIST,
+    absolute=foreach_kernel("aclnnForeachAbs"),
+    samples=[Sample(ord=1), Sample(ord=3), Sample(ord=math.inf), Sample()],
 )
+_norms = jit_over_trees(NORM.__call__, static_argnames=("ord",))
 
 
-@partial(jit_over_trees, static=("ord",))
+@register(NORM)
 def foreach_norm(tensors: Tree, ord: float = 2) -> Tree:
     """`sum(|x|**ord)**(1 / ord)` over all the elements of each array `x` of a pytree.
 
@@ -256,4 +296,4 @@ def foreach_norm(tensors: Tree, ord: float = 2) -> Tree:
         >>> print(*jax_aclnn.foreach_norm([jnp.array([3.0, 4.0]), jnp.ones((2, 2))]))
         5.0 2.0
     """
-    return NORM.apply("foreach_norm", tensors, ord=parse_order("foreach_norm", ord))
+    return _norms(tensors, ord=parse_order("foreach_norm", ord))

@@ -1,18 +1,26 @@
 """Functions of one argument, applied to every array of a pytree."""
 
-from collections.abc import Callable
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol, TypeVar
 
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
-from jax_aclnn._core.dispatch import jit_over_trees
+from jax_aclnn._core.registry import register
+from jax_aclnn._core.samples import ANY, INSIDE_UNIT, POSITIVE, Range
 from jax_aclnn._families.foreach import Foreach
-from jax_aclnn._families.route import Route
+from jax_aclnn._families.kernel_rule import FLOAT16, HALF_PRECISION, KernelRule, select
+from jax_aclnn._families.trees import jit_over_trees
+from jax_aclnn._kernels.shorthand import foreach_kernel
 from jax_aclnn._numerics import foreach
-from jax_aclnn._operators.kernels import foreach_kernel
+from jax_aclnn._numerics.arithmetic import odd_series, polynomial
 
 Tree = TypeVar("Tree")
+Repair = Callable[[Array, Array], Array]
 
 
 class TreeFunction(Protocol):
@@ -20,15 +28,26 @@ class TreeFunction(Protocol):
 
 
 def _unary(
-    name: str, formula: Callable[[Array], Array], widens: bool = True, **steering: Any
-) -> Foreach:
+    name: str,
+    mathematics: str,
+    at_one_half: str,
+    domain: Range = ANY,
+    *,
+    repair: Repair = lambda x, y: y,
+    widens: Collection[np.dtype] = (),
+    **options: Any,
+) -> TreeFunction:
+    """Declare ``foreach_<name>``, with the formula and the kernel of that name.
+
+    ``repair(x, y)`` mends the kernel's result ``y`` for one member ``x``.
+    """
     kernel = foreach_kernel(f"aclnnForeach{name.capitalize()}")
-    return Foreach(f"foreach_{name}", formula, Route(kernel, **steering), widens=widens)
+    rule = KernelRule(kernel, lambda run, xs: list(map(repair, xs, run(xs))), widens=widens)
+    formula = getattr(foreach, name)
+    operator = Foreach(f"foreach_{name}", formula, rule, trees={"tensors": domain}, **options)
 
-
-def _function(operator: Foreach, mathematics: str, at_one_half: str) -> TreeFunction:
     def function(tensors: Tree) -> Tree:
-        return operator.apply(operator.name, tensors)
+        return operator(tensors)
 
     function.__name__ = function.__qualname__ = operator.name
     function.__doc__ = f"""{mathematics} for every array `x` of a list, a tuple or any pytree.
@@ -40,62 +59,81 @@ def _function(operator: Foreach, mathematics: str, at_one_half: str) -> TreeFunc
         >>> print(f"{{y:.4f}}")
         {at_one_half}
     """
-    return jit_over_trees(function)
+    return register(operator)(jit_over_trees(function))
 
 
-# A2 and A3 compose expm1 and log1p from two instructions, which loses a small argument.
-_AWAY_FROM_ZERO: dict[str, Any] = {"widen": True, "trusted": lambda x: jnp.abs(x) > 0.25}
+def _series_near_zero(coefficients: Sequence[float], is_odd: bool = False) -> dict[str, Any]:
+    """The A2 and A3 subtract nearly equal numbers there. The ``coefficients`` follow that of x."""
 
-ABS = _unary("abs", foreach.abs, widens=False)
-ACOS = _unary("acos", foreach.acos)
-ASIN = _unary("asin", foreach.asin)
-ATAN = _unary("atan", foreach.atan)
-COS = _unary("cos", foreach.cos)
-COSH = _unary("cosh", foreach.cosh)
-ERF = _unary("erf", foreach.erf)
-ERFC = _unary("erfc", foreach.erfc)
-EXP = _unary("exp", foreach.exp)
-EXPM1 = _unary("expm1", foreach.expm1, **_AWAY_FROM_ZERO)
-LOG = _unary("log", foreach.log)
-LOG10 = _unary("log10", foreach.log10)
-LOG1P = _unary("log1p", foreach.log1p, **_AWAY_FROM_ZERO)
-LOG2 = _unary("log2", foreach.log2)
-NEG = Foreach(
-    "foreach_neg",
-    foreach.neg,
-    Route(foreach_kernel("aclnnForeachNeg")),
-    widens=False,
-    linear_in=[["tensors"]],
+    def repair(x: Array, y: Array) -> Array:
+        if is_odd:
+            return select(jnp.abs(x) < 1 / 16, odd_series(coefficients, x, x * x), y)
+        return select(jnp.abs(x) < 1 / 16, x * polynomial([1, *coefficients], x), y)
+
+    return {"repair": repair, "widens": HALF_PRECISION}
+
+
+def _far_from_zero(function: Callable[[Array], Array]) -> Repair:
+    """The kernels' range reduction holds up to 65504, and no short one holds further."""
+    return lambda x, y: y if x.dtype in FLOAT16 else select(jnp.abs(x) > 65504, function(x), y)
+
+
+def _repair_asin(x: Array, y: Array) -> Array:
+    """The kernel takes the root of a square, which underflows."""
+    return y if x.dtype in FLOAT16 else select(jnp.abs(x) < 1e-4, x, y)
+
+
+def _repair_atan(x: Array, y: Array) -> Array:
+    """The kernel clamps its argument to 10,000, which only float32 can tell from infinity."""
+    if x.dtype in HALF_PRECISION:
+        return y
+    return select(jnp.abs(x) > 1e4, lax.sign(x) * (math.pi / 2) - 1 / x, y)
+
+
+foreach_abs = _unary("abs", "`|x|`, with slope 0 at 0,", "0.5000", formula_takes_half=True)
+foreach_acos = _unary("acos", "`arccos(x)`, which is NaN outside `[-1, 1]`,", "1.0472", INSIDE_UNIT)
+foreach_asin = _unary(
+    "asin",
+    "`arcsin(x)`, which is NaN outside `[-1, 1]`,",
+    "0.5236",
+    INSIDE_UNIT,
+    repair=_repair_asin,
 )
-RECIPROCAL = _unary("reciprocal", foreach.reciprocal)
-SIGMOID = _unary("sigmoid", foreach.sigmoid)
-SIGN = _unary("sign", foreach.sign, widens=False, trusted=lambda x: ~jnp.isnan(x))
-SIN = _unary("sin", foreach.sin)
-SINH = _unary("sinh", foreach.sinh)
-SQRT = _unary("sqrt", foreach.sqrt, widens=False)
-TAN = _unary("tan", foreach.tan)
-TANH = _unary("tanh", foreach.tanh)
-
-foreach_abs = _function(ABS, "`|x|`, with slope 0 at 0,", "0.5000")
-foreach_acos = _function(ACOS, "`arccos(x)`, which is NaN outside `[-1, 1]`,", "1.0472")
-foreach_asin = _function(ASIN, "`arcsin(x)`, which is NaN outside `[-1, 1]`,", "0.5236")
-foreach_atan = _function(ATAN, "`arctan(x)`", "0.4636")
-foreach_cos = _function(COS, "`cos(x)`", "0.8776")
-foreach_cosh = _function(COSH, "`cosh(x)`", "1.1276")
-foreach_erf = _function(ERF, "The error function `erf(x)`", "0.5205")
-foreach_erfc = _function(ERFC, "`1 - erf(x)`, accurate in the tail,", "0.4795")
-foreach_exp = _function(EXP, "`exp(x)`", "1.6487")
-foreach_expm1 = _function(EXPM1, "`exp(x) - 1`, accurate near 0,", "0.6487")
-foreach_log = _function(LOG, "`log(x)`", "-0.6931")
-foreach_log10 = _function(LOG10, "`log(x) / log(10)`", "-0.3010")
-foreach_log1p = _function(LOG1P, "`log(1 + x)`, accurate near 0,", "0.4055")
-foreach_log2 = _function(LOG2, "`log(x) / log(2)`", "-1.0000")
-foreach_neg = _function(NEG, "`-x`", "-0.5000")
-foreach_reciprocal = _function(RECIPROCAL, "`1 / x`", "2.0000")
-foreach_sigmoid = _function(SIGMOID, "`1 / (1 + exp(-x))`", "0.6225")
-foreach_sign = _function(SIGN, "-1, 0, 1 or NaN, as the sign of `x`,", "1.0000")
-foreach_sin = _function(SIN, "`sin(x)`", "0.4794")
-foreach_sinh = _function(SINH, "`sinh(x)`", "0.5211")
-foreach_sqrt = _function(SQRT, "`sqrt(x)`", "0.7071")
-foreach_tan = _function(TAN, "`tan(x)`", "0.5463")
-foreach_tanh = _function(TANH, "`tanh(x)`", "0.4621")
+foreach_atan = _unary("atan", "`arctan(x)`", "0.4636", repair=_repair_atan)
+foreach_cos = _unary("cos", "`cos(x)`", "0.8776", repair=_far_from_zero(lax.cos))
+foreach_cosh = _unary("cosh", "`cosh(x)`", "1.1276")
+foreach_erf = _unary("erf", "The error function `erf(x)`", "0.5205")
+foreach_erfc = _unary("erfc", "`1 - erf(x)`, accurate in the tail,", "0.4795")
+foreach_exp = _unary("exp", "`exp(x)`", "1.6487")
+foreach_expm1 = _unary(
+    "expm1", "`exp(x) - 1`, accurate near 0,", "0.6487", **_series_near_zero([1 / 2, 1 / 6, 1 / 24])
+)
+foreach_log = _unary("log", "`log(x)`", "-0.6931", POSITIVE)
+foreach_log10 = _unary("log10", "`log(x) / log(10)`", "-0.3010", POSITIVE, widens=FLOAT16)
+foreach_log1p = _unary(
+    "log1p",
+    "`log(1 + x)`, accurate near 0,",
+    "0.4055",
+    POSITIVE,
+    **_series_near_zero([-1 / 2, 1 / 3, -1 / 4, 1 / 5]),
+)
+foreach_log2 = _unary("log2", "`log(x) / log(2)`", "-1.0000", POSITIVE)
+foreach_neg = _unary("neg", "`-x`", "-0.5000", formula_takes_half=True, linear_in=[("tensors",)])
+foreach_reciprocal = _unary("reciprocal", "`1 / x`", "2.0000", POSITIVE)
+foreach_sigmoid = _unary("sigmoid", "`1 / (1 + exp(-x))`", "0.6225", widens=FLOAT16)
+foreach_sign = _unary(
+    "sign",
+    "-1, 0, 1 or NaN, as the sign of `x`,",
+    "1.0000",
+    repair=lambda x, y: select(jnp.isnan(x), x, y),  # the kernel turns NaN into 0
+    formula_takes_half=True,
+)
+foreach_sin = _unary("sin", "`sin(x)`", "0.4794", repair=_far_from_zero(lax.sin))
+foreach_sinh = _unary(
+    "sinh", "`sinh(x)`", "0.5211", **_series_near_zero([1 / 6, 1 / 120], is_odd=True)
+)
+foreach_sqrt = _unary("sqrt", "`sqrt(x)`", "0.7071", POSITIVE, formula_takes_half=True)
+foreach_tan = _unary("tan", "`tan(x)`", "0.5463", INSIDE_UNIT, repair=_far_from_zero(lax.tan))
+foreach_tanh = _unary(
+    "tanh", "`tanh(x)`", "0.4621", **_series_near_zero([-1 / 3, 2 / 15], is_odd=True)
+)

@@ -1,36 +1,35 @@
 """Activations made of linear and quadratic pieces."""
 
+from __future__ import annotations
+
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_aclnn._core.arguments import Number
+from jax_aclnn._core.options import Real
+from jax_aclnn._core.registry import register
+from jax_aclnn._core.samples import Sample
 from jax_aclnn._families.elementwise import Elementwise
-from jax_aclnn._families.route import Route
+from jax_aclnn._families.kernel_rule import FLOAT16, KernelRule, select
+from jax_aclnn._kernels.shorthand import backward_kernel, forward_kernel
 from jax_aclnn._numerics import activations
-from jax_aclnn._operators.kernels import backward_kernel, forward_kernel
-
-_LAMBD = "aclScalar* lambd"
-
 
 HARDSHRINK = Elementwise(
     "hardshrink",
     activations.hardshrink,
-    Route(
-        forward_kernel("aclnnHardshrink", _LAMBD, lacking="950"),
-        folded=lambda run, x, lambd: run(activations.hardshrink(x, lambd), 0.0),
+    KernelRule(forward_kernel("aclnnHardshrink", "aclScalar* lambd", unlisted="950")),
+    KernelRule(
+        backward_kernel("aclnnHardshrinkBackward", "aclScalar* lambd", unlisted="310P"),
+        # The A2 and A3 multiply by a mask, which would turn an infinite cotangent into NaN.
+        lambda run, g, x, lambd: select(run(jnp.ones_like(g), x, lambd) == 0, 0, g),
     ),
-    Route(
-        backward_kernel("aclnnHardshrinkBackward", _LAMBD, lacking="310P"),
-        folded=lambda run, g, x, lambd: run(g, activations.hardshrink(x, lambd), 0.0),
-        trusted=lambda g, x, lambd: jnp.isfinite(g),  # A2 and A3 multiply by a mask
-    ),
-    [Number("lambd", 0.5, is_rounded_to_x=True)],
-    widens=False,
+    options=[Real("lambd", 0.5, is_rounded_to_x=True)],
+    samples=[Sample(), Sample(lambd=1.25)],
+    formula_takes_half=True,
 )
 
 
-@HARDSHRINK.function
+@register(HARDSHRINK)
 def hardshrink(x: ArrayLike, lambd: ArrayLike = 0.5) -> Array:
     """`0` where `|x| <= lambd`, and `x` elsewhere. NaN stays NaN.
 
@@ -43,26 +42,25 @@ def hardshrink(x: ArrayLike, lambd: ArrayLike = 0.5) -> Array:
         >>> print(jax_aclnn.hardshrink(jnp.array([-1.0, -0.5, 0.25, 2.0])))
         [-1.  0.  0.  2.]
     """
-    return HARDSHRINK.apply(x, lambd)
+    return HARDSHRINK(x, lambd)
 
 
 SOFTSHRINK = Elementwise(
     "softshrink",
     activations.softshrink,
-    Route(
-        forward_kernel("aclnnSoftshrink", _LAMBD),
-        folded=lambda run, x, lambd: run(activations.softshrink(x, lambd), 0.0),
-        trusted=lambda x, lambd: ~jnp.isnan(x),  # the 950 turns NaN into 0
+    KernelRule(
+        forward_kernel("aclnnSoftshrink", "aclScalar* lambd"),
+        lambda run, x, lambd: select(jnp.isnan(x), x, run(x, lambd)),  # it turns NaN into 0
     ),
-    Route(
-        backward_kernel("aclnnSoftshrinkBackward", _LAMBD),
-        folded=lambda run, g, x, lambd: run(g, activations.hardshrink(x, lambd), 0.0),
-    ),
-    [Number("lambd", 0.5, low=0.0, is_rounded_to_x=True)],
+    KernelRule(backward_kernel("aclnnSoftshrinkBackward", "aclScalar* lambd")),
+    options=[
+        Real("lambd", 0.5, "a number from 0 up", lambda lambd: lambd >= 0, is_rounded_to_x=True)
+    ],
+    samples=[Sample(), Sample(lambd=1.25)],
 )
 
 
-@SOFTSHRINK.function
+@register(SOFTSHRINK)
 def softshrink(x: ArrayLike, lambd: ArrayLike = 0.5) -> Array:
     """`sign(x) * max(|x| - lambd, 0)`.
 
@@ -74,22 +72,26 @@ def softshrink(x: ArrayLike, lambd: ArrayLike = 0.5) -> Array:
         >>> print(jax_aclnn.softshrink(jnp.array([-1.0, 0.25, 2.0])))
         [-0.5  0.   1.5]
     """
-    return SOFTSHRINK.apply(x, lambd)
+    return SOFTSHRINK(x, lambd)
 
 
 HARDSWISH = Elementwise(
     "hardswish",
     activations.hardswish,
-    # The kernels multiply where they should select, so infinities and overflow give NaN or inf.
-    Route(forward_kernel("aclnnHardswish", lacking="310P"), trusted=lambda x: jnp.abs(x) < 1e37),
-    Route(
-        backward_kernel("aclnnHardswishBackwardV2", lacking="310P"),
-        trusted=lambda g, x: jnp.isfinite(g) & ~jnp.isnan(x),
+    # Both kernels multiply where they should select, so an infinity would give NaN.
+    KernelRule(
+        forward_kernel("aclnnHardswish", unlisted="310P"),
+        lambda run, x: select(x >= 3, x, run(jnp.maximum(x, -3.0))),
+    ),
+    KernelRule(
+        backward_kernel("aclnnHardswishBackwardV2", unlisted="310P"),
+        # The maximum is 0 in the flat region, and NaN for a NaN, which the kernel gives a slope.
+        lambda run, g, x: select(x > -3, run(g, x), jnp.maximum(x, 0.0)),
     ),
 )
 
 
-@HARDSWISH.function
+@register(HARDSWISH)
 def hardswish(x: ArrayLike) -> Array:
     """`x * clip(x + 3, 0, 6) / 6`. The slope is 0 at -3 and 1 at 3.
 
@@ -97,31 +99,27 @@ def hardswish(x: ArrayLike) -> Array:
         >>> print(jax_aclnn.hardswish(jnp.array([-1.5, 0.0, 4.0])))
         [-0.375  0.     4.   ]
     """
-    return HARDSWISH.apply(x)
+    return HARDSWISH(x)
 
-
-_SLOPE = "aclScalar* negativeSlope"
 
 LEAKY_RELU = Elementwise(
     "leaky_relu",
     activations.leaky_relu,
-    Route(
-        forward_kernel("aclnnLeakyRelu", _SLOPE, lacking="310P"),
-        folded=lambda run, x, slope: run(x * activations.leaky_relu_slope(x, slope), 1.0),
-        widen=True,  # with float16 data the slope would be rounded to float16
+    # With float16 data both kernels would round the slope to float16.
+    KernelRule(
+        forward_kernel("aclnnLeakyRelu", "aclScalar* slope", unlisted="310P"), widens=FLOAT16
     ),
-    Route(
-        backward_kernel("aclnnLeakyReluBackward", f"{_SLOPE}, bool selfIsResult"),
-        call=lambda run, g, x, slope: run(g, x, slope, False),
-        folded=lambda run, g, x, slope: run(
-            g * activations.leaky_relu_slope(x, slope), x, 1.0, False
-        ),
+    KernelRule(
+        backward_kernel("aclnnLeakyReluBackward", "aclScalar* slope, bool selfIsResult"),
+        lambda run, g, x, slope: run(g, x, slope, False),
+        widens=FLOAT16,
     ),
-    [Number("negative_slope", 0.01)],
+    options=[Real("negative_slope", 0.01)],
+    samples=[Sample(), Sample(negative_slope=0.3)],
 )
 
 
-@LEAKY_RELU.function
+@register(LEAKY_RELU)
 def leaky_relu(x: ArrayLike, negative_slope: ArrayLike = 0.01) -> Array:
     """`x` where `x > 0`, and `negative_slope * x` elsewhere.
 
@@ -133,4 +131,4 @@ def leaky_relu(x: ArrayLike, negative_slope: ArrayLike = 0.01) -> Array:
         >>> print(jax_aclnn.leaky_relu(jnp.array([-2.0, 3.0]), 0.25))
         [-0.5  3. ]
     """
-    return LEAKY_RELU.apply(x, negative_slope)
+    return LEAKY_RELU(x, negative_slope)

@@ -1,40 +1,65 @@
 """Losses whose target is a probability."""
 
-import jax.numpy as jnp
+from __future__ import annotations
+
+from typing import Literal
+
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_aclnn._core.arguments import Choice
-from jax_aclnn._families.pairwise import PairwiseLoss
-from jax_aclnn._families.reduction import Reduction
-from jax_aclnn._families.route import Route
+from jax_aclnn._core.options import Choice, Reduction, ReductionName
+from jax_aclnn._core.registry import register
+from jax_aclnn._core.samples import ANY, Draw, Sample, uniform
+from jax_aclnn._families.kernel_rule import FLOAT16, HALF_PRECISION, KernelRule, Run, clamp, select
+from jax_aclnn._families.pairwise_loss import PairwiseLoss
+from jax_aclnn._kernels.shorthand import backward_kernel, forward_kernel
 from jax_aclnn._numerics import losses
-from jax_aclnn._operators.kernels import backward_kernel, forward_kernel
 
 _WEIGHTED = "aclTensor* target, aclTensor* weight, aclTensor* posWeight, int64_t reduction"
+_KL = "aclTensor* target, int64_t reduction, bool logTarget"
+
+
+def _launch_binary_cross_entropy(
+    run: Run, x: Array, target: Array, weight: Array | None, pos_weight: Array | None
+) -> Array:
+    """The kernel lets a large logit cancel against itself, and multiplies an infinite one by 0.
+
+    Beyond 17 the loss is a straight line in float32, so the rest of the logit is added here.
+    """
+    clamped = clamp(x, 17)
+    slope = select(x > 0, 1 - target, -(target if pos_weight is None else pos_weight * target))
+    slope = slope if weight is None else weight * slope
+    return run(clamped, target, weight, pos_weight) + select(slope == 0, 0, slope * (x - clamped))
+
+
+def _weighted_labels(draw: Draw) -> tuple[ArrayLike, ...]:
+    return draw.floats(-6, 6), draw.floats(0, 1), draw.floats(0.5, 2, draw.shape[-1:])
+
 
 BINARY_CROSS_ENTROPY_WITH_LOGITS = PairwiseLoss(
     "binary_cross_entropy_with_logits",
     losses.binary_cross_entropy,
-    # Both kernels subtract nearly equal terms when a prediction is confident and right.
-    Route(
+    KernelRule(
         forward_kernel("aclnnBinaryCrossEntropyWithLogits", _WEIGHTED),
-        trusted=lambda x, *_: jnp.abs(x) <= 4,
+        _launch_binary_cross_entropy,
+        widens=HALF_PRECISION,
+        can_reduce=False,
     ),
-    Route(
-        backward_kernel("aclnnBinaryCrossEntropyWithLogitsBackward", _WEIGHTED),
-        trusted=lambda g, x, *_: jnp.abs(x) <= 4,
-    ),
-    weights=("weight", "pos_weight"),
+    KernelRule(backward_kernel("aclnnBinaryCrossEntropyWithLogitsBackward", _WEIGHTED)),
+    weights=["weight", "pos_weight"],
+    samples=[
+        Sample(uniform(ANY, (0, 1))),
+        Sample(_weighted_labels, "weight", reduction="none", pos_weight=2.5),
+    ],
 )
 
 
-@BINARY_CROSS_ENTROPY_WITH_LOGITS.function
+@register(BINARY_CROSS_ENTROPY_WITH_LOGITS)
 def binary_cross_entropy_with_logits(
     x: ArrayLike,
     target: ArrayLike,
     weight: ArrayLike | None = None,
-    reduction: str | int = "mean",
+    reduction: ReductionName | int = "mean",
     pos_weight: ArrayLike | None = None,
 ) -> Array:
     """`-weight * (pos_weight * target * log_sigmoid(x) + (1 - target) * log_sigmoid(-x))`.
@@ -53,29 +78,35 @@ def binary_cross_entropy_with_logits(
         >>> print(f"{jax_aclnn.binary_cross_entropy_with_logits(logits, labels):.4f}")
         0.3466
     """
-    return BINARY_CROSS_ENTROPY_WITH_LOGITS.apply(x, target, weight, pos_weight, reduction)
+    return BINARY_CROSS_ENTROPY_WITH_LOGITS(x, target, weight, pos_weight, reduction)
 
-
-_KL = "aclTensor* target, int64_t reduction, bool logTarget"
 
 KL_DIV = PairwiseLoss(
     "kl_div",
     losses.kl_div,
-    Route(
+    KernelRule(
         forward_kernel("aclnnKlDiv", _KL),
-        call=lambda run, x, target, is_log: run(
-            *losses.without_zero_targets(x, target, is_log), is_log
-        ),
+        # It would multiply an infinite x by a target of 0.
+        lambda run, x, target, is_log: run(*losses.without_zero_targets(x, target, is_log), is_log),
     ),
-    Route(backward_kernel("aclnnKlDivBackward", _KL, lacking="910 310P")),
-    [Choice("log_target", (False, True))],
-    reduction=Reduction(names=("none", "mean", "sum", "batchmean")),
+    # From CANN 9.0 it holds the mean's 1 / count in float16, where that soon underflows.
+    KernelRule(backward_kernel("aclnnKlDivBackward", _KL, unlisted="910 310P"), widens=FLOAT16),
+    reduction=Reduction(("none", "mean", "sum", "batchmean")),
+    options=[Choice("log_target", False, (False, True))],
+    samples=[
+        Sample(uniform(ANY, (0.1, 1)), reduction="none"),
+        Sample(uniform(ANY, (0.1, 1)), reduction="batchmean"),
+        Sample(uniform(ANY, (-3, 0)), log_target=True),
+    ],
 )
 
 
-@KL_DIV.function
+@register(KL_DIV)
 def kl_div(
-    x: ArrayLike, target: ArrayLike, reduction: str | int = "mean", log_target: bool = False
+    x: ArrayLike,
+    target: ArrayLike,
+    reduction: Literal[ReductionName, "batchmean"] | int = "mean",
+    log_target: bool = False,
 ) -> Array:
     """`target * (log(target) - x)`. Where the target has no mass, the loss and its slopes are 0.
 
@@ -91,4 +122,4 @@ def kl_div(
         >>> print(f"{jax_aclnn.kl_div(x, target, 'batchmean'):.4f}")
         0.6931
     """
-    return KL_DIV.apply(x, target, reduction, log_target)
+    return KL_DIV(x, target, reduction, log_target)

@@ -1,30 +1,38 @@
 """Activations built on the logistic and the normal distribution."""
 
+from __future__ import annotations
+
 import math
-from collections.abc import Callable
+from typing import Literal
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_aclnn._core.arguments import Choice, Number
+from jax_aclnn._core.options import FLOAT32_MAX, FLOAT32_TINY, Choice, Real
+from jax_aclnn._core.registry import register
+from jax_aclnn._core.samples import Sample
 from jax_aclnn._families.elementwise import Elementwise
-from jax_aclnn._families.route import Route
+from jax_aclnn._families.kernel_rule import FLOAT16, KernelRule, Run, clamp, select
+from jax_aclnn._kernels.shorthand import backward_kernel, forward_kernel
 from jax_aclnn._numerics import activations
-from jax_aclnn._operators.kernels import backward_kernel, forward_kernel
+
+# Beyond this a gate is exactly 0 or 1. The kernels would multiply an infinite `x` by that 0.
+_SATURATED = 1e4
+
 
 LOG_SIGMOID = Elementwise(
     "log_sigmoid",
     activations.log_sigmoid,
-    Route(forward_kernel("aclnnLogSigmoid", lacking="310P")),
-    Route(
+    KernelRule(forward_kernel("aclnnLogSigmoid", unlisted="310P")),
+    KernelRule(
         backward_kernel("aclnnLogSigmoidBackward", "aclTensor* buffer"),
-        call=lambda run, g, x: run(g, x, x),  # the buffer must be there, but is never read
+        lambda run, g, x: run(g, x, x),  # the buffer must be there, but is never read
     ),
 )
 
 
-@LOG_SIGMOID.function
+@register(LOG_SIGMOID)
 def log_sigmoid(x: ArrayLike) -> Array:
     """`log(1 / (1 + exp(-x)))`, accurate in both tails.
 
@@ -32,25 +40,19 @@ def log_sigmoid(x: ArrayLike) -> Array:
         >>> print(*(f"{y:.4f}" for y in jax_aclnn.log_sigmoid(jnp.array([-300.0, 0.0]))))
         -300.0000 -0.6931
     """
-    return LOG_SIGMOID.apply(x)
+    return LOG_SIGMOID(x)
 
-
-_SIGMOID = forward_kernel("aclnnSigmoid")
 
 SIGMOID = Elementwise(
     "sigmoid",
     activations.sigmoid,
-    Route(_SIGMOID),
-    Route(
-        backward_kernel("aclnnSigmoidBackward"),
-        # It takes the output y and forms 1 - y. The slope is even: use the side where y is small.
-        call=lambda run, g, x: run(g, run(-jnp.abs(x), kernel=_SIGMOID)),
-        widen=True,
-    ),
+    KernelRule(forward_kernel("aclnnSigmoid")),
+    KernelRule(backward_kernel("aclnnSigmoidBackward")),
+    backward_takes_result=True,
 )
 
 
-@SIGMOID.function
+@register(SIGMOID)
 def sigmoid(x: ArrayLike) -> Array:
     """`1 / (1 + exp(-x))`.
 
@@ -58,67 +60,87 @@ def sigmoid(x: ArrayLike) -> Array:
         >>> print(jax_aclnn.sigmoid(jnp.array([-jnp.inf, 0.0, jnp.inf])))
         [0.  0.5 1. ]
     """
-    return SIGMOID.apply(x)
+    return SIGMOID(x)
 
 
-def _softplus(x: Array, beta: Array, threshold: Array, curve: Callable[[Array], Array]) -> Array:
-    is_linear = beta * x > threshold
-    return jnp.where(is_linear, x, curve(beta * jnp.where(is_linear, 0, x)) / beta)
+# Above this, softplus is the identity in float32. Further up the kernel's exponential overflows.
+_HIGHEST_THRESHOLD = 20.0
 
 
-_BETA_AND_THRESHOLD = "aclScalar* beta, aclScalar* threshold"
+def _softplus_at_unit_beta(run: Run, x: Array, beta: Array, threshold: Array) -> Array:
+    is_linear = beta * x > jnp.minimum(threshold, _HIGHEST_THRESHOLD)
+    return select(is_linear, x, run(beta * x, 1.0, _HIGHEST_THRESHOLD) / beta)
+
+
+def _launch_softplus(run: Run, x: Array, beta: Array, threshold: Array) -> Array:
+    is_traced = isinstance(beta, Array) or isinstance(threshold, Array)
+    if is_traced or abs(beta) < 1e-6:  # the 950 takes a tiny beta for 0
+        return _softplus_at_unit_beta(run, x, beta, threshold)
+    return run(x, beta, min(threshold, _HIGHEST_THRESHOLD))
+
 
 SOFTPLUS = Elementwise(
     "softplus",
     activations.softplus,
-    Route(
-        forward_kernel("aclnnSoftplus", _BETA_AND_THRESHOLD, lacking="950"),
-        folded=lambda run, x, beta, threshold: _softplus(
-            x, beta, threshold, lambda z: run(z, 1.0, math.inf)
-        ),
-        # Its exponential can overflow, and the 950 takes a tiny beta for 0.
-        trusted=lambda x, beta, _: (jnp.abs(beta * x) < 80) & (jnp.abs(beta) > 1e-6),
+    KernelRule(
+        forward_kernel("aclnnSoftplus", "aclScalar* beta, aclScalar* threshold", unlisted="950"),
+        _launch_softplus,
+        launch_with_array_option=_softplus_at_unit_beta,
     ),
-    Route(
-        backward_kernel("aclnnSoftplusBackward", _BETA_AND_THRESHOLD, lacking="310P"),
-        folded=lambda run, g, x, beta, threshold: jnp.where(
+    KernelRule(
+        backward_kernel(
+            "aclnnSoftplusBackward", "aclScalar* beta, aclScalar* threshold", unlisted="310P"
+        ),
+        launch_with_array_option=lambda run, g, x, beta, threshold: select(
             beta * x > threshold, g, run(g, beta * x, 1.0, math.inf)
         ),
     ),
-    [Number("beta", 1.0), Number("threshold", 20.0)],
+    options=[
+        Real(
+            "beta",
+            1.0,
+            "a finite float32 other than 0",
+            lambda beta: (abs(beta) >= FLOAT32_TINY) & (abs(beta) <= FLOAT32_MAX),
+        ),
+        Real("threshold", 20.0),
+    ],
+    samples=[Sample(), Sample(beta=2.5, threshold=6.0)],
 )
 
 
-@SOFTPLUS.function
+@register(SOFTPLUS)
 def softplus(x: ArrayLike, beta: ArrayLike = 1.0, threshold: ArrayLike = 20.0) -> Array:
     """`log(1 + exp(beta * x)) / beta`, and `x` where `beta * x > threshold`.
 
     Args:
         x: A float32, float16 or bfloat16 array.
-        beta: The sharpness of the bend: a scalar, which may be traced.
+        beta: The sharpness of the bend: a finite scalar other than 0, which may be traced.
         threshold: A scalar, which may be traced. Nothing overflows if it is infinite.
 
     Examples:
         >>> print(*(f"{y:.4f}" for y in jax_aclnn.softplus(jnp.array([0.0, 100.0]))))
         0.6931 100.0000
     """
-    return SOFTPLUS.apply(x, beta, threshold)
-
-
-def _x_is_finite(*arguments: Array) -> Array:
-    """The gated activations' kernels would multiply an infinite ``x`` by 0."""
-    return jnp.isfinite(arguments[-1])
+    return SOFTPLUS(x, beta, threshold)
 
 
 SILU = Elementwise(
     "silu",
     activations.silu,
-    Route(forward_kernel("aclnnSilu"), trusted=_x_is_finite),
-    Route(backward_kernel("aclnnSiluBackward", lacking="310P"), trusted=_x_is_finite),
+    KernelRule(
+        forward_kernel("aclnnSilu"),
+        # The A2 caps its exponential where the dtype overflows, so the tail would grow again.
+        lambda run, x: select(x < -88, 0, run(x)),
+        widens=FLOAT16,
+    ),
+    KernelRule(
+        backward_kernel("aclnnSiluBackward", unlisted="310P"),
+        lambda run, g, x: run(g, clamp(x, _SATURATED)),
+    ),
 )
 
 
-@SILU.function
+@register(SILU)
 def silu(x: ArrayLike) -> Array:
     """`x * sigmoid(x)`.
 
@@ -126,18 +148,23 @@ def silu(x: ArrayLike) -> Array:
         >>> print(*(f"{y:.4f}" for y in jax_aclnn.silu(jnp.array([0.0, 1.0]))))
         0.0000 0.7311
     """
-    return SILU.apply(x)
+    return SILU(x)
 
 
 MISH = Elementwise(
     "mish",
     activations.mish,
-    Route(forward_kernel("aclnnMish", lacking="310P"), trusted=_x_is_finite),
-    Route(backward_kernel("aclnnMishBackward"), trusted=_x_is_finite),
+    KernelRule(
+        forward_kernel("aclnnMish", unlisted="310P"),
+        lambda run, x: run(jnp.maximum(x, -_SATURATED)),
+    ),
+    KernelRule(
+        backward_kernel("aclnnMishBackward"), lambda run, g, x: run(g, clamp(x, _SATURATED))
+    ),
 )
 
 
-@MISH.function
+@register(MISH)
 def mish(x: ArrayLike) -> Array:
     """`x * tanh(log(1 + exp(x)))`.
 
@@ -145,32 +172,28 @@ def mish(x: ArrayLike) -> Array:
         >>> print(*(f"{y:.4f}" for y in jax_aclnn.mish(jnp.array([0.0, 1.0]))))
         0.0000 0.8651
     """
-    return MISH.apply(x)
-
-
-def _gelu_kernels_hold(x: Array) -> Array:
-    """The 950's ``1 + erf`` cancels in the negative tail, and the cube of ``x`` can overflow."""
-    return (x > -2) & (x < 1e6)
+    return MISH(x)
 
 
 GELU = Elementwise(
     "gelu",
     activations.gelu,
-    Route(
+    # The gate is saturated at 30, and further out the kernels' powers of x can overflow.
+    KernelRule(
         forward_kernel("aclnnGeluV2", "int64_t approximate"),
-        call=lambda run, x, approximate: run(x, int(approximate == "tanh")),
-        trusted=lambda x, _: _gelu_kernels_hold(x),
+        lambda run, x, form: select(x > 30, x, run(clamp(x, 30), int(form == "tanh"))),
     ),
-    Route(
+    KernelRule(
         backward_kernel("aclnnGeluBackwardV2", "char* approximate"),
-        trusted=lambda g, x, _: _gelu_kernels_hold(x),
+        lambda run, g, x, form: run(g, clamp(x, 30), form),
     ),
-    [Choice("approximate", ("none", "tanh"))],
+    options=[Choice("approximate", "none", ("none", "tanh"))],
+    samples=[Sample(), Sample(approximate="tanh")],
 )
 
 
-@GELU.function
-def gelu(x: ArrayLike, approximate: str = "none") -> Array:
+@register(GELU)
+def gelu(x: ArrayLike, approximate: Literal["none", "tanh"] = "none") -> Array:
     """`x * Phi(x)`, where `Phi` is the standard normal distribution function.
 
     Args:
@@ -182,4 +205,4 @@ def gelu(x: ArrayLike, approximate: str = "none") -> Array:
         >>> print(*(f"{y:.4f}" for y in jax_aclnn.gelu(jnp.array([-1.0, 1.0]))))
         -0.1587 0.8413
     """
-    return GELU.apply(x, approximate)
+    return GELU(x, approximate)

@@ -1,25 +1,25 @@
 """Normalise scores along an axis."""
 
+from __future__ import annotations
+
 from jax import Array
 from jax.typing import ArrayLike
 
+from jax_aclnn._core.registry import register
 from jax_aclnn._families.along_axis import AlongAxis
-from jax_aclnn._lowering.kernel import CHIPS, Kernel
+from jax_aclnn._kernels.kernel import CHIPS, Kernel
+from jax_aclnn._kernels.shorthand import backward_kernel, forward_kernel
 from jax_aclnn._numerics import normalisation
-from jax_aclnn._operators.kernels import backward_kernel, forward_kernel
-
-_DIM = "int64_t dim"
-
 
 SOFTMAX = AlongAxis(
     "softmax",
     normalisation.softmax,
-    Kernel("aclnnSoftmax", f"aclTensor* self, {_DIM}, out aclTensor* out", " ".join(CHIPS)),
-    backward_kernel("aclnnSoftmaxBackward", _DIM),
+    Kernel("aclnnSoftmax", "aclTensor* self, int64_t dim, out aclTensor* out", " ".join(CHIPS)),
+    backward_kernel("aclnnSoftmaxBackward", "int64_t dim"),
 )
 
 
-@SOFTMAX.function
+@register(SOFTMAX)
 def softmax(x: ArrayLike, axis: int = -1) -> Array:
     """`exp(x) / sum(exp(x), axis)`. A score of `-inf` gets probability 0.
 
@@ -27,18 +27,18 @@ def softmax(x: ArrayLike, axis: int = -1) -> Array:
         >>> print(jax_aclnn.softmax(jnp.array([7.0, -jnp.inf, 7.0])))
         [0.5 0.  0.5]
     """
-    return SOFTMAX.apply(x, axis)
+    return SOFTMAX(x, axis)
 
 
 LOG_SOFTMAX = AlongAxis(
     "log_softmax",
     normalisation.log_softmax,
-    forward_kernel("aclnnLogSoftmax", _DIM),
-    backward_kernel("aclnnLogSoftmaxBackward", _DIM),
+    forward_kernel("aclnnLogSoftmax", "int64_t dim"),
+    backward_kernel("aclnnLogSoftmaxBackward", "int64_t dim"),
 )
 
 
-@LOG_SOFTMAX.function
+@register(LOG_SOFTMAX)
 def log_softmax(x: ArrayLike, axis: int = -1) -> Array:
     """`x - log(sum(exp(x), axis))`, without overflow.
 
@@ -46,4 +46,4 @@ def log_softmax(x: ArrayLike, axis: int = -1) -> Array:
         >>> print(jax_aclnn.log_softmax(jnp.array([1000.0, 0.0])))
         [    0. -1000.]
     """
-    return LOG_SOFTMAX.apply(x, axis)
+    return LOG_SOFTMAX(x, axis)

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 import jax
@@ -14,8 +15,6 @@ FORMAT_VERSION = 1
 
 _NEWEST_TESTED_FFI = (0, 6)
 _ENTRY_POINTS = {"cpu": "JaxAclnnHostCall", "npu": "JaxAclnnStreamCall"}
-
-declared_kernels: set[str] = set()
 
 
 def target_name(kernel: str) -> str:
@@ -33,11 +32,11 @@ def _is_known_to_be_accepted() -> bool:
     return handler.ffi_version() <= jaxlib_ffi_version() <= _NEWEST_TESTED_FFI
 
 
-def declare(kernel: str) -> None:
-    """Note a kernel, and register it now where that is safe, for loaded programs to find."""
-    declared_kernels.add(kernel)
+def register_early(kernels: Iterable[str]) -> None:
+    """Register these now where that is safe, for loaded programs to find."""
     if library.is_built("handler") and _is_known_to_be_accepted():
-        register(kernel, "cpu")
+        for kernel in kernels:
+            register(kernel, "cpu")
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jax_aclnn._compat import vary_alike
-from jax_aclnn._lowering import targets
+from jax_aclnn._kernels import targets
 
 _custom_call_p = Primitive("aclnn_custom_call")
 _custom_call_p.multiple_results = True

@@ -1,4 +1,4 @@
-"""Add one level of `vmap` to a call."""
+"""What the batching rules share."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -8,8 +8,21 @@ from jax import Array
 from jax.interpreters import batching
 
 
-def mapped_names(names: Iterable[str], axes: Sequence[int | None]) -> frozenset[str]:
+def mapped_names(names: Iterable[Any], axes: Sequence[int | None]) -> frozenset[Any]:
     return frozenset(name for name, axis in zip(names, axes, strict=True) if axis is not None)
+
+
+def move_batch_axes_to_front(
+    axis_data: Any, values: Sequence[Array], axes: Sequence[int | None], wanted: Iterable[bool]
+) -> list[Array]:
+    """Give each wanted value the batch axis in front, broadcasting one that lacks it."""
+    size, mesh_axis = axis_data.size, axis_data.explicit_mesh_axis
+    if mesh_axis is not None:
+        values = _on_one_mesh(values)
+    return [
+        batching.bdim_at_front(value, axis, size, mesh_axis) if is_wanted else value
+        for value, axis, is_wanted in zip(values, axes, wanted, strict=True)
+    ]
 
 
 def _on_one_mesh(values: Sequence[Array]) -> Sequence[Array]:
@@ -23,16 +36,3 @@ def _on_one_mesh(values: Sequence[Array]) -> Sequence[Array]:
             jax.sharding.reshard(value, jax.P()) if own.empty else value
             for value, own in zip(values, meshes, strict=True)
         ]
-
-
-def to_front(
-    axis_data: Any, values: Sequence[Array], axes: Sequence[int | None], wanted: Iterable[bool]
-) -> list[Array]:
-    """Give each wanted value the mapped axis in front, broadcasting one that lacks it."""
-    size, mesh_axis = axis_data.size, axis_data.explicit_mesh_axis
-    if mesh_axis is not None:
-        values = _on_one_mesh(values)
-    return [
-        batching.bdim_at_front(value, axis, size, mesh_axis) if is_wanted else value
-        for value, axis, is_wanted in zip(values, axes, wanted, strict=True)
-    ]

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_aclnn._errors import AclnnTypeError, AclnnValueError
-from jax_aclnn._lowering.kernel import Kernel, Parameter
-from jax_aclnn._lowering.targets import FORMAT_VERSION
+from jax_aclnn._kernels.kernel import Kernel, Parameter
+from jax_aclnn._kernels.targets import FORMAT_VERSION
 from jax_aclnn._settings import Settings
 
 ACL_DTYPES = {

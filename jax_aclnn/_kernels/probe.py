@@ -11,8 +11,8 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jax_aclnn._lowering.kernel import Kernel
-from jax_aclnn._lowering.launcher import Launcher
+from jax_aclnn._kernels.kernel import Kernel
+from jax_aclnn._kernels.launcher import Launcher
 from jax_aclnn._settings import Settings
 
 _KERNEL = Kernel(
@@ -64,7 +64,11 @@ def verify(device: Any, settings: Settings) -> None:
         )
 
 
+def has_live_npu() -> bool:
+    return "npu" in jax.extend.backend.backends()
+
+
 def verify_live_npu() -> None:
     """Probe the ``npu`` backend if there is one. Lowering for it needs none."""
-    if "npu" in jax.extend.backend.backends():
+    if has_live_npu():
         verify(jax.local_devices(backend="npu")[0], Settings("ascend"))

@@ -1,7 +1,6 @@
-"""The generic checks that `check_operator` runs on an operator."""
+"""Check an operator under each of JAX's transformations."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,9 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_aclnn import _settings
-from jax_aclnn._trace import trace
 from jax_aclnn.testing import emulator
+from jax_aclnn.testing._checker import (
+    LIBRARIES,
+    Checker,
+    Difference,
+    difference,
+    pull_back,
+    uneven_like,
+)
 
 Function = Callable[[list[Array]], list[Array]]
 
@@ -20,11 +25,6 @@ _TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2}
 
 def _is_float(value: Any) -> bool:
     return isinstance(value, Array | np.ndarray) and jnp.issubdtype(value.dtype, jnp.floating)
-
-
-def _random_like(arrays: list[Any], seed: int) -> list[Array]:
-    random = np.random.default_rng(seed)
-    return [jnp.asarray(random.uniform(0.5, 1.5, x.shape), x.dtype) for x in arrays]
 
 
 def _batch_of(arrays: list[Array]) -> list[Array]:
@@ -37,8 +37,7 @@ def _checks(function: Function, arrays: list[Array]) -> dict[str, Callable[[list
         return list(filter(_is_float, function(xs)))
 
     def gradient(xs: list[Array]) -> list[Array]:
-        results, pullback = jax.vjp(floats, xs)
-        return pullback(_random_like(results, seed=0))[0]
+        return pull_back(floats, xs)
 
     def mapped(inner: Function, axes: list[int | None]) -> Function:
         def run(xs: list[Array]) -> list[Array]:
@@ -47,7 +46,7 @@ def _checks(function: Function, arrays: list[Array]) -> dict[str, Callable[[list
 
         return run
 
-    tangents, count = _random_like(arrays, seed=1), len(arrays)
+    tangents, count = list(map(uneven_like, arrays)), len(arrays)
     checks: dict[str, Callable[[list[Array]], Any]] = {
         "values": function,
         "reverse mode": gradient,
@@ -59,22 +58,6 @@ def _checks(function: Function, arrays: list[Array]) -> dict[str, Callable[[list
         axes = [0 if j == i else None for j in range(count)]
         checks[f"per-example gradients over array {i}"] = mapped(gradient, axes)
     return checks
-
-
-@contextlib.contextmanager
-def _named(check: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        error.add_note(f"check_operator was checking: {check}")
-        raise
-
-
-def _assert_close(actual: Any, expected: Any, tolerance: float) -> None:
-    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
-        scale = np.max(np.abs(b), where=np.isfinite(b), initial=0)
-        np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance * scale)
 
 
 def check_operator(
@@ -104,7 +87,7 @@ def check_operator(
     Examples:
         >>> jax_aclnn.testing.check_operator(jax_aclnn.softshrink, jnp.arange(3.0), lambd=0.25)
     """
-    if backend not in ("emulator", "ascend"):
+    if backend not in LIBRARIES:
         raise ValueError(f"backend is {backend!r}, but must be 'emulator' or 'ascend'.")
     tree: Any
     leaves, tree = jax.tree.flatten((args, kwargs))
@@ -123,13 +106,17 @@ def check_operator(
     if backend == "emulator":
         emulator.clear_records()
     for name, check in _checks(of_floats, arrays).items():
-        with _named(name):
-            with _settings.backend("xla"):
-                expected = jax.jit(check)(arrays)
-            with _settings.backend(backend), trace() as calls:
-                actual = jax.jit(check)(arrays)
-            _assert_close(actual, expected, tolerance)
-            if name == "values" and not calls:
+        checker = Checker(check, backend)
+        try:
+            expected = jax.tree.leaves(checker.in_jnp(arrays))
+            actual = jax.tree.leaves(checker.on_kernels(arrays))
+            worst = max(map(difference, actual, expected), default=Difference())
+            if worst.size > tolerance:
+                raise AssertionError(f"the kernels differ from jnp: {worst.description}")
+            if name == "values" and not checker.launches:
                 raise AssertionError("no kernel ran, so there is nothing to compare")
+        except Exception as error:
+            error.add_note(f"check_operator was checking: {name}")
+            raise
     if backend == "emulator":
         emulator.assert_clean()

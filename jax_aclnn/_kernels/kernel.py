@@ -6,9 +6,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jax_aclnn._lowering import targets
-
 MAX_RANK = 8
+# The handler passes 64 arguments at most, two of them its own.
+MAX_PARAMETERS = 62
 CHIPS = ("910", "A2", "A3", "950", "310P", "310B")
 
 # Each C type of a phase-1 parameter, and its name in a custom call's `arguments` attribute.
@@ -31,11 +31,20 @@ KINDS = {
     "double": "f64",
 }
 
+_EXAMPLES = {
+    "name": "such as 'aclnnRmsNorm'",
+    "parameters": "such as 'aclTensor* x, out aclTensor* y'",
+    "chips": "such as 'A2 A3'",
+}
+
 _PARAMETER = re.compile(
     r"(?P<out>out(\((?P<dtype>\w+)\))?\s+)?(const\s+)?"
     r"(?P<type>\w+(\s*\*+\s*|\s+))(?P<name>[A-Za-z_]\w*)",
     re.ASCII,
 )
+
+# The name of every `Kernel`, for `export_safety_checks` and `register_targets`.
+KERNEL_NAMES: set[str] = set()
 
 
 class Parameter(NamedTuple):
@@ -74,6 +83,8 @@ def parse_parameter(kernel: str, text: str) -> Parameter:
 class Kernel:
     """The name and C parameters of an aclnn kernel.
 
+    Making one loads nothing. Its name is noted for `export_safety_checks` and `register_targets`.
+
     Args:
         name: The name without `GetWorkspaceSize`, such as `"aclnnRmsNorm"`.
         parameters: Those of `<name>GetWorkspaceSize` in order, without the last two. Put `out`
@@ -88,10 +99,16 @@ class Kernel:
     """
 
     def __init__(self, name: str, parameters: str, chips: str = "") -> None:
-        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or name.endswith("GetWorkspaceSize"):
+        for argument, value in {"name": name, "parameters": parameters, "chips": chips}.items():
+            if not isinstance(value, str):
+                example = _EXAMPLES[argument]
+                raise TypeError(
+                    f"Kernel: {argument} is {value!r}, but must be one string, {example}."
+                )
+        if not re.fullmatch(r"aclnn\w+", name, re.ASCII) or name.endswith("GetWorkspaceSize"):
             raise ValueError(
-                f"{name!r} is not a kernel's name. Give its C name without 'GetWorkspaceSize', "
-                "such as 'aclnnRmsNorm'."
+                f"{name!r} is not a kernel's name. Give its C name, which starts with 'aclnn', "
+                f"without 'GetWorkspaceSize', {_EXAMPLES['name']}."
             )
         self.name = name
         self.parameters = tuple(parse_parameter(name, text) for text in parameters.split(","))
@@ -100,13 +117,17 @@ class Kernel:
         self.chips = tuple(chips.split())
 
         names = [p.name for p in self.parameters]
+        if len(names) > MAX_PARAMETERS:
+            raise ValueError(
+                f"{name} has {len(names)} parameters, but the most is {MAX_PARAMETERS}."
+            )
         if repeated := sorted({n for n in names if names.count(n) > 1}):
             raise ValueError(f"{name}: more than one parameter is named {repeated[0]!r}.")
         if not self.outputs:
             raise ValueError(f"{name}: no parameter is marked `out`, as in 'out aclTensor* y'.")
         if unknown := [chip for chip in self.chips if chip not in CHIPS]:
             raise ValueError(f"{name}: unknown chip {unknown[0]!r}; known are {' '.join(CHIPS)}.")
-        targets.declare(name)
+        KERNEL_NAMES.add(name)
 
     def __repr__(self) -> str:
         return f"Kernel({self.name!r})"

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_aclnn._errors import AclnnTypeError
-from jax_aclnn._lowering import encoding, targets
-from jax_aclnn._lowering.custom_call import custom_call
-from jax_aclnn._lowering.encoding import Buffer
-from jax_aclnn._lowering.kernel import MAX_RANK, Kernel
+from jax_aclnn._kernels import encoding, targets
+from jax_aclnn._kernels.custom_call import custom_call
+from jax_aclnn._kernels.encoding import Buffer
+from jax_aclnn._kernels.kernel import MAX_RANK, Kernel
 from jax_aclnn._settings import Settings
 
 

@@ -1,0 +1,96 @@
+"""Class labels on their way in: their checks, NumPy's wide integers, and `checkify`."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_aclnn._errors import AclnnTypeError, AclnnValueError
+from jax_aclnn._numerics.labels import SKIPPED, is_ignored
+
+Shape = tuple[int, ...]
+
+
+def class_axis(scores: Shape) -> int:
+    return min(len(scores) - 1, 1)
+
+
+def check_labels(owner: str, dtype: Any, shape: Shape, scores: Shape) -> None:
+    axis = class_axis(scores)
+    expected = scores[:axis] + scores[axis + 1 :]
+    is_integer = jnp.issubdtype(dtype, jnp.integer)
+    if not is_integer:
+        raise AclnnTypeError(
+            f"{owner}: target has dtype {dtype} and shape {shape}, but must hold integer class "
+            f"labels of shape {expected}.{_hint(is_integer, shape, scores, expected)}"
+        )
+    if shape != expected:
+        raise AclnnValueError(
+            f"{owner}: target has shape {shape}, but x has shape {scores} with its classes on axis "
+            f"{axis}, so it must be {expected}.{_hint(is_integer, shape, scores, expected)}"
+        )
+
+
+def _hint(is_integer: bool, shape: Shape, scores: Shape, expected: Shape) -> str:
+    """The likely cure, judged from the shapes; nothing if they suggest none."""
+    axis, to_integers = class_axis(scores), "" if is_integer else ".astype(jnp.int32)"
+    if shape == expected:
+        return f" If it holds whole numbers, use target{to_integers}."
+    if shape == scores and scores[axis] != 1:
+        last = ", or if the classes are last, jnp.moveaxis(x, -1, 1) with target.argmax(-1)"
+        return (
+            f" If it is one-hot, use target.argmax({axis}){last * (len(scores) > 2)}. For other "
+            f"probabilities the loss is -(target * log_probabilities).sum({axis})."
+        )
+    if _without_ones(shape) == _without_ones(expected):
+        return f" Use target.reshape({expected}){to_integers}."
+    if len(scores) > 2 and _without_ones(shape) == _without_ones(scores[:-1]):
+        reshape = f".reshape({scores[:-1]})" * (shape != scores[:-1])
+        target = f" with target{reshape}{to_integers}" * bool(reshape or to_integers)
+        return f" If the classes are last, use jnp.moveaxis(x, -1, 1){target}."
+    if len(scores) == 2 and math.prod(shape) == scores[1]:
+        return " If the classes are first, use x.T."
+    return ""
+
+
+def _without_ones(shape: Shape) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
+def would_wrap(target: Any) -> bool:
+    """Whether JAX would wrap one of these NumPy labels while it narrows them to 32 bits."""
+    if not isinstance(target, np.ndarray | np.integer) or target.dtype not in (np.int64, np.uint64):
+        return False
+    return bool((target.astype(jax.dtypes.canonicalize_dtype(target.dtype)) != target).any())
+
+
+def narrowed(target: np.ndarray, ignore_index: int) -> np.ndarray:
+    """In int32, where ``SKIPPED`` is to be ignored and what was out of range still is."""
+    clipped = np.clip(target.astype(np.int64), -1, np.iinfo(np.int32).max)
+    return np.where(target == ignore_index, SKIPPED, clipped).astype(np.int32)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def shown_to_checkify(target: Array, classes: Any, ignore_index: int) -> Array:
+    """``target``, after indexing with it for `checkify.index_checks` to see.
+
+    `checkify.debug_check` has an effect, which slows every dispatch and stops serialisation.
+    """
+    if classes == 0 or 0 in target.shape:
+        return target
+    labels = lax.select(is_ignored(target, ignore_index), jnp.zeros_like(target), target)
+    labels = labels.astype(jnp.int32) if labels.dtype.itemsize < 4 else labels
+    sharding = jax.typeof(target).sharding
+    with jax.sharding.use_abstract_mesh(sharding.mesh):
+        looked_up = jnp.zeros(classes, target.dtype).at[labels]
+        zeros = looked_up.get(
+            mode="promise_in_bounds",
+            wrap_negative_indices=False,
+            out_sharding=sharding if sharding.mesh.explicit_axes else None,
+        )
+    # JAX would drop an unused gather before `checkify` sees it. XLA folds this one away.
+    return target + zeros * 0
