@@ -1,0 +1,1 @@
+"""The `npu` platform: a PJRT plugin, and the compiler from StableHLO to aclnn launches."""
