@@ -79,9 +79,9 @@ class MakeUnique:
 class Argument:
     """One C argument of a kernel. ``kind`` is a value of `jax_aclnn._kernels.kernel.KINDS`.
 
-    The value is None for a null pointer. Otherwise it is a `Tensor`; a NumPy scalar, or a `Register`
-    read as int64, for an ``aclScalar``; a tuple of members for a list; a NumPy dtype; or a Python
-    number, bool or string.
+    The value is None for a null pointer. Otherwise it is a `Tensor`; a NumPy scalar, or a
+    `Register` read as int64, for an ``aclScalar``; a tuple of members for a list; a NumPy dtype; or
+    a Python number, bool or string.
     """
 
     name: str
@@ -105,7 +105,8 @@ class Compute:
     """Set a register on the host. Arithmetic wraps to ``bits`` signed bits; a test gives 0 or 1.
 
     ``copy`` takes one operand, ``select`` a condition and the values for true and false, and the
-    others two. ``divide`` and ``remainder`` truncate, and give -1 and the dividend for a zero divisor.
+    others two. ``divide`` and ``remainder`` truncate, and give -1 and the dividend for a zero
+    divisor.
     """
 
     register: Register
