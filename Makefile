@@ -24,7 +24,7 @@ test: $(VENV)/.with-test
 	$(RUN) -m pytest --numprocesses auto --dist loadfile $(ARGS)
 
 test-torch: $(VENV)/.with-test,torch,bench
-	$(RUN) -m pytest --numprocesses auto tests/test_torch.py tests/test_benchmark.py $(ARGS)
+	$(RUN) -m pytest --numprocesses auto tests/operators/test_torch.py tests/project/test_benchmark.py $(ARGS)
 
 lint: $(VENV)/.with-lint,bench
 	$(BIN)/ruff check

@@ -156,7 +156,7 @@ with jax_aclnn.backend("emulator"):
 def test_a_custom_package_with_every_parameter_type(tmp_path, run_python):
     tests, folder = Path(__file__).parent, tmp_path / "op_api/lib"
     folder.mkdir(parents=True)
-    flags = ["-std=c++17", "-shared", "-fPIC", f"-I{tests.parent / 'lowering'}"]
+    flags = ["-std=c++17", "-shared", "-fPIC", f"-I{tests.parents[1] / 'lowering'}"]
     native = library.path("emulator").parent
     linking = [f"-L{native}", "-ljax_aclnn_emulator", f"-Wl,-rpath,{native}"]
     source, output = tests / "custom_kernels.cc", folder / "libcust_opapi.so"

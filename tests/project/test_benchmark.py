@@ -16,7 +16,7 @@ QUICK = ["--size", "64", "--rounds", "2", "--dtype", "float32"]
 
 @pytest.fixture
 def load(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[1])
+    monkeypatch.syspath_prepend(Path(__file__).parents[2])
     return lambda name: importlib.import_module(f"benchmarks.{name}")
 
 

@@ -10,7 +10,7 @@ from jax_aclnn._core.registry import all_operators
 from jax_aclnn._kernels.kernel import KINDS
 from jax_aclnn.testing import emulator
 
-VENDOR_KERNELS = Path(__file__).parents[2] / "shared/cann/kernels.json"
+VENDOR_KERNELS = Path(__file__).parents[3] / "shared/cann/kernels.json"
 needs_vendor = pytest.mark.skipif(not VENDOR_KERNELS.exists(), reason="needs the vendor's list")
 
 

@@ -21,7 +21,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from jax_aclnn._native import library
 from jax_aclnn.testing import emulator
 
-VENDOR_DATA = Path(__file__).resolve().parents[2] / "shared" / "cann"
+VENDOR_DATA = Path(__file__).resolve().parents[3] / "shared" / "cann"
 needs_vendor_data = pytest.mark.skipif(not VENDOR_DATA.is_dir(), reason="no vendor data")
 
 A2, A3, ASCEND_950 = "Ascend910B1", "Ascend910_9382", "Ascend950PR_9599"

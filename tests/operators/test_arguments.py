@@ -11,7 +11,7 @@ import pytest
 import jax_aclnn as ja
 from jax_aclnn import primitives
 
-VENDOR_CASES = Path(__file__).parents[2] / "shared/cann/argument_cases.json"
+VENDOR_CASES = Path(__file__).parents[3] / "shared/cann/argument_cases.json"
 NULL, INVALID, TILING = 161001, 161002, 561002
 
 

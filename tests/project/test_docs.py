@@ -11,7 +11,7 @@ import pytest
 
 import jax_aclnn
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PUBLIC = {name: getattr(jax_aclnn, name) for name in jax_aclnn.__all__}
 PUBLIC["testing"] = jax_aclnn.testing.check_operator
 del PUBLIC["KernelCall"]  # a record, which the example of `trace` shows

@@ -12,7 +12,7 @@ from scipy import special
 import jax_aclnn
 from jax_aclnn._numerics import coefficients
 
-TOOLS = Path(__file__).parents[1] / "tools"
+TOOLS = Path(__file__).parents[2] / "tools"
 tool = SimpleNamespace(**runpy.run_path(str(TOOLS / "accuracy.py")))
 
 SPECIAL = np.float32([0, -0.0, 1, -1, np.inf, -np.inf, np.nan, 1 - 2**-24, 1 + 2**-23])
