@@ -1,5 +1,6 @@
 """`define`, on aclnnRmsNorm and on a custom kernel library that the tests build."""
 
+import contextlib
 import subprocess
 from pathlib import Path
 
@@ -169,6 +170,8 @@ def test_a_custom_package_with_every_parameter_type(tmp_path, run_python):
     ("name", "parameters", "message"),
     [
         ("aclnnSiluGetWorkspaceSize", "out aclTensor* y", "without 'GetWorkspaceSize'"),
+        ("Silu", "out aclTensor* y", "starts with 'aclnn'"),
+        ("aclnnSilu", "".join(f"int n{i}, " for i in range(62)) + "out aclTensor* y", "most is 62"),
         ("aclnnSilu", "aclTensor*, out aclTensor* y", "cannot read the parameter"),
         ("aclnnSilu", "Tensor* x, out aclTensor* y", r"the type Tensor\*; known are"),
         ("aclnnSilu", "aclTensor* x, aclTensor* y", "no parameter is marked"),
@@ -196,6 +199,8 @@ def test_a_mistake_in_a_kernel(name, parameters, message):
         ({"core_rank": {"input": 1}}, "core_rank has 'input'"),
         ({"core_rank": {"x": 3}}, "needs that many"),
         ({"reference": lambda x, gamma, epsilon=0: (x, gamma), "core_rank": {"x": 1}}, "leading"),
+        ({"axes": {"epsilon": "x"}}, "axes has 'epsilon'"),
+        ({"dtypes": []}, "at least one dtype"),
         ({"dtypes": [jnp.float16]}, "x has dtype float32, but must be float16"),
     ],
 )
@@ -263,3 +268,121 @@ def test_a_scalar_means_the_same_however_it_arrives():
     assert [scale(jnp.arange(2), slope).dtype for slope in (2, 2.0)] == [np.int32, np.float32]
     for function in (scale, jax.jit(scale)):
         assert function(np.float16([1]), jnp.float32(0.5)).dtype == np.float16
+
+
+SOFTMAX = Kernel("aclnnSoftmax", "aclTensor* x, int64_t dim, out aclTensor* y")
+SOFTMAX_BACKWARD = Kernel(
+    "aclnnSoftmaxBackward", "aclTensor* grad_y, aclTensor* y, int64_t dim, out aclTensor* grad_x"
+)
+
+
+def defined_softmax(axes, core=1):
+    return define(
+        "softmax",
+        SOFTMAX,
+        lambda x, dim: jax.nn.softmax(x, dim),
+        backward=SOFTMAX_BACKWARD,
+        core_rank={"x": core},
+        axes=axes,
+    )
+
+
+def with_gradient(function, dim):
+    return lambda x: (function(x, dim), jax.grad(lambda x: (function(x, dim) ** 2).sum())(x))
+
+
+@pytest.mark.parametrize(
+    ("axes", "core", "shape", "dim", "launches"),
+    [
+        ({"dim": "x"}, 1, (3,), 0, 1),
+        ({"dim": "x"}, 1, (2, 2, 3), 2, 1),
+        ({"dim": "x"}, 2, (2, 2, 3), -2, 1),
+        ({"dim": "x"}, 1, (2, 3), 0, 5),
+        (None, 1, (3,), 0, 5),
+        (None, 1, (2, 2, 3), 1, 5),
+        (None, 1, (2, 3), -2, 5),
+        ({}, 1, (2, 3), -1, 1),
+    ],
+)
+def test_an_axis_parameter_under_vmap(axes, core, shape, dim, launches, on_emulator):
+    softmax, x = defined_softmax(axes, core), Draw((5, *shape)).floats()
+    jax.block_until_ready(jax.vmap(lambda row: softmax(row, dim))(x))
+    assert launched() == ["aclnnSoftmax"] * launches
+    actual, expected = (jax.jit(jax.vmap(with_gradient(f, dim)))(x) for f in (softmax, jax.nn.softmax))
+    assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("axes", [None, {"dim": "x"}])
+@pytest.mark.parametrize("dim", [0, 1, 2, -1, -2])
+def test_an_axis_parameter_under_sharding(axes, dim, on_emulator):
+    x = Draw((4, 2, 3)).floats()
+    mesh = jax.make_mesh((4,), ("rows",), (AxisType.Auto,), devices=jax.devices("cpu"))
+    sharded = jax.device_put(x, NamedSharding(mesh, P("rows")))
+    compiled = jax.jit(with_gradient(defined_softmax(axes), dim)).lower(sharded).compile()
+    assert_close(compiled(sharded), jax.jit(with_gradient(jax.nn.softmax, dim))(x))
+    if dim == -1 or (axes and dim == 2):
+        assert "all-gather" not in compiled.as_text()
+
+
+def test_an_integer_that_is_marked_as_no_axis_allows_one_launch(on_emulator):
+    kernel = Kernel("aclnnGeluV2", "aclTensor* x, int64_t form, out aclTensor* y")
+    gelu = define("gelu", kernel, lambda x, form=1: jax.nn.gelu(x), core_rank={"x": 0}, axes={"form": None})
+    x = Draw().floats()
+    assert_close(jax.vmap(gelu)(x), jax.nn.gelu(x))
+    assert launched() == ["aclnnGeluV2"]
+
+
+def test_the_backward_kernel_takes_the_saved_outputs_under_scan(on_emulator):
+    def loss(x, gamma):
+        return jax.lax.scan(lambda x, _: (rms_norm(x, gamma)[0], None), x, length=3)[0].sum()
+
+    jax.block_until_ready(jax.jit(jax.grad(loss))(*rms_norm_arguments()))
+    assert launched() == ["aclnnRmsNorm"] * 3 + ["aclnnRmsNormGrad"] * 3
+
+
+@pytest.mark.parametrize(
+    ("kernel", "parameters", "message"),
+    [
+        ("aclnnSilu", "out aclTensor* y, aclTensor* x", "'y' has the wrong role.*remove its `out`"),
+        ("aclnnSiluBackward", "aclTensor* x, out aclTensor* y, out aclTensor* z", "'y' has the wrong"),
+        ("aclnnSilo", "aclTensor* x, out aclTensor* y", "no kernel aclnnSilo. Did you mean aclnnSilu"),
+    ],
+)
+def test_a_wrong_role_or_name_never_reaches_the_emulator(kernel, parameters, message, on_emulator):
+    function = define("wrong", Kernel(kernel, parameters), lambda x: (x, x) if "z" in parameters else x)
+    with pytest.raises((TypeError, ValueError), match=message):
+        function(jnp.ones(2))
+    assert launched() == []
+
+
+@pytest.mark.parametrize(
+    ("real", "declared", "is_right"),
+    [
+        (None, "in out", True),
+        (None, "out in", False),
+        ("const const", "in out", True),
+        ("const const", "out in", False),
+        ("const const plain", "in out out", False),
+        ("const plain plain", "in in out", True),
+        ("const plain plain", "in out in", False),
+        ("plain const", "out in", True),
+    ],
+)
+def test_roles_are_checked_without_the_emulator(real, declared, is_right, tmp_path, monkeypatch):
+    if real:
+        header = tmp_path / "op_api/include/aclnn_mine.h"
+        header.parent.mkdir(parents=True)
+        tensors = "".join(f"{c.replace('plain', '')} aclTensor *t, " for c in real.split())
+        header.write_text(f"aclnnStatus aclnnMineGetWorkspaceSize({tensors}uint64_t *s, void **e);")
+        monkeypatch.setenv("ASCEND_CUSTOM_OPP_PATH", str(tmp_path))
+    roles, inputs = declared.split(), iter("ab")
+    parameters = [f"out aclTensor* y{i}" if role == "out" else f"aclTensor* {next(inputs)}" for i, role in enumerate(roles)]
+    reference = (lambda a, b=0: a) if roles.count("in") == 2 else lambda a: (a, a) if roles.count("out") == 2 else a
+    traced = jax.jit(define("mine", Kernel("aclnnMine", ", ".join(parameters)), reference)).trace(*[jnp.ones(2)] * roles.count("in"))
+    with contextlib.nullcontext() if is_right else pytest.raises(TypeError, match="wrong role"):
+        assert "aclnnMine" in traced.lower(lowering_platforms=("npu",)).as_text()
+
+
+def test_chips_are_one_string():
+    with pytest.raises(TypeError, match=r"chips is \['A2'\], but must be one string, such as 'A2 A3'"):
+        Kernel("aclnnSilu", "aclTensor* x, out aclTensor* y", ["A2"])

@@ -1,0 +1,100 @@
+"""Options at their limits, and empty arrays under `shard_map`: one answer on every backend."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import table
+from jax import P
+from numpy import inf, nan
+from table import SAMPLES, assert_close
+
+import jax_aclnn as ja
+from jax_aclnn._core.samples import Draw
+
+X = np.float32([-inf, -2, 0, 0.25, 3, inf])
+
+WITH_OPTION = {
+    "hardshrink": ja.hardshrink,
+    "softshrink": ja.softshrink,
+    "leaky_relu": ja.leaky_relu,
+    "softplus beta": ja.softplus,
+    "softplus threshold": lambda x, value: ja.softplus(x, threshold=value),
+    "smooth_l1_loss": lambda x, value: ja.smooth_l1_loss(x, 0.0, "none", value),
+    "cross_entropy": lambda x, value: ja.cross_entropy(x, 1, label_smoothing=value),
+}
+REFUSED = [
+    *((name, nan) for name in WITH_OPTION),
+    *(("softplus beta", value) for value in (0.0, 1e-60, inf, -inf)),
+    *(("smooth_l1_loss", value) for value in (inf, 1e60)),
+]
+ALLOWED = [
+    *((name, value) for name in ("hardshrink", "softshrink") for value in (0.0, 3e38, inf)),
+    *(("leaky_relu", value) for value in (0.0, -3e38, inf)),
+    *(("softplus threshold", value) for value in (-inf, inf)),
+    *(("softplus beta", value) for value in (-1.0, 1e-30, 1e30)),
+    *(("smooth_l1_loss", value) for value in (0.0, 1e-30, 1e30)),
+    *(("cross_entropy", value) for value in (0.0, 1.0)),
+]
+
+
+def with_gradient(function):
+    def both(x, value):
+        y, pullback = jax.vjp(lambda x: function(x, value), x)
+        return y, pullback(jnp.ones_like(y))[0]
+
+    return both
+
+
+@pytest.mark.parametrize(("name", "value"), REFUSED)
+def test_an_option_with_no_answer_is_refused_or_if_traced_gives_nan(name, value, backend):
+    with pytest.raises(ja.AclnnError, match="but must be"):
+        WITH_OPTION[name](X, value)
+    with np.errstate(over="ignore"):
+        traced = np.float32(value)
+    assert np.isnan(jax.jit(WITH_OPTION[name])(X[1:-1], traced)).all()
+
+
+@pytest.mark.parametrize(("name", "value"), ALLOWED)
+def test_backends_agree_however_an_extreme_option_arrives(name, value, on_emulator):
+    x, both = X[1:-1] if name == "cross_entropy" else X, with_gradient(WITH_OPTION[name])
+
+    @jax.jit
+    def static_traced_and_mapped(x, traced):
+        mapped = jax.vmap(both, (None, 0))(x, traced[None])
+        return both(x, value), both(x, traced), jax.tree.map(lambda y: y[0], mapped)
+
+    with ja.backend("xla"):
+        expected, *others = static_traced_and_mapped(x, np.float32(value))
+    for actual in (*others, *static_traced_and_mapped(x, np.float32(value))):
+        assert_close(actual, expected, atol=1e-30 if abs(value) != 1 else 1e-6)
+
+
+def test_an_explicit_default_is_the_default(backend):
+    x, labels, weight = np.float32([[1, 2, 3]]), np.int32([0]), np.float32([1, inf, 1])
+    expected = table.REFERENCES["cross_entropy"](np.float64(x), labels)
+    loss = with_gradient(lambda x, share: ja.cross_entropy(x, labels, weight, label_smoothing=share))
+    for actual in (loss(x, 0.0), jax.jit(loss)(x, 0.0)):
+        assert_close(actual[0], expected)
+        assert np.isfinite(actual[1]).all()
+    assert_close(ja.cross_entropy(x, labels, weight, label_smoothing=0.0), expected)
+
+
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_the_gradient_of_an_empty_array_inside_shard_map(kind, backend):
+    samples = list({sample.operator: sample for sample in SAMPLES}.values())
+    calls = [sample.arrays(Draw((0, 3))) for sample in samples]
+    mesh = jax.make_mesh((4,), ("rows",), (kind,), devices=jax.devices("cpu"))
+    specs = jax.tree.map(lambda x: P("rows") if x.shape[0] == 0 else P(), calls)
+
+    def gradients(calls):
+        return [
+            jax.grad(lambda x, s=s, rest=rest: table.weighted_sum(table.function_of(s)(x, *rest)))(x)
+            for s, (x, *rest) in zip(samples, calls, strict=True)
+        ]
+
+    sharded = jax.shard_map(gradients, mesh=mesh, in_specs=(specs,), out_specs=[s[0] for s in specs])
+    placed = jax.tree.map(lambda x, s: jax.device_put(x, jax.NamedSharding(mesh, s)), calls, specs)
+    assert_close(jax.jit(sharded)(placed), [args[0] for args in calls])
+    one = jax.shard_map(jax.grad(lambda x: ja.silu(x).sum()), mesh=mesh, in_specs=P("rows"), out_specs=P("rows"))
+    assert one(jax.device_put(np.zeros((0, 3), np.float32), jax.NamedSharding(mesh, P("rows")))).shape == (0, 3)
