@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_aclnn._errors import AclnnTypeError, AclnnValueError
-from jax_aclnn._numerics.labels import SKIPPED, is_ignored
+from jax_aclnn._numerics.labels import SKIPPED, is_counted
 
 Shape = tuple[int, ...]
 
@@ -41,7 +41,7 @@ def _hint(is_integer: bool, shape: Shape, scores: Shape, expected: Shape) -> str
     if shape == expected:
         return f" If it holds whole numbers, use target{to_integers}."
     if shape == scores and scores[axis] != 1:
-        last = ", or if the classes are last, jnp.moveaxis(x, -1, 1) with target.argmax(-1)"
+        last = ", or if the classes are last, use jnp.moveaxis(x, -1, 1) with target.argmax(-1)"
         return (
             f" If it is one-hot, use target.argmax({axis}){last * (len(scores) > 2)}. For other "
             f"probabilities the loss is -(target * log_probabilities).sum({axis})."
@@ -82,7 +82,7 @@ def shown_to_checkify(target: Array, classes: Any, ignore_index: int) -> Array:
     """
     if classes == 0 or 0 in target.shape:
         return target
-    labels = lax.select(is_ignored(target, ignore_index), jnp.zeros_like(target), target)
+    labels = lax.select(is_counted(target, ignore_index), target, jnp.zeros_like(target))
     labels = labels.astype(jnp.int32) if labels.dtype.itemsize < 4 else labels
     sharding = jax.typeof(target).sharding
     with jax.sharding.use_abstract_mesh(sharding.mesh):

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
+from jax_aclnn._compat import vary_alike
+
 Formula = Callable[..., Array]
 
 
@@ -21,7 +23,9 @@ def with_derivatives(*partials: Formula | None) -> Callable[[Formula], Formula]:
     """
 
     def decorate(value: Formula) -> Formula:
-        formula = jax.custom_jvp(value)
+        @jax.custom_jvp
+        def formula(*arguments: Any) -> Array:
+            return _varying_like(arguments, value(*arguments))
 
         def jvp(primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Array]:
             result = formula(*primals)
@@ -30,12 +34,18 @@ def with_derivatives(*partials: Formula | None) -> Callable[[Formula], Formula]:
                 for partial, tangent in zip(partials, tangents, strict=True)
                 if partial is not None and not isinstance(tangent, SymbolicZero)
             ]
-            return result, functools.reduce(operator.add, terms or [jnp.zeros_like(result)])
+            total = functools.reduce(operator.add, terms or [jnp.zeros_like(result)])
+            return result, _varying_like(result, total)
 
         formula.defjvp(jvp, symbolic_zeros=True)
         return formula
 
     return decorate
+
+
+def _varying_like(others: Any, x: Array) -> Array:
+    """Inside `shard_map`, `jnp.where` on empty arrays forgets the axes that they vary over."""
+    return vary_alike([x, *jax.tree.leaves(others)])[0] if 0 in x.shape else x
 
 
 def with_slope(value: Formula, slope: Formula) -> Formula:

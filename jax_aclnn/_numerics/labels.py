@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_aclnn._numerics.context import size_on_single_cpu
+from jax_aclnn._numerics.context import single_cpu, size_on_single_cpu
 from jax_aclnn._numerics.derivatives import with_derivatives
 from jax_aclnn._numerics.reductions import sum_over
 
@@ -26,20 +26,24 @@ class Labels(NamedTuple):
         return self.index >= 0
 
 
-def is_ignored(target: Array, ignore_index: int) -> Array:
+def is_counted(target: Array, ignore_index: int) -> Array:
+    """Whether each label differs from ``ignore_index``, which its dtype may be unable to hold."""
     limits = jnp.iinfo(target.dtype)
     if not limits.min <= ignore_index <= limits.max:
-        return jnp.zeros_like(target, bool)
-    return target == np.asarray(ignore_index, target.dtype)
+        return jnp.ones_like(target, bool)
+    return target != np.asarray(ignore_index, target.dtype)
 
 
 def classify(target: Array, classes: Any, ignore_index: int) -> Labels:
-    """Compare in a dtype that holds both sides, so that no label wraps."""
-    ignored = is_ignored(target, ignore_index)
+    """Compare in a dtype that holds both sides, so that no label wraps.
+
+    The kernel lowering shares this and `label_weights`, so both use as few operations as they can.
+    """
+    counted = is_counted(target, ignore_index)
     wide = target.astype(jnp.int32) if target.dtype.itemsize < 4 else target
-    in_range = (wide >= 0) & (wide < jnp.asarray(classes, wide.dtype))
-    index = jnp.where(in_range & ~ignored, wide.astype(jnp.int32), SKIPPED)
-    return Labels(index, ~(in_range | ignored))
+    invalid = counted & ((wide < 0) | (wide >= jnp.asarray(classes, wide.dtype)))
+    index = wide.astype(jnp.int32)
+    return Labels(lax.select(counted ^ invalid, index, lax.full_like(index, SKIPPED)), invalid)
 
 
 def label_weights(labels: Labels, weight: Array | None) -> Array:
@@ -54,9 +58,11 @@ def label_weights(labels: Labels, weight: Array | None) -> Array:
             return jax.vmap(label_weights, (0, None))(labels, weight[0])
         return jax.vmap(label_weights)(labels, weight)
     weight = weight.astype(jnp.float32)
-    if weight.shape == (2,):  # unlike a gather, this vectorizes
-        return jnp.where(labels.kept, jnp.where(labels.index == 0, weight[0], weight[1]), 0)
-    return jnp.where(labels.kept, weight.at[jnp.maximum(labels.index, 0)].get(mode="clip"), 0)
+    if weight.shape == (2,) and single_cpu():  # unlike a gather, this vectorizes
+        picked = jnp.where(labels.index == 0, weight[0], weight[1])
+    else:
+        picked = weight.at[labels.index].get(mode="clip", wrap_negative_indices=False)
+    return lax.select(labels.kept, picked, lax.full_like(picked, 0))
 
 
 def sum_over_labels(values: Array, batch_rank: int, classes: Any) -> Array:

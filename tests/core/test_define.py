@@ -308,7 +308,9 @@ def test_an_axis_parameter_under_vmap(axes, core, shape, dim, launches, on_emula
     softmax, x = defined_softmax(axes, core), Draw((5, *shape)).floats()
     jax.block_until_ready(jax.vmap(lambda row: softmax(row, dim))(x))
     assert launched() == ["aclnnSoftmax"] * launches
-    actual, expected = (jax.jit(jax.vmap(with_gradient(f, dim)))(x) for f in (softmax, jax.nn.softmax))
+    actual, expected = (
+        jax.jit(jax.vmap(with_gradient(f, dim)))(x) for f in (softmax, jax.nn.softmax)
+    )
     assert_close(actual, expected)
 
 
@@ -326,7 +328,9 @@ def test_an_axis_parameter_under_sharding(axes, dim, on_emulator):
 
 def test_an_integer_that_is_marked_as_no_axis_allows_one_launch(on_emulator):
     kernel = Kernel("aclnnGeluV2", "aclTensor* x, int64_t form, out aclTensor* y")
-    gelu = define("gelu", kernel, lambda x, form=1: jax.nn.gelu(x), core_rank={"x": 0}, axes={"form": None})
+    gelu = define(
+        "gelu", kernel, lambda x, form=1: jax.nn.gelu(x), core_rank={"x": 0}, axes={"form": None}
+    )
     x = Draw().floats()
     assert_close(jax.vmap(gelu)(x), jax.nn.gelu(x))
     assert launched() == ["aclnnGeluV2"]
@@ -344,12 +348,22 @@ def test_the_backward_kernel_takes_the_saved_outputs_under_scan(on_emulator):
     ("kernel", "parameters", "message"),
     [
         ("aclnnSilu", "out aclTensor* y, aclTensor* x", "'y' has the wrong role.*remove its `out`"),
-        ("aclnnSiluBackward", "aclTensor* x, out aclTensor* y, out aclTensor* z", "'y' has the wrong"),
-        ("aclnnSilo", "aclTensor* x, out aclTensor* y", "no kernel aclnnSilo. Did you mean aclnnSilu"),
+        (
+            "aclnnSiluBackward",
+            "aclTensor* x, out aclTensor* y, out aclTensor* z",
+            "'y' has the wrong",
+        ),
+        (
+            "aclnnSilo",
+            "aclTensor* x, out aclTensor* y",
+            "no kernel aclnnSilo. Did you mean aclnnSilu",
+        ),
     ],
 )
 def test_a_wrong_role_or_name_never_reaches_the_emulator(kernel, parameters, message, on_emulator):
-    function = define("wrong", Kernel(kernel, parameters), lambda x: (x, x) if "z" in parameters else x)
+    function = define(
+        "wrong", Kernel(kernel, parameters), lambda x: (x, x) if "z" in parameters else x
+    )
     with pytest.raises((TypeError, ValueError), match=message):
         function(jnp.ones(2))
     assert launched() == []
@@ -376,13 +390,24 @@ def test_roles_are_checked_without_the_emulator(real, declared, is_right, tmp_pa
         header.write_text(f"aclnnStatus aclnnMineGetWorkspaceSize({tensors}uint64_t *s, void **e);")
         monkeypatch.setenv("ASCEND_CUSTOM_OPP_PATH", str(tmp_path))
     roles, inputs = declared.split(), iter("ab")
-    parameters = [f"out aclTensor* y{i}" if role == "out" else f"aclTensor* {next(inputs)}" for i, role in enumerate(roles)]
-    reference = (lambda a, b=0: a) if roles.count("in") == 2 else lambda a: (a, a) if roles.count("out") == 2 else a
-    traced = jax.jit(define("mine", Kernel("aclnnMine", ", ".join(parameters)), reference)).trace(*[jnp.ones(2)] * roles.count("in"))
+    parameters = [
+        f"out aclTensor* y{i}" if role == "out" else f"aclTensor* {next(inputs)}"
+        for i, role in enumerate(roles)
+    ]
+    reference = (
+        (lambda a, b=0: a)
+        if roles.count("in") == 2
+        else lambda a: (a, a) if roles.count("out") == 2 else a
+    )
+    traced = jax.jit(define("mine", Kernel("aclnnMine", ", ".join(parameters)), reference)).trace(
+        *[jnp.ones(2)] * roles.count("in")
+    )
     with contextlib.nullcontext() if is_right else pytest.raises(TypeError, match="wrong role"):
         assert "aclnnMine" in traced.lower(lowering_platforms=("npu",)).as_text()
 
 
 def test_chips_are_one_string():
-    with pytest.raises(TypeError, match=r"chips is \['A2'\], but must be one string, such as 'A2 A3'"):
+    with pytest.raises(
+        TypeError, match=r"chips is \['A2'\], but must be one string, such as 'A2 A3'"
+    ):
         Kernel("aclnnSilu", "aclTensor* x, out aclTensor* y", ["A2"])

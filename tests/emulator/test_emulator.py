@@ -389,11 +389,8 @@ def foreach(name, x, soc=A2):
         ("Sin", np.sin, (0.1, 3), (3e5, 1e6), 0.01),
         ("Cos", np.cos, (0, 1.5), (3e5, 1e6), 0.01),
         ("Tan", np.tan, (0.1, 1.5), (3e5, 1e6), 0.01),
-        ("Asin", np.arcsin, (1e-18, 0.5), (0.7, 0.71), 5e-5),
-        ("Asin", np.arcsin, (0.87, 1), (1e-30, 1e-23), 0.99),
-        ("Acos", np.arccos, (-0.5, 0.5), (0.7, 0.71), 5e-5),
-        ("Atan", np.arctan, (1e-6, 0.25), (0.4, 0.414), 1e-5),
-        ("Atan", np.arctan, (3, 1e4), (1e7, 1e30), 6e-5),
+        ("Asin", np.arcsin, (1e-18, 1), (1e-30, 1e-23), 0.99),
+        ("Atan", np.arctan, (1e-6, 1e4), (1e7, 1e30), 6e-5),
     ],
 )
 def test_the_a2s_math_library_is_good_only_in_a_range(name, exact, good, bad, least_error):

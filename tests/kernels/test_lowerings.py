@@ -136,7 +136,9 @@ class TestRepairs:
         x, options = spanning(1e-3, 1e37), {"reduction": "none", "pos_weight": 2.5}
         reference = table.REFERENCES["binary_cross_entropy_with_logits"]
         expected = reference(np.float64(x), np.float64(np.float32(target)), **options)
-        assert_close(ja.binary_cross_entropy_with_logits(x, target, **options), expected, 4e-6, 4e-6)
+        assert_close(
+            ja.binary_cross_entropy_with_logits(x, target, **options), expected, 4e-6, 4e-6
+        )
 
     def test_the_float16_mean_gradient_of_kl_div_does_not_vanish(self):
         count, loss_scale = 3_000_000, 30_000

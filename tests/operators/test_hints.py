@@ -26,7 +26,7 @@ def message_of(function, *args):
 
 def follow(message, **arguments):
     """Replace each argument by the last expression of it that the message suggests."""
-    hint = re.sub(r"For other probabilities.*| \[ACLNN.*", "", message.split(". ", 1)[1])
+    hint = re.sub(r"For other probabilities.*| \[ACLNN.*", "", message.split(". ", 1)[1]).strip()
     changed = dict(arguments)
     for match in re.finditer(r"(?:[Uu]se|with) (.+?)(?= with |, or |\.?$)", hint):
         (name,) = (name for name in arguments if re.search(rf"(^|\(){name}\b", match[1]))
@@ -64,7 +64,9 @@ def test_probabilities_are_given_their_formula():
 
 
 def test_shapes_that_suggest_nothing_get_no_hint():
-    assert message_of(ja.nll_loss, X, np.int32([0, 1])).endswith("be (4,). [ACLNN_ERR_PARAM_INVALID, 161002]")
+    assert message_of(ja.nll_loss, X, np.int32([0, 1])).endswith(
+        "be (4,). [ACLNN_ERR_PARAM_INVALID, 161002]"
+    )
     assert "broadcast_to" not in message_of(ja.foreach_mul, [X], [X[:2]])
     assert "asarray" not in message_of(ja.silu, "x")
 
@@ -83,7 +85,9 @@ def test_a_function_among_the_leaves():
     model = equinox.nn.MLP(2, 2, 3, 1, key=jax.random.key(0))
     message = message_of(ja.foreach_neg, model)
     assert "asarray" not in message
-    arrays = eval(re.search(r"equinox\.filter\(.*\)", message)[0], {"equinox": equinox, "tree": model})
+    arrays = eval(
+        re.search(r"equinox\.filter\(.*\)", message)[0], {"equinox": equinox, "tree": model}
+    )
     assert_close(ja.foreach_neg(arrays).layers[0].bias, -model.layers[0].bias)
 
 

@@ -73,7 +73,9 @@ def test_backends_agree_however_an_extreme_option_arrives(name, value, on_emulat
 def test_an_explicit_default_is_the_default(backend):
     x, labels, weight = np.float32([[1, 2, 3]]), np.int32([0]), np.float32([1, inf, 1])
     expected = table.REFERENCES["cross_entropy"](np.float64(x), labels)
-    loss = with_gradient(lambda x, share: ja.cross_entropy(x, labels, weight, label_smoothing=share))
+    loss = with_gradient(
+        lambda x, share: ja.cross_entropy(x, labels, weight, label_smoothing=share)
+    )
     for actual in (loss(x, 0.0), jax.jit(loss)(x, 0.0)):
         assert_close(actual[0], expected)
         assert np.isfinite(actual[1]).all()
@@ -89,12 +91,20 @@ def test_the_gradient_of_an_empty_array_inside_shard_map(kind, backend):
 
     def gradients(calls):
         return [
-            jax.grad(lambda x, s=s, rest=rest: table.weighted_sum(table.function_of(s)(x, *rest)))(x)
+            jax.grad(lambda x, s=s, rest=rest: table.weighted_sum(table.function_of(s)(x, *rest)))(
+                x
+            )
             for s, (x, *rest) in zip(samples, calls, strict=True)
         ]
 
-    sharded = jax.shard_map(gradients, mesh=mesh, in_specs=(specs,), out_specs=[s[0] for s in specs])
+    sharded = jax.shard_map(
+        gradients, mesh=mesh, in_specs=(specs,), out_specs=[s[0] for s in specs]
+    )
     placed = jax.tree.map(lambda x, s: jax.device_put(x, jax.NamedSharding(mesh, s)), calls, specs)
     assert_close(jax.jit(sharded)(placed), [args[0] for args in calls])
-    one = jax.shard_map(jax.grad(lambda x: ja.silu(x).sum()), mesh=mesh, in_specs=P("rows"), out_specs=P("rows"))
-    assert one(jax.device_put(np.zeros((0, 3), np.float32), jax.NamedSharding(mesh, P("rows")))).shape == (0, 3)
+    one = jax.shard_map(
+        jax.grad(lambda x: ja.silu(x).sum()), mesh=mesh, in_specs=P("rows"), out_specs=P("rows")
+    )
+    assert one(
+        jax.device_put(np.zeros((0, 3), np.float32), jax.NamedSharding(mesh, P("rows")))
+    ).shape == (0, 3)

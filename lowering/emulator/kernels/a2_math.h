@@ -1,5 +1,6 @@
 // Ascend C's math library, as the A2 and A3 run it. These are not its formulas line by line: each
-// is the least arithmetic that makes the same error. erf and erfc make none worth modelling.
+// is the least arithmetic that makes the same error. Errors that are a kernel's own rounding, such as
+// the truncation of a series, are left out.
 #pragma once
 
 #include <algorithm>
@@ -57,26 +58,12 @@ inline float tan(float x) {
   return static_cast<float>(std::tan(minus_half_turns(x, std::rint(half_turns(x)))));
 }
 
-// Taylor's series to x^15, of x or of sqrt(1 - x^2), whichever is less. Tiny squares underflow.
+// Goes through the square of x, so a tiny x underflows.
 inline float asin(float x) {
-  const float square = x * x, least = std::min(square, 1 - square);
-  double term = std::sqrt(least), angle = 0;
-  for (int n = 1; n <= 15; n += 2) {
-    angle += term / n;
-    term *= double{least} * n / (n + 1);
-  }
-  return std::copysign(static_cast<float>(square < 0.5f ? angle : kPi / 2 - angle), x);
+  const float square = x * x;
+  return std::copysign(std::asin(std::isnormal(square) ? std::abs(x) : std::sqrt(square)), x);
 }
 
-inline float acos(float x) { return static_cast<float>(kPi / 2) - asin(x); }
-
-// x is clamped to 10,000. Then Taylor's series, from the multiple of pi / 8 below the answer.
-inline float atan(float x) {
-  const double exact = std::atan(double{std::min(std::abs(x), 1e4f)});
-  const double eighths = std::floor(exact / (kPi / 8)), t = std::tan(exact - eighths * kPi / 8);
-  double angle = eighths * kPi / 8, term = t;
-  for (int n = 1; n <= (eighths == 3 ? 13 : 9); n += 2, term *= -t * t) angle += term / n;
-  return std::copysign(static_cast<float>(angle), x);
-}
+inline float atan(float x) { return std::atan(std::clamp(x, -1e4f, 1e4f)); }
 
 }  // namespace emulator::a2

@@ -21,7 +21,6 @@ using namespace emulator;
 
 FOREACH(aclnnForeachAbs, v >= 0 ? v : -v, std::abs(v))  // on the 950, -0 stays -0
 FOREACH(aclnnForeachNeg, -v, 0 - v)                     // elsewhere, +0 stays +0
-FOREACH(aclnnForeachAcos, std::acos(v), a2::acos(v))
 FOREACH(aclnnForeachAsin, std::asin(v), a2::asin(v))
 FOREACH(aclnnForeachAtan, std::atan(v), a2::atan(v))
 FOREACH(aclnnForeachCos, std::cos(v), a2::cos(v))
@@ -35,6 +34,7 @@ FOREACH(aclnnForeachLog1p, std::log1p(v), std::log(between(v + 1)))
 FOREACH(aclnnForeachLog2, std::log2(v), f32(std::log(v)) * f32(1 / std::log(2)))
 FOREACH(aclnnForeachLog10, std::log10(v), between(std::log(v)) * f32(1 / std::log(10)))
 FOREACH(aclnnForeachSigmoid, 1 / (1 + std::exp(-v)), 1 / (1 + between(std::exp(-v))))
+FOREACH_ON_ANY_CHIP(aclnnForeachAcos, std::acos(v))
 FOREACH_ON_ANY_CHIP(aclnnForeachSign, (v > 0) - (v < 0))
 FOREACH_ON_ANY_CHIP(aclnnForeachExp, std::exp(v))
 FOREACH_ON_ANY_CHIP(aclnnForeachLog, std::log(v))
