@@ -4,7 +4,8 @@ Each is a weighted minimax fit. Its coefficients are rounded to float32 one at a
 first, and the rest are fitted again, so that they make up for the rounding.
 """
 
-from collections.abc import Callable
+import textwrap
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import mpmath as mp
@@ -51,6 +52,11 @@ FITS = {
     "LOG1P": Fit(
         "log(1 + e) = e + e^2 P(e), 0 <= e <= 1",
         *(0, 1, 8),
+        *(mp.log1p, lambda e: e, lambda e: e * e),
+    ),
+    "LOG": Fit(
+        "log(1 + e) = e + e^2 P(e), sqrt(1/2) <= 1 + e <= sqrt(2)",
+        *(0.5**0.5 - 1, 2**0.5 - 1, 8),
         *(mp.log1p, lambda e: e, lambda e: e * e),
     ),
     "ACOS": Fit(
@@ -113,11 +119,9 @@ def derive(fit: Fit) -> tuple[list[np.float32], float]:
     return coefficients, np.abs(residual).max()
 
 
-def show(name: str, comment: str, coefficients: list[np.float32]) -> None:
-    print(f"\n# {comment}\n{name} = (")
-    for coefficient in coefficients:
-        print(f"    {coefficient!s},")
-    print(")")
+def show(name: str, comment: str, numbers: Iterable[object]) -> None:
+    text = textwrap.fill(", ".join(map(str, numbers)), 96)
+    print(f"\n# {comment}\n{name} = (\n{textwrap.indent(text, '    ')}\n)  # fmt: skip")
 
 
 def main() -> None:
@@ -136,11 +140,9 @@ def main() -> None:
         coefficients, error = derive(fit)
         show(name, f"{fit.meaning}; relative error {error:.1e}", coefficients)
     show("GAUSSIAN_TAIL_DENOMINATOR", "Q above", below)
-    print("\n# 1 / (2 pi) in words of 32 bits, from the one before the point\nTURNS_PER_RADIAN = (")
     with mp.workprec(300):
-        for word in range(8):
-            print(f"    0x{int(2 ** (32 * word) / (2 * mp.pi)) % 2**32:08X},")
-    print(")")
+        words = [f"0x{int(2 ** (32 * word) / (2 * mp.pi)) % 2**32:08X}" for word in range(8)]
+    show("TURNS_PER_RADIAN", "1 / (2 pi) in words of 32 bits, from the one before the point", words)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from jax.interpreters import mlir, xla
 from jax_aclnn._core.call import Call
 from jax_aclnn._kernels import probe
 from jax_aclnn._kernels.launcher import Launcher
-from jax_aclnn._numerics.context import lowering_for_single_cpu
+from jax_aclnn._numerics.context import lowering_for
 from jax_aclnn._settings import Settings
 
 if TYPE_CHECKING:
@@ -71,12 +71,12 @@ class LoweredPrimitive(Primitive, abc.ABC):
     def _run_on(
         self, platform: str, partitions: int, params: dict[str, Any], *args: Array
     ) -> list[Array]:
-        if not _uses_kernels(params["settings"].backend, platform):
-            with lowering_for_single_cpu(platform == "cpu" and partitions == 1):
+        with lowering_for((platform, partitions)):
+            if not _uses_kernels(params["settings"].backend, platform):
                 return self.formula(args, **params)
-        if platform == "npu":
-            probe.verify_live_npu()
-        return self.launch(Launcher(params["settings"], platform, partitions), args, **params)
+            if platform == "npu":
+                probe.verify_live_npu()
+            return self.launch(Launcher(params["settings"], platform, partitions), args, **params)
 
 
 def _uses_kernels(backend: str, platform: str) -> bool:

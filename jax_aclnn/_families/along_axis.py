@@ -14,21 +14,27 @@ from jax_aclnn._core.samples import ANY, Sample, complete, uniform
 from jax_aclnn._errors import AclnnValueError
 from jax_aclnn._kernels.kernel import MAX_RANK, Kernel
 from jax_aclnn._kernels.launcher import Launcher
+from jax_aclnn._numerics.rounding import to_float32
 
 
 class AlongAxis(Operator):
-    """An operator ``f(x, axis)``. ``formula(x, axis)`` takes ``x`` as it is, and gives float32.
+    """An operator ``f(x, axis)``.
 
-    The residual is the float32 result: one that was rounded to half precision would spoil the
-    gradient.
+    ``formula(x, axis)`` and ``vjp(x, cotangent, axis)`` take their arrays in their own dtype. The
+    residual is the float32 result: one that was rounded to half precision would spoil the gradient.
     """
 
     has_residuals = True
 
     def __init__(
-        self, name: str, formula: Callable[[Array, int], Array], forward: Kernel, backward: Kernel
+        self,
+        name: str,
+        formula: Callable[[Array, int], Array],
+        vjp: Callable[[Array, Array, int], Array],
+        forward: Kernel,
+        backward: Kernel,
     ) -> None:
-        self._formula = formula
+        self._formula, self._vjp = formula, vjp
         super().__init__(
             name,
             tensors=["x"],
@@ -54,10 +60,14 @@ class AlongAxis(Operator):
     def formula(self, call: Call, with_residuals: bool = False) -> list[Array]:
         return _outputs(call, self._formula(_rows(call, call["x"]), _axis(call)), with_residuals)
 
+    def vjp(self, call: Call, cotangents: Mapping[int, Array], wrt: Sequence[str]) -> list[Array]:
+        gradient = self._vjp(_rows(call, call["x"]), _rows(call, cotangents[0]), _axis(call))
+        return [gradient.astype(call["x"].dtype).reshape(call["x"].shape)]
+
     def launch_forward(
         self, launcher: Launcher, call: Call, with_residuals: bool = False
     ) -> list[Array]:
-        x = _rows(call, call["x"].astype(FLOAT32) if with_residuals else call["x"])
+        x = _rows(call, to_float32(call["x"]) if with_residuals else call["x"])
         y = launch_along_axis(launcher, self.forward_kernels[0], _axis(call), x)
         return _outputs(call, y, with_residuals)
 

@@ -21,8 +21,10 @@ from jax_aclnn._families.class_loss_kernels import NllKernels, NllLaunch
 from jax_aclnn._families.kernel_rule import select
 from jax_aclnn._kernels.launcher import Launcher
 from jax_aclnn._numerics import normalisation
+from jax_aclnn._numerics.extremes import SHRINK, rescued
 from jax_aclnn._numerics.labels import SKIPPED, Labels, classify, label_weights, total_weight
 from jax_aclnn._numerics.reductions import MEAN, NONE, element_count
+from jax_aclnn._numerics.rounding import to_float32
 
 _KERNEL_LABELS = tuple(map(np.dtype, ("int32", "int64", "uint8")))
 _TOTAL_WEIGHT = 1  # its position among the results
@@ -149,26 +151,38 @@ class ClassLoss(Operator):
         return _results(call, loss, total) + residuals * with_residuals
 
     def formula(self, call: Call, with_residuals: bool = False) -> list[Array]:
-        x = _scores(call)
-        smoothing = {"label_smoothing": _smoothing(call)} if self._log_softmax else {}
-        loss = self._formula(
-            x,
-            call.broadcast_to_batch("target"),
-            _class_weights(call),
-            axis=_axis(call),
-            batch_rank=len(call.batch),
-            reduction=call["reduction"],
-            ignore_index=call["ignore_index"],
-            **smoothing,
-        )
+        def mean_of_huge_losses(operands: Mapping[str, Array]) -> Array:
+            """Their sum overflows, as with two labels that are masked by the lowest float."""
+            example = call.with_operands(operands)
+            summed = _sum_over_labels(call, self._loss(example, NONE) * SHRINK)
+            return summed / (_with_all_batch_axes(call, _weigh_labels(example)[2]) * SHRINK)
+
+        loss = self._loss(call, call["reduction"])
+        if call["reduction"] == MEAN:
+            loss = rescued(loss, jnp.isinf(loss), mean_of_huge_losses, call.operands)
         own = call.restricted_to(("target", "weight"))
         labels = classify(own.broadcast_to_batch("target"), _classes(call), call["ignore_index"])
         results = _results(call, loss, total_weight(labels, _class_weights(own), len(own.batch)))
         if not with_residuals:
             return results
         labels, weights, _ = _weigh_labels(call)
-        scores = [normalisation.log_softmax(x, _axis(call))] if self._log_softmax else []
+        scores = (
+            [normalisation.log_softmax(_scores(call), _axis(call))] if self._log_softmax else []
+        )
         return [*results, *labels, weights, *scores]
+
+    def _loss(self, call: Call, reduction: int) -> Array:
+        smoothing = {"label_smoothing": _smoothing(call)} if self._log_softmax else {}
+        return self._formula(
+            _scores(call),
+            call.broadcast_to_batch("target"),
+            _class_weights(call),
+            axis=_axis(call),
+            batch_rank=len(call.batch),
+            reduction=reduction,
+            ignore_index=call["ignore_index"],
+            **smoothing,
+        )
 
     def launch_forward(
         self, launcher: Launcher, call: Call, with_residuals: bool = False
@@ -176,7 +190,7 @@ class ClassLoss(Operator):
         scores, axis, reduction = call.broadcast_to_batch("x"), _axis(call), call["reduction"]
         if self._log_softmax:
             kernel = self._log_softmax.forward_kernels[0]
-            scores = launch_along_axis(launcher, kernel, axis, scores.astype(FLOAT32))
+            scores = launch_along_axis(launcher, kernel, axis, to_float32(scores))
         labels, weights, total = _weigh_labels(call)
         nll = NllLaunch(launcher, self._kernels, scores, labels.index, axis)
         is_whole = not call.batch and not launcher.is_partitioned
@@ -245,7 +259,7 @@ def _scores(call: Call) -> Array:
     """``x`` for every example. If they share it, its gradient is a sum, which needs float32."""
     if all("x" in level for level in call.batch):
         return call["x"]
-    return call.with_operands({"x": call["x"].astype(FLOAT32)}).broadcast_to_batch("x")
+    return call.with_operands({"x": to_float32(call["x"])}).broadcast_to_batch("x")
 
 
 def _class_weights(call: Call) -> Array | None:

@@ -25,7 +25,6 @@ class Elementwise(Operator):
         backward: The rule of the kernel that gives the cotangent of ``x``.
         options: In the order of the public function.
         samples: The calls that `selftest` and the generic tests make. By default there is one.
-        formula_takes_half: The formula only selects, so it needs no conversion to float32.
         backward_takes_result: The backward rule gets the float32 result in place of ``x``.
     """
 
@@ -38,11 +37,10 @@ class Elementwise(Operator):
         *,
         options: Sequence[Option] = (),
         samples: Sequence[Sample] | None = None,
-        formula_takes_half: bool = False,
         backward_takes_result: bool = False,
     ) -> None:
         self._formula, self._forward, self._backward = formula, forward, backward
-        self._formula_takes_half, self.has_residuals = formula_takes_half, backward_takes_result
+        self.has_residuals = backward_takes_result
         super().__init__(
             name,
             tensors=["x"],
@@ -59,9 +57,7 @@ class Elementwise(Operator):
         return _outputs(call, BroadcastCall(self, call).elements_like(), with_residuals)
 
     def formula(self, call: Call, with_residuals: bool = False) -> list[Array]:
-        elements = BroadcastCall(self, call)
-        stays_half = self._formula_takes_half and not elements.is_broadcast("x")
-        y = self._formula(*elements.arguments(elements.dtype if stays_half else FLOAT32))
+        y = self._formula(*BroadcastCall(self, call).arguments(FLOAT32))
         return _outputs(call, y, with_residuals)
 
     def launch_forward(

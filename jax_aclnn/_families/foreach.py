@@ -10,7 +10,6 @@ import numpy as np
 from jax import Array, lax
 
 from jax_aclnn._core import arguments
-from jax_aclnn._core.arguments import FLOAT32
 from jax_aclnn._core.call import Call
 from jax_aclnn._core.operator import Operator
 from jax_aclnn._core.samples import ANY, Range, Sample, complete, lists
@@ -174,7 +173,7 @@ class Foreach(Operator):
         arrays = len(self._lists) if takes_scalar else None  # otherwise the scalar becomes a list
         members = [
             jnp.broadcast_arrays(
-                *(x.astype(FLOAT32) if is_wide else x for x in self._operands(call, i)[:arrays])
+                *(to_float32(x) if is_wide else x for x in self._operands(call, i)[:arrays])
             )
             for i in self._positions(call)
         ]

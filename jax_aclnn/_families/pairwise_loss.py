@@ -1,5 +1,6 @@
 """Losses that compare `x` and `target` element by element, and then reduce."""
 
+import functools
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -17,7 +18,8 @@ from jax_aclnn._errors import AclnnValueError
 from jax_aclnn._families.broadcasting import BroadcastCall
 from jax_aclnn._families.kernel_rule import KernelRule
 from jax_aclnn._kernels.launcher import Launcher
-from jax_aclnn._numerics.reductions import BATCH_MEAN, MEAN, NONE, element_count, reduce_loss
+from jax_aclnn._numerics.extremes import SHRINK, mean_of, rescued
+from jax_aclnn._numerics.reductions import BATCH_MEAN, MEAN, NONE, SUM, element_count, sum_over
 
 
 class PairwiseLoss(Operator):
@@ -35,6 +37,7 @@ class PairwiseLoss(Operator):
         samples: The calls that `selftest` and the generic tests make. By default there is one.
         depends_on_difference: The loss is a function of ``x - target``, so the backward kernel
             gives the cotangent of ``target`` too.
+        degree: Scaling ``x`` and ``target`` scales the loss by this power, if there is one.
         reduces_first_axis_only: The other axes are kept.
     """
 
@@ -50,10 +53,11 @@ class PairwiseLoss(Operator):
         options: Sequence[Option] = (),
         samples: Sequence[Sample] | None = None,
         depends_on_difference: bool = False,
+        degree: int | None = None,
         reduces_first_axis_only: bool = False,
     ) -> None:
         self._formula, self._forward, self._backward = formula, forward, backward
-        self._depends_on_difference = depends_on_difference
+        self._depends_on_difference, self._degree = depends_on_difference, degree
         self._reduces_first_axis_only = reduces_first_axis_only
         super().__init__(
             name,
@@ -116,8 +120,24 @@ class PairwiseLoss(Operator):
     def formula(self, call: Call, with_residuals: bool = False) -> list[Array]:
         elements = BroadcastCall(self, call)
         axes, divisor = self._reduction(call, elements)
-        loss = reduce_loss(self._formula, elements.arguments(FLOAT32), axes, divisor)
+        loss = self._formula(*elements.arguments(FLOAT32))
+        loss = mean_of(sum_over(loss, axes), divisor) if axes else loss
+        if axes and call["reduction"] != SUM:
+            careful = functools.partial(self._mean_of_huge_losses, call)
+            loss = rescued(loss, jnp.isinf(loss), careful, call.operands)
         return [loss.astype(elements.dtype)]
+
+    def _mean_of_huge_losses(self, call: Call, operands: Mapping[str, Array]) -> Array:
+        """Their sum overflows, and one of them may too, although the mean fits."""
+        elements = BroadcastCall(self, call.with_operands(operands))
+        x, target, *rest = elements.arguments(FLOAT32)
+        if self._degree:
+            scale = SHRINK ** (1 / self._degree)
+            losses = self._formula(x * scale, target * scale, *rest)
+        else:
+            losses = self._formula(x, target, *rest) * SHRINK
+        axes, divisor = self._reduction(call, elements)
+        return mean_of(losses.sum(axes), divisor * SHRINK)
 
     def launch_forward(
         self, launcher: Launcher, call: Call, with_residuals: bool = False
@@ -131,7 +151,7 @@ class PairwiseLoss(Operator):
             loss = elements.launch(launcher, rule, reduction=call["reduction"], out_shape=kept)
         else:
             losses = elements.launch(launcher, rule, in_float32=bool(axes))
-            loss = reduce_loss(lambda: losses, (), axes, divisor)
+            loss = sum_over(losses, axes) / divisor if axes else losses
         return [loss.astype(elements.dtype)]
 
     def launch_backward(

@@ -6,6 +6,7 @@ from jax import Array, lax
 from jax_aclnn._numerics import gaussian, special
 from jax_aclnn._numerics.arithmetic import clip_magnitude
 from jax_aclnn._numerics.derivatives import with_derivatives
+from jax_aclnn._numerics.exponential import UNDERFLOW
 
 log_sigmoid = special.log_sigmoid
 mish = special.mish
@@ -42,7 +43,7 @@ def leaky_relu(x: Array, negative_slope: Array) -> Array:
 
 
 def softplus(x: Array, beta: Array, threshold: Array) -> Array:
-    is_linear = beta * x > threshold
+    is_linear = beta * x > jnp.minimum(threshold, UNDERFLOW)  # the product may overflow
     return jnp.where(is_linear, x, special.softplus(beta * jnp.where(is_linear, 0, x)) / beta)
 
 

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jax_aclnn._numerics.arithmetic import at_least
 from jax_aclnn._numerics.derivatives import with_derivatives
-from jax_aclnn._numerics.exponential import exp_neg
-from jax_aclnn._numerics.fusion import computed_once
+from jax_aclnn._numerics.extremes import mean_of
 from jax_aclnn._numerics.labels import (
     Labels,
     classify,
@@ -26,12 +26,13 @@ from jax_aclnn._numerics.labels import (
     total_weight,
 )
 from jax_aclnn._numerics.normalisation import (
-    has_many_short_rows,
     log_softmax,
-    max_and_exp_sum,
+    peak_and_excess,
     softmax,
+    softmax_minus_one_hot,
 )
 from jax_aclnn._numerics.reductions import MEAN, NONE, element_count
+from jax_aclnn._numerics.rounding import to_float32
 
 
 def nll_loss(
@@ -45,7 +46,7 @@ def nll_loss(
     ignore_index: int,
 ) -> Array:
     labels = classify(target, x.shape[axis], ignore_index)
-    x = x.astype(jnp.float32)
+    x = to_float32(x)
     picked = negated_scores(x, labels, axis)
     return loss_of_picked(picked, x, labels, weight, axis, batch_rank, reduction)
 
@@ -62,7 +63,7 @@ def cross_entropy(
     label_smoothing: Any = 0,
 ) -> Array:
     labels = classify(target, x.shape[axis], ignore_index)
-    scores = x.astype(jnp.float32)
+    scores = to_float32(x)
     if _is_static_zero(label_smoothing):
         # JAX 0.10 would not vectorize two bfloat16 columns.
         picked = _surprisals(scores, scores if x.shape[axis] == 2 else x, labels, axis)
@@ -94,14 +95,15 @@ def loss_of_picked(
     losses = picked if weight is None else label_weights(labels, weight) * picked
     if not _is_static_zero(label_smoothing):
         smoothing = jnp.broadcast_to(jnp.asarray(label_smoothing, jnp.float32), picked.shape)
-        # A smoothing that turns out to be 0 must not meet a masked class's infinity.
-        masked = jnp.isneginf(scores) & jnp.expand_dims(smoothing == 0, axis)
-        terms = jnp.where(masked | ~jnp.expand_dims(labels.kept, axis), 0, scores)
+        shares = jnp.expand_dims(smoothing, axis) / element_count([classes])
+        # A smoothing that turns out to be 0 must not meet an infinite weight or a masked class.
+        is_off = shares == 0 if isinstance(label_smoothing, Array) else None
+        terms = jnp.where(jnp.expand_dims(labels.kept, axis), _finite_if(is_off, scores), 0)
         if weight is not None:
-            terms *= jnp.expand_dims(
-                weight, [i for i in range(batch_rank, scores.ndim) if i != axis]
-            )
-        losses = (1 - smoothing) * losses - smoothing * (terms.sum(axis) / element_count([classes]))
+            others = [i for i in range(batch_rank, scores.ndim) if i != axis]
+            terms *= _finite_if(is_off, jnp.expand_dims(weight, others))
+        # Summed first, two classes that are masked by the lowest float would overflow.
+        losses = (1 - smoothing) * losses - (shares * terms).sum(axis)
     if reduction == NONE:
         return losses
     summed = sum_over_labels(losses, batch_rank, classes)
@@ -109,8 +111,13 @@ def loss_of_picked(
         return summed
     # The mean of nothing is NaN, and its derivatives are 0 in both modes.
     divisor = total_weight(labels, weight, batch_rank)
-    undefined = lax.stop_gradient(summed / divisor)
-    return jnp.where(divisor == 0, undefined, summed / jnp.where(divisor == 0, 1, divisor))
+    safe_divisor = jnp.where(divisor == 0, 1, divisor)
+    mean = mean_of(summed, safe_divisor)
+    return jnp.where(divisor == 0, lax.stop_gradient(summed / divisor), mean)
+
+
+def _finite_if(condition: Array | None, values: Array) -> Array:
+    return values if condition is None else jnp.where(condition & jnp.isinf(values), 0, values)
 
 
 def _is_static_zero(value: Any) -> bool:
@@ -122,8 +129,11 @@ def without_ignored(values: Array, labels: Labels, axis: int) -> Array:
     return jnp.where(jnp.expand_dims(labels.kept | labels.invalid, axis), values, 0)
 
 
-def _probabilities(x: Array, as_given: Array, labels: Labels, axis: int) -> Array:
-    """The softmax, and 0 at ignored labels. Only its derivative needs a masked copy of ``x``."""
+def _slopes(x: Array, as_given: Array, labels: Labels, axis: int) -> Array:
+    """The softmax minus the one-hot label, and 0 at ignored labels.
+
+    Only its derivative needs a masked copy of ``x``.
+    """
 
     def rule(tangent: Array, x: Array, _: Array, labels: Labels) -> Array:
         def masked(x: Array) -> Array:
@@ -132,13 +142,9 @@ def _probabilities(x: Array, as_given: Array, labels: Labels, axis: int) -> Arra
         return jax.jvp(masked, (x,), (tangent,))[1]
 
     @with_derivatives(rule, None, None)
-    def value(_: Array, as_given: Array, labels: Labels) -> Array:
-        peak, mass = max_and_exp_sum(as_given, axis)
-        if as_given.dtype == jnp.bfloat16 or has_many_short_rows(as_given, axis):
-            powers = exp_neg(computed_once(peak) - as_given)
-        else:  # the terms of `mass`: XLA keeps them, in float32 where the gradient will go
-            powers = jnp.exp(as_given.astype(jnp.float32) - peak)
-        return without_ignored(powers * (1 / mass), labels, axis)
+    def value(x: Array, as_given: Array, labels: Labels) -> Array:
+        slopes = softmax_minus_one_hot(as_given, is_label(x, labels.index, axis), axis)
+        return without_ignored(slopes, labels, axis)
 
     return value(x, as_given, labels)
 
@@ -150,15 +156,13 @@ def _surprisals(x: Array, as_given: Array, labels: Labels, axis: int) -> Array:
     """
 
     def rule(tangent: Array, x: Array, as_given: Array, labels: Labels) -> Array:
-        slopes = _probabilities(x, as_given, labels, axis)
-        slopes = jnp.where(is_label(x, labels.index, axis), slopes - 1, slopes)
-        moved = (without_ignored(tangent, labels, axis) * slopes).sum(axis)
-        return moved / jnp.where(labels.invalid, np.float32("nan"), np.float32(1))
+        terms = without_ignored(tangent, labels, axis) * _slopes(x, as_given, labels, axis)
+        return terms.sum(axis) / jnp.where(labels.invalid, np.float32("nan"), np.float32(1))
 
     @with_derivatives(rule, None, None)
     def value(_: Array, as_given: Array, labels: Labels) -> Array:
-        peak, mass = (statistic.squeeze(axis) for statistic in max_and_exp_sum(as_given, axis))
+        peak, excess = (statistic.squeeze(axis) for statistic in peak_and_excess(as_given, axis))
         picked = negated_scores(as_given, labels, axis)
-        return jnp.where(labels.kept, peak + picked + jnp.log(mass), picked)
+        return jnp.where(labels.kept, at_least(peak + picked, 0) + jnp.log1p(excess), picked)
 
     return value(x, as_given, labels)

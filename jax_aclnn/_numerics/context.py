@@ -4,13 +4,19 @@ import jax
 
 from jax_aclnn._compat import VECTORIZES_TRIGONOMETRY
 
-# A user context, so that a formula traced under one answer is not reused under the other.
-lowering_for_single_cpu = jax.make_user_context(False)
+# The platform and the number of partitions. A user context, so that a formula traced under one
+# answer is not reused under another.
+lowering_for = jax.make_user_context(None)
 
 
 def single_cpu() -> bool:
     """Whether the formula is being lowered for one CPU device, with nothing left to partition."""
-    return lowering_for_single_cpu.value
+    return lowering_for.value == ("cpu", 1)
+
+
+def on_npu() -> bool:
+    """Whether it is being lowered for `npu`, where nothing is fused and each operation costs."""
+    return lowering_for.value is not None and lowering_for.value[0] == "npu"
 
 
 def size_on_single_cpu(x: jax.Array) -> int:

@@ -1,4 +1,4 @@
-"""The exponential and its kin, from multiplications and additions alone.
+"""The exponential and its kin, from multiplications and additions alone, and two logarithms.
 
 XLA will not copy a call of its own ``exp`` into two loops, so a value and its gradient would
 pass it through memory. This one is also shorter, as each caller bounds its argument.
@@ -21,12 +21,14 @@ from jax_aclnn._numerics.arithmetic import (
     to_bits,
 )
 from jax_aclnn._numerics.derivatives import with_derivatives
-from jax_aclnn._numerics.fusion import in_one_loop
+from jax_aclnn._numerics.fusion import end_of_loop, in_one_loop
 
 UNDERFLOW = 88.0  # `exp_neg_abs` is exactly 0 from here on
 
 _LN2_HIGH = 355 / 512  # so few bits that its multiples are exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
+_LOG10_2_HIGH = 1233 / 4096
+_LOG10_2_LOW = math.log10(2) - _LOG10_2_HIGH
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the lowest bits
 _EXPONENT_BIAS = 127
 
@@ -84,3 +86,29 @@ def sinh(x: Array) -> Array:
 def cosh(x: Array) -> Array:
     half = _half_exp(jnp.abs(x))
     return half + 0.25 / half
+
+
+def _exponent_and_logarithm(x: Array) -> tuple[Array, Array]:
+    """``n`` and ``log(m)``, where ``x = m * 2**n`` and ``m`` is as near to 1 as it can be."""
+    bits = to_bits(x).astype(jnp.int32)
+    n = (bits - np.float32(math.sqrt(0.5)).view(np.int32)) >> 23
+    e = from_bits(bits - (n << 23)) - 1
+    limit = jnp.where(x == 0, -math.inf, jnp.where(x < 0, math.nan, x))
+    is_ordinary = (x > 0) & (x < math.inf)
+    return jnp.where(is_ordinary, n.astype(jnp.float32), limit), e + e * e * polynomial(
+        coefficients.LOG, e
+    )
+
+
+@with_derivatives(lambda t, x: t * ((1 / math.log(2)) / x))
+def log2(x: Array) -> Array:
+    """Exact at the powers of two."""
+    n, rest = _exponent_and_logarithm(x)
+    return n + rest * (1 / math.log(2))
+
+
+@with_derivatives(lambda t, x: t * ((1 / math.log(10)) / x))
+def log10(x: Array) -> Array:
+    """Exact at the powers of ten."""
+    n, rest = _exponent_and_logarithm(x)
+    return n * _LOG10_2_HIGH + end_of_loop(n * _LOG10_2_LOW + rest * (1 / math.log(10)))

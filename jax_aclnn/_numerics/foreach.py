@@ -7,6 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_aclnn._numerics import exponential, gaussian, special, trigonometric
+from jax_aclnn._numerics.derivatives import with_derivatives
+from jax_aclnn._numerics.extremes import divide, is_out_of_range
+from jax_aclnn._numerics.fusion import end_of_loop
 
 abs = special.magnitude
 acos = special.acos
@@ -19,11 +22,10 @@ erfc = gaussian.erfc
 exp = jnp.exp
 expm1 = exponential.expm1
 log = jnp.log
-log10 = jnp.log10
+log10 = exponential.log10
 log1p = jnp.log1p
-log2 = jnp.log2
+log2 = exponential.log2
 neg = jnp.negative
-reciprocal = jnp.reciprocal
 sigmoid = special.sigmoid
 sign = jnp.sign
 sin = trigonometric.sin
@@ -35,7 +37,7 @@ tanh = special.tanh
 add_scalar = jnp.add
 sub_scalar = jnp.subtract
 mul = jnp.multiply
-div = jnp.divide
+div = divide
 
 
 def add(x: Array, y: Array, alpha: Array) -> Array:
@@ -46,15 +48,43 @@ def sub(x: Array, y: Array, alpha: Array) -> Array:
     return x - alpha * y
 
 
+def reciprocal(x: Array) -> Array:
+    return divide(jnp.ones_like(x), x)
+
+
+@with_derivatives(
+    lambda t, value, a, b: t * (a * b),
+    lambda t, value, a, b: t * (value * b),
+    lambda t, value, a, b: t * (value * a),
+)
+def _scaled_product(value: Array, a: Array, b: Array) -> Array:
+    return jnp.where(is_out_of_range(a * b), end_of_loop(value * a) * b, value * (a * b))
+
+
+@with_derivatives(
+    lambda t, value, a, b: t * divide(a, b),
+    lambda t, value, a, b: t * divide(value, b),
+    lambda t, value, a, b: t * -divide(end_of_loop(_scaled_quotient(value, a, b)), b),
+)
+def _scaled_quotient(value: Array, a: Array, b: Array) -> Array:
+    """``value`` goes in first where it brings a quotient back that would be out of range."""
+    is_small = jnp.abs(value) < 1
+    larger, smaller = jnp.abs(jnp.where(is_small, a, b)), jnp.abs(jnp.where(is_small, b, a))
+    goes_first = larger > smaller * 2.0**125
+    return jnp.where(goes_first, 1, value) * divide(jnp.where(goes_first, value, 1) * a, b)
+
+
 def addcmul(x: Array, a: Array, b: Array, value: Array) -> Array:
-    return x + value * (a * b)
+    return x + _scaled_product(value, a, b)
 
 
 def addcdiv(x: Array, a: Array, b: Array, value: Array) -> Array:
-    return x + value * (a / b)
+    return x + _scaled_quotient(value, a, b)
 
 
 def lerp(start: Array, end: Array, weight: Array) -> Array:
     """From the nearer end, so that both ends come out exactly."""
     is_early = jnp.abs(weight) < 0.5
-    return jnp.where(is_early, start, end) + jnp.where(is_early, weight, weight - 1) * (end - start)
+    scale = jnp.where(jnp.isinf(end - start), 0.5, 1)
+    step = jnp.where(is_early, weight, weight - 1) * jnp.where(scale == 1, 1, 2)
+    return jnp.where(is_early, start, end) + step * (scale * end - scale * start)

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax_aclnn._numerics.context import single_cpu, size_on_single_cpu
 from jax_aclnn._numerics.derivatives import with_derivatives
 from jax_aclnn._numerics.reductions import sum_over
+from jax_aclnn._numerics.rounding import to_float32
 
 SKIPPED = -100
 
@@ -87,7 +88,7 @@ def is_label(scores: Array, index: Array, axis: int) -> Array:
 def _gathered(scores: Array, index: Array, axis: int) -> Array:
     """Each label's float32 score, and any score for a skipped label."""
     if scores.shape[axis] == 2:  # unlike a gather, this vectorizes
-        first, second = (c.astype(jnp.float32) for c in jnp.unstack(scores, axis=axis))
+        first, second = map(to_float32, jnp.unstack(scores, axis=axis))
         return jnp.where(index == 0, first, second)
     # One offset for each label: XLA would write a tuple of coordinates to memory.
     strides = [math.prod(scores.shape[i + 1 :]) for i in range(scores.ndim)]
@@ -109,18 +110,16 @@ def negated_scores(scores: Array, labels: Labels, axis: int) -> Array:
     # This transposes to a select, which is faster than the scatter that a gather would give.
     def rule(tangent: Array, scores: Array, index: Array, invalid: Array) -> Array:
         at_label = jnp.where(is_label(scores, index, axis), tangent, 0)
-        moved = (at_label + jnp.where(jnp.expand_dims(invalid, axis), tangent, 0)).sum(axis)
+        summed = (at_label + jnp.where(jnp.expand_dims(invalid, axis), tangent, 0)).sum(axis)
         # XLA would repeat a product for every class, but it stores a quotient.
-        return moved / jnp.where(invalid, np.float32("nan"), np.float32(-1))
+        return summed / jnp.where(invalid, np.float32("nan"), np.float32(-1))
 
     @with_derivatives(rule, None, None)
     def pick(scores: Array, index: Array, invalid: Array) -> Array:
         if 0 < size_on_single_cpu(scores) < 2**31:
             picked = jnp.where(index >= 0, -_gathered(scores, index, axis), 0)
         else:
-            picked = jnp.where(is_label(scores, index, axis), -scores.astype(jnp.float32), 0).sum(
-                axis
-            )
+            picked = jnp.where(is_label(scores, index, axis), -to_float32(scores), 0).sum(axis)
         return jnp.where(invalid, jnp.nan, picked)
 
     return pick(scores, *labels)

@@ -1,10 +1,11 @@
-"""The loss of each element of float32 ``x`` and ``target``. `reduce_loss` sums or averages it."""
+"""The loss of each element of float32 ``x`` and ``target``. The family sums or averages it."""
 
 import jax.numpy as jnp
 from jax import Array
 
 from jax_aclnn._numerics import special
 from jax_aclnn._numerics.derivatives import with_derivatives
+from jax_aclnn._numerics.extremes import SHRINK
 from jax_aclnn._numerics.fusion import in_one_loop
 
 
@@ -16,10 +17,16 @@ def absolute_error(x: Array, target: Array) -> Array:
     return special.magnitude(x - target)
 
 
+def _over_beta(x: Array, beta: Array) -> Array:
+    """XLA multiplies by the reciprocal, and that of a huge ``beta`` would be flushed to 0."""
+    scale = jnp.where(beta > 1 / SHRINK, SHRINK, 1)
+    return x * scale / jnp.where(beta > 0, beta * scale, 1)
+
+
 def smooth_l1_slope(difference: Array, beta: Array) -> Array:
     """``clip(difference / beta, -1, 1)``, which is the sign when ``beta`` is 0."""
     is_near = jnp.abs(difference) < beta
-    near = jnp.where(is_near, difference, 0) / jnp.where(beta > 0, beta, 1)
+    near = _over_beta(jnp.where(is_near, difference, 0), beta)
     return jnp.where(is_near, near, jnp.sign(difference))
 
 
@@ -29,7 +36,7 @@ def smooth_l1_slope(difference: Array, beta: Array) -> Array:
 )
 def _smooth_l1(difference: Array, beta: Array) -> Array:
     distance = jnp.abs(difference)
-    near = 0.5 * distance * (distance / jnp.where(beta > 0, beta, 1))
+    near = 0.5 * distance * _over_beta(distance, beta)
     return jnp.where(distance < beta, near, distance - 0.5 * beta)
 
 

@@ -1,64 +1,158 @@
-"""Softmax and its logarithm. Both take ``x`` in its own dtype, and give float32."""
+"""Softmax and its logarithm. They take ``x`` in its own dtype, and compute in float32.
+
+They read ``x`` several times, and each form below sees to it that all reads agree.
+"""
 
 import functools
 import math
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_aclnn._numerics.arithmetic import at_most
 from jax_aclnn._numerics.context import is_large_on_cpu
+from jax_aclnn._numerics.derivatives import with_derivatives
 from jax_aclnn._numerics.exponential import exp_neg
-from jax_aclnn._numerics.fusion import computed_once, end_of_loop
+from jax_aclnn._numerics.extremes import rescued
+from jax_aclnn._numerics.fusion import computed_once, end_of_loop, on_stored
 from jax_aclnn._numerics.reductions import add_up
+from jax_aclnn._numerics.rounding import to_float32
 
 _LONGEST_UNROLLED = 32
+# If the other classes together have less than this, subtracting from 1 would lose too many bits.
+_CONFIDENT = 1 / 16
 
 
-def has_many_short_rows(x: Array, axis: int) -> bool:
-    """Whether to spell out a reduction over ``axis``: XLA's own is slow on many short rows."""
-    return is_large_on_cpu(x) and 1 < x.shape[axis] <= _LONGEST_UNROLLED
+def _has_many_long_rows(x: Array, axis: int) -> bool:
+    """Whether XLA's own reductions are the fastest. On many short rows they are slow."""
+    return is_large_on_cpu(x) and not 1 < x.shape[axis] <= _LONGEST_UNROLLED
 
 
-def max_and_exp_sum(x: Array, axis: int) -> tuple[Array, Array]:
-    """``max(x)`` and ``sum(exp(x - max(x)))`` in float32. ``axis`` stays, with size 1."""
-    if has_many_short_rows(x, axis):
-        columns = [c.astype(jnp.float32) for c in jnp.split(x, x.shape[axis], axis)]
-        peak = lax.stop_gradient(functools.reduce(lambda a, b: jnp.where(a > b, a, b), columns))
-        return peak, end_of_loop(
-            computed_once(add_up([exp_neg(peak - column) for column in columns]))
-        )
+def peak_and_excess(x: Array, axis: int) -> tuple[Array, Array]:
+    """``max(x)`` and ``sum(exp(x - max(x))) - 1``, which keeps its digits when it is tiny.
+
+    Both are float32 and have no derivative. ``axis`` stays, with size 1.
+    """
+    x = lax.stop_gradient(x)
+    if _has_many_long_rows(x, axis):
+        peak, mass = on_stored(functools.partial(_peak_and_mass, axis=axis), x)
+        others = functools.partial(_mass_of_others, axis=axis)
+        return peak, rescued(mass - 1, mass < 1 + _CONFIDENT, others, x, peak)
+    if is_large_on_cpu(x):
+        peak, *columns = jnp.split(to_float32(x), x.shape[axis], axis)
+        others = []
+        for column in columns:
+            others.append(jnp.where(peak > column, column, peak))
+            peak = jnp.where(peak > column, peak, column)
+        excess = add_up([peak - peak, *(exp_neg(peak - other) for other in others)])
+        return peak, end_of_loop(computed_once(excess))
+    peak = jnp.max(end_of_loop(to_float32(x)), axis, initial=-math.inf, keepdims=True)
+    shifted = _shifted(x, peak)
+    ties = jnp.sum(shifted == 0, axis, jnp.float32, keepdims=True) - 1
+    return peak, jnp.where(shifted == 0, 0, jnp.exp(shifted)).sum(axis, keepdims=True) + ties
+
+
+def _peak_and_mass(x: Array, axis: int) -> tuple[Array, Array]:
     if x.dtype == jnp.float16:  # XLA's fused reductions read only float32 and bfloat16
         x = x.astype(jnp.float32)
-    peak = lax.stop_gradient(jnp.max(x, axis, initial=-math.inf, keepdims=True)).astype(jnp.float32)
+    peak = jnp.max(x, axis, initial=-math.inf, keepdims=True).astype(jnp.float32)
     return peak, jnp.exp(x - peak).sum(axis, keepdims=True)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _mass_of_others(x: Array, peak: Array, axis: int) -> Array:
+    """For a confident row, in which only the peak's term is above one half."""
+    terms = jnp.exp(x - peak)
+    return jnp.minimum(terms, 1 - terms).sum(axis, keepdims=True)
+
+
+def _shifted(x: Array, peak: Array) -> Array:
+    """The minimum stops a product behind ``x`` from becoming a fused multiply-add, unrounded."""
+    peak = computed_once(peak)
+    return at_most(to_float32(x), peak) - peak
+
+
+def softmax_minus_one_hot(x: Array, is_hot: Array | bool, axis: int) -> Array:
+    """The value only. The subtraction loses nothing for a confident class."""
+    peak, excess = peak_and_excess(x, axis)
+    terms = exp_neg(-_shifted(x, peak))
+    return end_of_loop(jnp.where(is_hot, (terms - 1) - excess, terms) * (1 / (1 + excess)))
+
+
+def _softmax_values(x: Array, axis: int) -> tuple[Array, Array]:
+    """The result in float32, and in the dtype of ``x``. XLA drops the one that is not used."""
+
+    def in_one_pass(x: Array) -> tuple[Array, Array]:
+        peak, mass = _peak_and_mass(x, axis)
+        y = jnp.exp(x - peak) / mass
+        return y, y.astype(x.dtype)
+
+    if not _has_many_long_rows(x, axis):
+        y = softmax_minus_one_hot(x, False, axis)
+        return y, y.astype(x.dtype)
+    y, rounded = on_stored(in_one_pass, x)
+    return y, y if x.dtype == jnp.float32 else rounded
+
+
 def softmax(x: Array, axis: int) -> Array:
-    peak, mass = max_and_exp_sum(x, axis)
-    if has_many_short_rows(x, axis):
-        return end_of_loop(exp_neg(computed_once(peak) - x) * (1 / mass))
-    return jnp.exp(x - peak) / mass
+    rule = with_derivatives(lambda tangent, x: softmax_derivative(x, tangent, axis))
+    return rule(lambda x: _softmax_values(x, axis)[0])(x)
 
 
-@softmax.defjvp
-def _softmax_jvp(axis: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    y, t = softmax(*primals, axis), tangents[0].astype(jnp.float32)
-    return y, y * (t - (y * t).sum(axis, keepdims=True))
+def rounded_softmax(x: Array, axis: int) -> Array:
+    """`softmax`, in the dtype of ``x``."""
+    rule = with_derivatives(lambda tangent, x: softmax_derivative(x, tangent, axis).astype(x.dtype))
+    return rule(lambda x: _softmax_values(x, axis)[1])(x)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def softmax_derivative(x: Array, direction: Array, axis: int) -> Array:
+    """The Jacobian is symmetric, so this maps a tangent or a cotangent."""
+    y = softmax(x, axis)
+
+    def at_confident_class(y: Array, direction: Array) -> Array:
+        return jnp.where(y > 1 - _CONFIDENT, direction, 0).sum(axis, keepdims=True)
+
+    # A shift of the direction changes nothing, and this one leaves nothing to cancel.
+    if is_large_on_cpu(x):
+        is_needed = ~(y.ravel().max() <= 1 - _CONFIDENT)
+        shift = lax.cond(
+            is_needed,
+            at_confident_class,
+            lambda y, d: jnp.zeros_like(lax.slice_in_dim(d, 0, 1, axis=axis)),
+            y,
+            direction,
+        )
+    else:
+        shift = at_confident_class(y, direction)
+    shifted = direction.astype(jnp.float32) - shift
+    return y * (shifted - (y * shifted).sum(axis, keepdims=True))
+
+
 def log_softmax(x: Array, axis: int) -> Array:
-    peak, mass = max_and_exp_sum(x, axis)
-    if has_many_short_rows(x, axis):
-        return end_of_loop(x - computed_once(peak) - jnp.log(mass))
-    return x - peak - jnp.log(mass)
+    def rule(tangent: Array, x: Array) -> Array:
+        (is_confident, rest), t = _split_probabilities(x, axis), tangent.astype(jnp.float32)
+        mean_of_rest = (rest * t).sum(axis, keepdims=True)
+        return (t - jnp.where(is_confident, t, 0).sum(axis, keepdims=True)) - mean_of_rest
+
+    @with_derivatives(rule)
+    def value(x: Array) -> Array:
+        peak, excess = peak_and_excess(x, axis)
+        return end_of_loop(_shifted(x, peak) - jnp.log1p(excess))
+
+    return value(x)
 
 
-@log_softmax.defjvp
-def _log_softmax_jvp(
-    axis: int, primals: tuple[Array], tangents: tuple[Array]
-) -> tuple[Array, Array]:
-    y, t = log_softmax(*primals, axis), tangents[0].astype(jnp.float32)
-    return y, t - (jnp.exp(y) * t).sum(axis, keepdims=True)
+def log_softmax_vjp(x: Array, cotangent: Array, axis: int) -> Array:
+    """Transposing the JVP would give the same, with more sums."""
+    is_confident, rest = _split_probabilities(x, axis)
+    total = cotangent.sum(axis, jnp.float32, keepdims=True)
+    return (cotangent - jnp.where(is_confident, total, 0)) - rest * total
+
+
+def _split_probabilities(x: Array, axis: int) -> tuple[Array, Array]:
+    """Each probability as 0 or 1 plus a rest, so that a confident class cancels exactly."""
+    peak, excess = peak_and_excess(x, axis)
+    is_confident = to_float32(x) >= computed_once(jnp.where(excess < _CONFIDENT, peak, math.inf))
+    rule = with_derivatives(lambda tangent, x, _: softmax_derivative(x, tangent, axis), None)
+    return is_confident, rule(lambda x, is_hot: softmax_minus_one_hot(x, is_hot, axis))(
+        x, is_confident
+    )

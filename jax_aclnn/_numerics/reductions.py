@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -37,10 +37,10 @@ def _sum_of_slices(values: Array, axes: tuple[int, ...], axis: int, parts: int) 
     *slices, last = (lax.slice_in_dim(values, i, i + length, axis=axis) for i in starts)
     if overlap := parts * length - size:  # a shorter slice would need a loop of its own
         last = jnp.where(lax.broadcasted_iota(jnp.int32, last.shape, axis) < overlap, 0, last)
-    folded = add_up([*slices, last])
+    partial_sums = add_up([*slices, last])
     if len(axes) == values.ndim:  # JAX 0.8 sums a vector more accurately than a matrix
-        return lax.reduce_sum(end_of_loop(folded.ravel()), (0,))
-    return lax.reduce_sum(end_of_loop(folded), axes)
+        return lax.reduce_sum(end_of_loop(partial_sums.ravel()), (0,))
+    return lax.reduce_sum(end_of_loop(partial_sums), axes)
 
 
 def sum_over(values: Array, axes: tuple[int, ...], parts: int = 8) -> Array:
@@ -57,11 +57,3 @@ def sum_over(values: Array, axes: tuple[int, ...], parts: int = 8) -> Array:
                 rule = with_derivatives(lambda tangent, _: lax.reduce_sum(tangent, axes))
                 return rule(fold)(values)
     return lax.reduce_sum(values, axes)
-
-
-def reduce_loss(
-    loss: Callable[..., Array], arguments: Sequence[Any], axes: tuple[int, ...], divisor: Any
-) -> Array:
-    """The sum of ``loss(*arguments)`` over ``axes``, divided by an `element_count`."""
-    losses = loss(*arguments)
-    return sum_over(losses, axes) / divisor if axes else losses

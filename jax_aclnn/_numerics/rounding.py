@@ -6,12 +6,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jax_aclnn._numerics.arithmetic import from_bits
+from jax_aclnn._numerics.context import on_npu
 from jax_aclnn._numerics.derivatives import with_derivatives
 
 
 def to_float32(x: Array) -> Array:
-    """An operand, widened for a formula."""
-    return x.astype(jnp.float32)
+    """An operand, widened so that every read of it sees the value that its dtype holds.
+
+    After a plain conversion, XLA may skip the rounding in whatever computed ``x``, and may do so
+    for only some of the reads.
+    """
+    return x.astype(jnp.float32) if x.dtype == jnp.float32 or on_npu() else _widen_opaquely(x)
+
+
+@with_derivatives(lambda tangent, _: tangent.astype(jnp.float32))
+def _widen_opaquely(x: Array) -> Array:
+    """Both forms compile to the instructions of a plain conversion."""
+    if x.dtype == jnp.bfloat16:
+        return from_bits(lax.bitcast_convert_type(x, jnp.uint16).astype(jnp.uint32) << 16)
+    return lax.reduce_precision(x, 5, 10).astype(jnp.float32)
 
 
 def rounded_to(value: Any, dtype: Any) -> Any:

@@ -25,7 +25,6 @@ HARDSHRINK = Elementwise(
     ),
     options=[Real("lambd", 0.5, is_rounded_to_x=True)],
     samples=[Sample(), Sample(lambd=1.25)],
-    formula_takes_half=True,
 )
 
 

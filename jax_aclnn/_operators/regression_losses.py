@@ -30,6 +30,7 @@ MSE_LOSS = PairwiseLoss(
         Sample(lambda draw: (draw.floats(shape=draw.shape[-1:]), draw.floats()), "x grows"),
     ],
     depends_on_difference=True,
+    degree=2,
 )
 
 
@@ -57,6 +58,7 @@ MSE_LOSS_OUT = PairwiseLoss(
     _MSE_BACKWARD,
     samples=[Sample(), Sample(reduction="none"), Sample(reduction="sum")],
     depends_on_difference=True,
+    degree=2,
     reduces_first_axis_only=True,
 )
 
@@ -83,6 +85,7 @@ L1_LOSS = PairwiseLoss(
     ),
     samples=[Sample(), Sample(reduction="none")],
     depends_on_difference=True,
+    degree=1,
 )
 
 

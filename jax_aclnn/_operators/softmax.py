@@ -13,7 +13,8 @@ from jax_aclnn._numerics import normalisation
 
 SOFTMAX = AlongAxis(
     "softmax",
-    normalisation.softmax,
+    normalisation.rounded_softmax,
+    normalisation.softmax_derivative,
     Kernel("aclnnSoftmax", "aclTensor* self, int64_t dim, out aclTensor* out", " ".join(CHIPS)),
     backward_kernel("aclnnSoftmaxBackward", "int64_t dim"),
 )
@@ -33,6 +34,7 @@ def softmax(x: ArrayLike, axis: int = -1) -> Array:
 LOG_SOFTMAX = AlongAxis(
     "log_softmax",
     normalisation.log_softmax,
+    normalisation.log_softmax_vjp,
     forward_kernel("aclnnLogSoftmax", "int64_t dim"),
     backward_kernel("aclnnLogSoftmaxBackward", "int64_t dim"),
 )

@@ -1,6 +1,6 @@
 // Ascend C's math library, as the A2 and A3 run it. These are not its formulas line by line: each
-// is the least arithmetic that makes the same error. Errors that are a kernel's own rounding, such as
-// the truncation of a series, are left out.
+// is the least arithmetic that makes the same error. Errors that are a kernel's own rounding, such
+// as the truncation of a series, are left out.
 #pragma once
 
 #include <algorithm>

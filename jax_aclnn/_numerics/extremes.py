@@ -1,0 +1,72 @@
+"""Arithmetic that stays right at the ends of float32's range, and exact where it can be."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_aclnn._numerics.context import on_npu
+from jax_aclnn._numerics.derivatives import with_derivatives
+from jax_aclnn._numerics.fusion import end_of_loop
+
+TINY = float(np.finfo(np.float32).tiny)  # XLA flushes anything smaller to 0
+SHRINK = 2.0**-64  # no sum of finite numbers overflows after this, and it rounds nothing
+
+
+def is_out_of_range(x: Array) -> Array:
+    """Whether an intermediate result may have overflowed or underflowed."""
+    return (jnp.abs(x) < TINY) | jnp.isinf(x)
+
+
+def _true_divisor(divisor: Any, x: Array) -> Array:
+    """``divisor`` in the shape of ``x``, hidden so that XLA really divides by it.
+
+    XLA would multiply by the reciprocal of a constant or of a broadcast. That is inexact, and is 0
+    for a large divisor. LLVM sees through the disguise, so it costs nothing.
+    """
+    divisor = jnp.asarray(divisor, jnp.float32)
+    if on_npu():
+        return divisor
+    opaque = with_derivatives(lambda t, *_: jnp.broadcast_to(t, x.shape), None)
+    return opaque(lambda y, x: jnp.where(jnp.isnan(x), lax.optimization_barrier(y), y))(divisor, x)
+
+
+def _divisor_rule(tangent: Array, x: Array, y: Array) -> Array:
+    return tangent * -divide(end_of_loop(divide(x, y)), y)  # or XLA would square ``y``
+
+
+@with_derivatives(lambda tangent, x, y: tangent / _true_divisor(y, x), _divisor_rule)
+def divide(x: Array, y: Any) -> Array:
+    """The correctly rounded ``x / y``, where ``y`` broadcasts to ``x``."""
+    return x / _true_divisor(y, x)
+
+
+@with_derivatives(lambda t, x, y: t / y, lambda t, x, y: t * -(mean_of(x, y) / y))
+def mean_of(total: Array, count: Any) -> Array:
+    """`divide`, but its derivative does not read the ``total``, which may then go uncomputed."""
+    return total / _true_divisor(count, total)
+
+
+def rescued(fast: Any, is_lost: Array, careful: Callable[..., Any], *operands: Any) -> Any:
+    """``fast``, but ``careful(*operands)`` where it ``is_lost``. That runs only if it is needed.
+
+    The derivatives are those of ``fast``. The ``operands`` are stored, so pass them unconverted.
+    """
+
+    def mend(fast: Any, operands: Any) -> Any:
+        return jax.tree.map(lambda a, b: jnp.where(is_lost, a, b), careful(*operands), fast)
+
+    constants = lax.stop_gradient((fast, operands))
+    if on_npu():  # a branch would wait for the device
+        mended = mend(*constants)
+    else:
+        mended = lax.cond(is_lost.any(), mend, lambda fast, _: fast, *constants)
+    return jax.tree.map(_replace_value, fast, mended)
+
+
+@with_derivatives(lambda tangent, *_: tangent, None)
+def _replace_value(_: Array, value: Array) -> Array:
+    return value

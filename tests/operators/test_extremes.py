@@ -1,0 +1,177 @@
+"""Results that fit float32, or are exact, although a careless formula would lose them."""
+
+import jax
+import jax.numpy as jnp
+import mpmath
+import numpy as np
+import pytest
+from numpy import float32 as f32, inf, nan
+from table import assert_close
+
+import jax_aclnn as ja
+
+LOWEST = float(np.finfo(f32).min)
+# On both sides of the size from which the jnp lowering takes other forms.
+repeated = pytest.mark.parametrize("copies", [1, 2**15])
+
+
+@pytest.fixture
+def on_xla():
+    with ja.backend("xla"):
+        yield
+
+
+def test_the_gradient_of_a_scalar_is_summed_in_float32(backend):
+    x = jnp.array([256, 1, -256], jnp.bfloat16)
+    for scale in (lambda s: ja.foreach_mul([x], [s]), lambda s: ja.foreach_mul([x], s)):
+        assert jax.grad(lambda s, f=scale: f(s)[0].astype(f32).sum())(jnp.bfloat16(1)) == 1
+
+
+@pytest.mark.parametrize("size", [3, 4096, 2**16])
+@pytest.mark.parametrize("order", [inf, -inf, 1, 2, 3])
+def test_a_norm_keeps_a_nan(order, size, backend):
+    x = np.ones(size, f32)
+    x[size // 2] = nan
+    assert np.isnan(ja.foreach_norm([x], order)[0])
+
+
+@pytest.mark.parametrize("shape", [(2, 4096), (2**14, 3), (16, 4096)])
+@pytest.mark.parametrize("bad", [nan, inf])
+def test_a_row_with_a_nan_or_an_infinity_is_all_nan(bad, shape, backend):
+    x = np.ones(shape, f32)
+    x[1, 1] = bad
+    for y in (ja.softmax(x), ja.log_softmax(x)):
+        np.testing.assert_array_equal(np.isnan(y).mean(1), np.arange(len(x)) == 1)
+
+
+@pytest.mark.usefixtures("on_xla")
+class TestOverflowAndUnderflow:
+    @repeated
+    @pytest.mark.parametrize(
+        ("pair", "order"),
+        [((3e-20, 4e-20), 2), ((3e30, -4e30), 2), ((100, 200), 20), ((1e-20, 3e-20), -3)],
+    )
+    def test_norm(self, pair, order, copies):
+        x = np.tile(f32(pair), copies)
+        sizes = np.abs(np.float64(x))
+        norm = np.sum(sizes**order) ** (1 / order)
+        actual = jax.value_and_grad(lambda x: ja.foreach_norm([x], order)[0])(x)
+        assert_close(actual, (norm, np.sign(x) * (sizes / norm) ** (order - 1)), 2e-5, 0)
+
+    def test_the_gradient_of_a_norm_that_overflows(self):
+        gradient = jax.grad(lambda x: ja.foreach_norm([x])[0])(f32([3e38, 3e38]))
+        assert_close(gradient, np.full(2, 0.5**0.5))
+
+    def test_only_some_examples_need_scaling(self):
+        norms = jax.vmap(ja.foreach_norm)([f32([[3, 4], [3e-30, 4e-30], [0, 0], [3e30, 4e30]])])
+        assert_close(norms, [np.array([5, 5e-30, 0, 5e30])], atol=0)
+
+    @pytest.mark.parametrize("size", [1e-20, 1e20])
+    def test_the_gradient_of_a_divisor(self, size):
+        x, zero = f32([size]), f32([0])
+        for divide, factor in [
+            (lambda y: ja.foreach_div([x], [y]), 1),
+            (lambda y: ja.foreach_div([x], y[0]), 1),
+            (lambda y: ja.foreach_addcdiv([zero], [x], [y], 0.5), 0.5),
+        ]:
+            gradient = jax.grad(lambda y, f=divide: f(y)[0].sum())(x)
+            assert_close(gradient, np.array([-factor / size]), atol=0)
+
+    @pytest.mark.parametrize(
+        ("function", "arguments", "expected"),
+        [
+            (ja.foreach_addcmul, (0, 1e20, 1e20, 1e-3), 1e37),
+            (ja.foreach_addcmul, (0, 1e-20, 1e-20, 1e10), 1e-30),
+            (ja.foreach_addcmul, (0, 1e30, 1e-30, 1e20), 1e20),
+            (ja.foreach_addcdiv, (0, 1e20, 1e-20, 1e-3), 1e37),
+            (ja.foreach_addcdiv, (0, 1e-20, 1e20, 1e10), 1e-30),
+            (ja.foreach_addcdiv, (0, 1e30, 1e30, 1e20), 1e20),
+            (ja.foreach_lerp, (-3e38, 3e38, 0.25), -1.5e38),
+        ],
+    )
+    def test_three_operands(self, function, arguments, expected):
+        *members, scalar = arguments
+        result = function(*([f32([member])] for member in members), scalar)
+        assert_close(result, [np.array([expected])], atol=0)
+
+    def test_the_slope_of_a_reciprocal(self):
+        gradient = jax.grad(lambda x: ja.foreach_reciprocal([x])[0])(f32(1e-19))
+        assert_close(gradient, np.array(-1e38))
+
+    @repeated
+    def test_means_of_huge_losses(self, copies):
+        x, labels = np.tile(f32([3e19, 0, 0, 0]), copies), np.zeros(4 * copies, np.int32)
+        assert_close(ja.mse_loss(x, 0.0), np.array(2.25e38))
+        huge = np.full(4 * copies, 3e38, f32)
+        for loss in (ja.l1_loss, ja.smooth_l1_loss, ja.binary_cross_entropy_with_logits):
+            assert_close(loss(huge, 0.0), np.array(3e38), 1e-4)
+        masked = np.stack([-huge, 0 * huge], 1)
+        for loss in (ja.nll_loss, ja.cross_entropy):
+            assert_close(loss(masked, labels), np.array(3e38), 1e-4)
+
+    def test_softplus_where_the_product_overflows(self):
+        assert ja.softplus(f32(1e30), 1e30, inf) == f32(1e30)
+
+    def test_smooth_l1_with_a_huge_beta(self):
+        assert_close(ja.smooth_l1_loss(f32(1e38), 0.0, beta=2e38), np.array(2.5e37))
+
+
+def test_smoothing_with_classes_masked_by_the_lowest_float(backend):
+    loss = ja.cross_entropy(f32([1, 1, LOWEST, LOWEST]), 0, label_smoothing=0.1)
+    assert_close(loss, np.array(-0.05 * LOWEST))
+
+
+@pytest.mark.parametrize("divisor", [41.0, 1e38])
+def test_division_is_not_by_a_reciprocal(divisor, backend):
+    x = np.full(100, divisor, f32)
+    for quotients in (
+        ja.foreach_div([x], divisor),
+        ja.foreach_div([x], [f32(divisor)]),
+        jax.jit(lambda x: ja.foreach_div([x], divisor))(x),
+        jax.jit(lambda x: ja.foreach_addcdiv([0 * x], [x], [jnp.full_like(x, divisor)]))(x),
+    ):
+        np.testing.assert_array_equal(quotients, np.ones((1, 100)))
+
+
+@pytest.mark.usefixtures("on_xla")
+class TestExactResults:
+    def test_a_mean_of_ones(self):
+        assert ja.mse_loss(np.ones(41, f32), 0.0) == 1
+        assert ja.nll_loss(-np.ones((41, 2), f32), np.zeros(41, np.int32)) == 1
+
+    @pytest.mark.parametrize(
+        ("function", "base", "powers"),
+        [
+            (ja.foreach_log2, 2.0, np.arange(-126, 128)),
+            (ja.foreach_log10, 10.0, np.arange(-37, 39)),
+        ],
+    )
+    def test_logarithms_of_powers(self, function, base, powers):
+        np.testing.assert_array_equal(function([f32(base**powers)])[0], powers)
+        limits = function([f32([0, -0.0, -1, inf, -inf, nan])])[0]
+        np.testing.assert_array_equal(limits, [-inf, -inf, nan, inf, nan, nan])
+
+
+@pytest.mark.usefixtures("on_xla")
+@pytest.mark.parametrize(("rows", "classes"), [(1, 2), (2**14, 3), (64, 600)])
+@pytest.mark.parametrize("lead", [3, 9, 15, 40])
+def test_a_confident_class_cancels_nothing(lead, rows, classes):
+    x = np.zeros((rows, classes), f32)
+    x[0, 1] = lead
+    labels, one_hot = np.ones(rows, np.int32), np.tile(np.eye(classes, dtype=f32)[1], (rows, 1))
+    with mpmath.workdps(50):
+        p = 1 / (1 + (classes - 1) * mpmath.exp(-lead))
+        loss, rest = float(-mpmath.log(p)), float(1 - p)
+
+    @jax.jit
+    def program(x):
+        losses, of_loss = jax.vjp(lambda x: ja.cross_entropy(x, labels, reduction="none"), x)
+        log_p, of_log = jax.vjp(ja.log_softmax, x)
+        reverse = of_loss(jnp.ones(rows)), of_log(one_hot), jax.vjp(ja.softmax, x)[1](one_hot)
+        forward = [jax.jvp(f, (x,), (one_hot,))[1] for f in (ja.log_softmax, ja.softmax)]
+        return [losses[0], *(y[0, 1] for y in jax.tree.leaves((log_p, reverse, forward)))]
+
+    slope = rest * (1 - rest)
+    assert_close(
+        np.array(program(x)), np.array([loss, -loss, -rest, rest, slope, rest, slope]), atol=0
+    )
