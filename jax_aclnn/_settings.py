@@ -31,8 +31,8 @@ class Settings:
             isinstance(self.device, int) and 0 <= self.device < 2**31
         ):
             raise ValueError(
-                "jax_aclnn.device() and JAX_ACLNN_DEVICE take an NPU's index, which is 0 or more "
-                f"and below 2**31, but got {self.device!r}"
+                "jax_aclnn.device() and JAX_ACLNN_DEVICE take an NPU's index, which is below "
+                f"2**31 and 0 or more, but got {self.device!r}"
             )
         return self
 

@@ -16,6 +16,8 @@ from jax_aclnn._core.primitive import OperatorPrimitive
 from jax_aclnn._core.samples import Sample
 from jax_aclnn._kernels.kernel import Kernel
 from jax_aclnn._kernels.launcher import Launcher
+from jax_aclnn._kernels.probe import has_live_npu
+from jax_aclnn._numerics.derivatives import varying_like
 from jax_aclnn._settings import Settings
 
 
@@ -67,7 +69,7 @@ class Operator(abc.ABC):
         # value compiles nothing.
         static, traced = [], []
         for option, value in zip(self.options, options, strict=True):
-            is_traced = isinstance(option, Real) and value != option.default
+            is_traced = isinstance(option, Real) and self._should_trace(option, value)
             static.append(None if is_traced else value)
             traced += [value] * is_traced
         return self._bind_jitted(tuple(static), *tensors, *traced)
@@ -125,10 +127,14 @@ class Operator(abc.ABC):
         numbers = {
             real.name: jnp.asarray(call.options[real.name], jnp.float32)
             for real in self.reals
-            if call.options.get(real.name, real.default) != real.default
+            if self._should_trace(real, call.options.get(real.name, real.default))
         }
         options = {name: value for name, value in call.options.items() if name not in numbers}
         return Call({**call.operands, **numbers}, options, call.batch)
+
+    def _should_trace(self, option: Real, value: object) -> bool:
+        """On ``npu`` a kernel can take only a static number, which is worth a compilation."""
+        return value != option.default and not has_live_npu()
 
     # Abstract evaluation.
 
@@ -174,7 +180,7 @@ class Operator(abc.ABC):
     ) -> Callable[..., list[Array]]:
         def function(*operands: Array) -> list[Array]:
             results = self.formula(call.with_operands(dict(zip(wrt, operands, strict=True))))
-            return [results[i] for i in of]
+            return [varying_like(operands, results[i]) for i in of]
 
         return function
 

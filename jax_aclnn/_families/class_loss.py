@@ -21,8 +21,16 @@ from jax_aclnn._families.class_loss_kernels import NllKernels, NllLaunch
 from jax_aclnn._families.kernel_rule import select
 from jax_aclnn._kernels.launcher import Launcher
 from jax_aclnn._numerics import normalisation
+from jax_aclnn._numerics.context import can_branch
 from jax_aclnn._numerics.extremes import SHRINK, rescued
-from jax_aclnn._numerics.labels import SKIPPED, Labels, classify, label_weights, total_weight
+from jax_aclnn._numerics.labels import (
+    SKIPPED,
+    Labels,
+    classify,
+    label_weights,
+    sum_over_labels,
+    total_weight,
+)
 from jax_aclnn._numerics.reductions import MEAN, NONE, element_count
 from jax_aclnn._numerics.rounding import to_float32
 
@@ -36,8 +44,8 @@ class ClassLoss(Operator):
     The results are the loss and the total weight. The public functions bind with ``relaxed=True``,
     which takes labels of any integer dtype and no weight, and gives scalars, the total in float32.
 
-    The residuals are the two parts of the `Labels`, each label's weight and, with ``log_softmax``,
-    the float32 log-probabilities.
+    The residuals are the three parts of the `Labels`, each label's weight and, with
+    ``log_softmax``, the float32 log-probabilities.
 
     Args:
         name: The name of the public function.
@@ -146,23 +154,24 @@ class ClassLoss(Operator):
 
         loss, losses, x = call.map_examples(like)
         total = call.restricted_to(("target", "weight")).map_examples(lambda e: e["target"].sum())
-        residuals = [losses.astype(dtype) for dtype in (jnp.int32, bool, FLOAT32)]
+        residuals = [losses.astype(dtype) for dtype in (jnp.int32, bool, bool, FLOAT32)]
         residuals += [x.astype(FLOAT32)] if self._log_softmax else []
         return _results(call, loss, total) + residuals * with_residuals
 
     def formula(self, call: Call, with_residuals: bool = False) -> list[Array]:
-        def mean_of_huge_losses(operands: Mapping[str, Array]) -> Array:
+        def mean_of_huge_losses(operands: Mapping[str, Array], total: Array) -> Array:
             """Their sum overflows, as with two labels that are masked by the lowest float."""
-            example = call.with_operands(operands)
-            summed = _sum_over_labels(call, self._loss(example, NONE) * SHRINK)
-            return summed / (_with_all_batch_axes(call, _weigh_labels(example)[2]) * SHRINK)
+            losses = self._loss(call.with_operands(operands), NONE) * SHRINK
+            summed = sum_over_labels(losses, len(call.batch), _classes(call))
+            return summed / (_with_all_batch_axes(call, total) * SHRINK)
 
-        loss = self._loss(call, call["reduction"])
-        if call["reduction"] == MEAN:
-            loss = rescued(loss, jnp.isinf(loss), mean_of_huge_losses, call.operands)
         own = call.restricted_to(("target", "weight"))
         labels = classify(own.broadcast_to_batch("target"), _classes(call), call["ignore_index"])
-        results = _results(call, loss, total_weight(labels, _class_weights(own), len(own.batch)))
+        total = total_weight(labels, _class_weights(own), len(own.batch))
+        loss = self._loss(call, call["reduction"])
+        if call["reduction"] == MEAN and can_branch():
+            loss = rescued(loss, jnp.isinf(loss), mean_of_huge_losses, call.operands, total)
+        results = _results(call, loss, total)
         if not with_residuals:
             return results
         labels, weights, _ = _weigh_labels(call)
@@ -223,7 +232,7 @@ class ClassLoss(Operator):
     ) -> dict[str, Array]:
         if "x" not in wrt:
             return {}
-        labels, weights, axis = Labels(*residuals[:2]), residuals[2], _axis(call)
+        labels, weights, axis = Labels(*residuals[:3]), residuals[3], _axis(call)
         g = cotangents[0].astype(FLOAT32)
         if call["reduction"] != NONE:
             g = g.reshape(call.batch_shape)
@@ -233,7 +242,7 @@ class ClassLoss(Operator):
             g = lax.broadcast_in_dim(g, weights.shape, range(g.ndim))
         picked = g * weights if "weight" in call.operands else g
         picked = picked * (1 - _smoothing(call)) if _is_smoothed(call) else picked
-        scores = residuals[3] if self._log_softmax else _scores(call)
+        scores = residuals[4] if self._log_softmax else _scores(call)
         gradient = NllLaunch(launcher, self._kernels, scores, labels.index, axis).transpose(picked)
         if self._log_softmax:
             if _is_smoothed(call):
@@ -275,10 +284,10 @@ def _weigh_labels(call: Call) -> tuple[Labels, Array, Array]:
     labels = classify(own.broadcast_to_batch("target"), _classes(call), call["ignore_index"])
     weights = label_weights(labels, _class_weights(own))
     shape = call.batch_shape + call.example_shape("target")
-    index, invalid, for_each = (
+    *parts, for_each = (
         jnp.broadcast_to(_with_all_batch_axes(call, array), shape) for array in (*labels, weights)
     )
-    return Labels(index, invalid), for_each, _sum_over_labels(own, weights)
+    return Labels(*parts), for_each, _sum_over_labels(own, weights)
 
 
 def _with_all_batch_axes(call: Call, array: Array) -> Array:

@@ -18,7 +18,8 @@ from jax_aclnn._errors import AclnnValueError
 from jax_aclnn._families.broadcasting import BroadcastCall
 from jax_aclnn._families.kernel_rule import KernelRule
 from jax_aclnn._kernels.launcher import Launcher
-from jax_aclnn._numerics.extremes import SHRINK, mean_of, rescued
+from jax_aclnn._numerics.context import can_branch
+from jax_aclnn._numerics.extremes import SHRINK, headroom, mean_of, rescued
 from jax_aclnn._numerics.reductions import BATCH_MEAN, MEAN, NONE, SUM, element_count, sum_over
 
 
@@ -121,8 +122,10 @@ class PairwiseLoss(Operator):
         elements = BroadcastCall(self, call)
         axes, divisor = self._reduction(call, elements)
         loss = self._formula(*elements.arguments(FLOAT32))
-        loss = mean_of(sum_over(loss, axes), divisor) if axes else loss
-        if axes and call["reduction"] != SUM:
+        is_mean = bool(axes) and call["reduction"] != SUM
+        scale = headroom([loss.shape[axis] for axis in axes]) if is_mean else 1.0
+        loss = mean_of(sum_over(loss * scale, axes), divisor * scale) if axes else loss
+        if is_mean and can_branch():
             careful = functools.partial(self._mean_of_huge_losses, call)
             loss = rescued(loss, jnp.isinf(loss), careful, call.operands)
         return [loss.astype(elements.dtype)]
@@ -137,7 +140,7 @@ class PairwiseLoss(Operator):
         else:
             losses = self._formula(x, target, *rest) * SHRINK
         axes, divisor = self._reduction(call, elements)
-        return mean_of(losses.sum(axes), divisor * SHRINK)
+        return mean_of(sum_over(losses, axes), divisor * SHRINK)
 
     def launch_forward(
         self, launcher: Launcher, call: Call, with_residuals: bool = False

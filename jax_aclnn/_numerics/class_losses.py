@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from jax_aclnn._numerics.arithmetic import at_least
 from jax_aclnn._numerics.derivatives import with_derivatives
-from jax_aclnn._numerics.extremes import mean_of
+from jax_aclnn._numerics.extremes import headroom, mean_of
 from jax_aclnn._numerics.labels import (
     Labels,
     classify,
@@ -106,12 +106,13 @@ def loss_of_picked(
         losses = (1 - smoothing) * losses - (shares * terms).sum(axis)
     if reduction == NONE:
         return losses
-    summed = sum_over_labels(losses, batch_rank, classes)
     if reduction != MEAN:
-        return summed
+        return sum_over_labels(losses, batch_rank, classes)
+    scale = headroom(losses.shape[batch_rank:])
+    summed = sum_over_labels(losses * scale, batch_rank, classes)
     # The mean of nothing is NaN, and its derivatives are 0 in both modes.
     divisor = total_weight(labels, weight, batch_rank)
-    safe_divisor = jnp.where(divisor == 0, 1, divisor)
+    safe_divisor = jnp.where(divisor == 0, 1, divisor) * scale
     mean = mean_of(summed, safe_divisor)
     return jnp.where(divisor == 0, lax.stop_gradient(summed / divisor), mean)
 

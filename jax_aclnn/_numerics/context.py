@@ -19,6 +19,11 @@ def on_npu() -> bool:
     return lowering_for.value is not None and lowering_for.value[0] == "npu"
 
 
+def can_branch() -> bool:
+    """Whether a branch on the data is cheap: it needs no collective, and no wait for an NPU."""
+    return not on_npu() and (lowering_for.value is None or lowering_for.value[1] == 1)
+
+
 def size_on_single_cpu(x: jax.Array) -> int:
     """The number of elements; 0 if it is symbolic, or if the formula is not for one CPU."""
     is_static = all(isinstance(size, int) for size in x.shape)

@@ -25,7 +25,7 @@ def with_derivatives(*partials: Formula | None) -> Callable[[Formula], Formula]:
     def decorate(value: Formula) -> Formula:
         @jax.custom_jvp
         def formula(*arguments: Any) -> Array:
-            return _varying_like(arguments, value(*arguments))
+            return varying_like(arguments, value(*arguments))
 
         def jvp(primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Array]:
             result = formula(*primals)
@@ -35,7 +35,7 @@ def with_derivatives(*partials: Formula | None) -> Callable[[Formula], Formula]:
                 if partial is not None and not isinstance(tangent, SymbolicZero)
             ]
             total = functools.reduce(operator.add, terms or [jnp.zeros_like(result)])
-            return result, _varying_like(result, total)
+            return result, varying_like(result, total)
 
         formula.defjvp(jvp, symbolic_zeros=True)
         return formula
@@ -43,9 +43,10 @@ def with_derivatives(*partials: Formula | None) -> Callable[[Formula], Formula]:
     return decorate
 
 
-def _varying_like(others: Any, x: Array) -> Array:
+def varying_like(others: Any, x: Array) -> Array:
     """Inside `shard_map`, `jnp.where` on empty arrays forgets the axes that they vary over."""
-    return vary_alike([x, *jax.tree.leaves(others)])[0] if 0 in x.shape else x
+    arrays = [x, *jax.tree.leaves(others)]
+    return vary_alike(arrays)[0] if any(0 in jnp.shape(array) for array in arrays) else x
 
 
 def with_slope(value: Formula, slope: Formula) -> Formula:

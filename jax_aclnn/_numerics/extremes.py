@@ -1,6 +1,7 @@
 """Arithmetic that stays right at the ends of float32's range, and exact where it can be."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_aclnn._numerics.context import on_npu
+from jax_aclnn._numerics.context import can_branch, on_npu
 from jax_aclnn._numerics.derivatives import with_derivatives
 from jax_aclnn._numerics.fusion import end_of_loop
 
@@ -30,7 +31,7 @@ def _true_divisor(divisor: Any, x: Array) -> Array:
     divisor = jnp.asarray(divisor, jnp.float32)
     if on_npu():
         return divisor
-    opaque = with_derivatives(lambda t, *_: jnp.broadcast_to(t, x.shape), None)
+    opaque = with_derivatives(lambda tangent, _, x: jnp.broadcast_to(tangent, x.shape), None)
     return opaque(lambda y, x: jnp.where(jnp.isnan(x), lax.optimization_barrier(y), y))(divisor, x)
 
 
@@ -48,6 +49,17 @@ def divide(x: Array, y: Any) -> Array:
 def mean_of(total: Array, count: Any) -> Array:
     """`divide`, but its derivative does not read the ``total``, which may then go uncomputed."""
     return total / _true_divisor(count, total)
+
+
+def headroom(sizes: Sequence[Any]) -> float:
+    """A power of two for the terms of a mean, so that their sum cannot overflow.
+
+    The tiniest terms then underflow, so this is 1 wherever `rescued` can do the job instead.
+    """
+    if can_branch():
+        return 1.0
+    count = math.prod(sizes) if all(isinstance(size, int) for size in sizes) else 2**32
+    return 2.0 ** -count.bit_length()
 
 
 def rescued(fast: Any, is_lost: Array, careful: Callable[..., Any], *operands: Any) -> Any:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_aclnn._numerics.context import single_cpu, size_on_single_cpu
+from jax_aclnn._numerics.context import on_npu, single_cpu, size_on_single_cpu
 from jax_aclnn._numerics.derivatives import with_derivatives
 from jax_aclnn._numerics.reductions import sum_over
 from jax_aclnn._numerics.rounding import to_float32
@@ -21,10 +21,7 @@ class Labels(NamedTuple):
 
     index: Array  # type: ignore[assignment]  # it hides `tuple.index`
     invalid: Array
-
-    @property
-    def kept(self) -> Array:
-        return self.index >= 0
+    kept: Array
 
 
 def is_counted(target: Array, ignore_index: int) -> Array:
@@ -43,8 +40,8 @@ def classify(target: Array, classes: Any, ignore_index: int) -> Labels:
     counted = is_counted(target, ignore_index)
     wide = target.astype(jnp.int32) if target.dtype.itemsize < 4 else target
     invalid = counted & ((wide < 0) | (wide >= jnp.asarray(classes, wide.dtype)))
-    index = wide.astype(jnp.int32)
-    return Labels(lax.select(counted ^ invalid, index, lax.full_like(index, SKIPPED)), invalid)
+    index, kept = wide.astype(jnp.int32), counted ^ invalid
+    return Labels(lax.select(kept, index, lax.full_like(index, SKIPPED)), invalid, kept)
 
 
 def label_weights(labels: Labels, weight: Array | None) -> Array:
@@ -62,7 +59,9 @@ def label_weights(labels: Labels, weight: Array | None) -> Array:
     if weight.shape == (2,) and single_cpu():  # unlike a gather, this vectorizes
         picked = jnp.where(labels.index == 0, weight[0], weight[1])
     else:
-        picked = weight.at[labels.index].get(mode="clip", wrap_negative_indices=False)
+        # `checkify` reports even an index that is clipped.
+        index = labels.index if on_npu() else jnp.maximum(labels.index, 0)
+        picked = weight.at[index].get(mode="clip", wrap_negative_indices=False)
     return lax.select(labels.kept, picked, lax.full_like(picked, 0))
 
 
@@ -122,4 +121,4 @@ def negated_scores(scores: Array, labels: Labels, axis: int) -> Array:
             picked = jnp.where(is_label(scores, index, axis), -to_float32(scores), 0).sum(axis)
         return jnp.where(invalid, jnp.nan, picked)
 
-    return pick(scores, *labels)
+    return pick(scores, labels.index, labels.invalid)

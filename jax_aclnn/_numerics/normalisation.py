@@ -36,8 +36,8 @@ def peak_and_excess(x: Array, axis: int) -> tuple[Array, Array]:
     x = lax.stop_gradient(x)
     if _has_many_long_rows(x, axis):
         peak, mass = on_stored(functools.partial(_peak_and_mass, axis=axis), x)
-        others = functools.partial(_mass_of_others, axis=axis)
-        return peak, rescued(mass - 1, mass < 1 + _CONFIDENT, others, x, peak)
+        careful = functools.partial(_mass_of_others, axis=axis)
+        return peak, rescued(mass - 1, mass < 1 + _CONFIDENT, careful, x, peak)
     if is_large_on_cpu(x):
         peak, *columns = jnp.split(to_float32(x), x.shape[axis], axis)
         others = []

@@ -30,7 +30,7 @@ def norm(x: Array, axes: Axes, order: float) -> Array:
     def rule(tangent: Array, x: Array) -> Array:
         return lax.reduce_sum(tangent.astype(jnp.float32) * _gradient(x, axes, order), axes)
 
-    return with_derivatives(rule)(lambda x: math.prod(_factors(x, axes, order)))(x)
+    return with_derivatives(rule)(lambda x: jnp.multiply(*_factors(x, axes, order)))(x)
 
 
 def _extreme_magnitude(x: Array, axes: Axes, order: float) -> Array:

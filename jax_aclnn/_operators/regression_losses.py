@@ -105,8 +105,13 @@ def _in_units_of(beta: Array, x: Array, target: Array) -> Array:
 
 
 def _smooth_l1_at_unit_beta(run: Run, x: Array, target: Array, beta: Array) -> Array:
-    quadratic_part = run(clamp(_in_units_of(beta, x, target), 1), jnp.zeros_like(x), 1.0)
-    return beta * quadratic_part + jnp.maximum(jnp.abs(x - target) - beta, 0.0)
+    ratio = clamp(_in_units_of(beta, x, target), 1)
+    quadratic_part = select(
+        jnp.abs(ratio) < 2.0**-60,  # the kernel's square would underflow
+        0.5 * ratio * (ratio * beta),
+        beta * run(ratio, jnp.zeros_like(x), 1.0),
+    )
+    return quadratic_part + jnp.maximum(jnp.abs(x - target) - beta, 0.0)
 
 
 def _slope_at_unit_beta(run: Run, g: Array, x: Array, target: Array, beta: Array) -> Array:

@@ -57,7 +57,7 @@ def test_which_backend_calls_kernels_where(name, platform, has_kernel):
 
 def test_a_traced_scalar_never_goes_to_the_host_on_npu():
     traced = jax.jit(jax_aclnn.hardshrink).trace(np.ones(3, np.float32), 0.3)
-    assert "lambd:scalar=f64:0.0" in traced.lower(lowering_platforms=("npu",)).as_text()
+    assert not kernels_in(traced.lower(lowering_platforms=("npu",)).as_text())
 
 
 @representatives

@@ -7,10 +7,12 @@ from collections import Counter
 import jax
 import numpy as np
 import pytest
+from table import SAMPLES
 
 import jax_aclnn
 from jax_aclnn import primitives
-from jax_aclnn._core.samples import SAMPLES, Draw
+from jax_aclnn._core.registry import all_operators
+from jax_aclnn._core.samples import Draw
 from jax_aclnn.testing import emulator
 
 pytestmark = pytest.mark.usefixtures("on_emulator")
@@ -18,11 +20,7 @@ pytestmark = pytest.mark.usefixtures("on_emulator")
 INJECTED, INJECTED_TEXT = 507899, "ACL_ERROR_RT_DRV_INTERNAL_ERROR (507899)"
 # jit's fast path turns XLA's error into a ValueError.
 FAILURES = (jax.errors.JaxRuntimeError, ValueError)
-OPERATORS = {
-    name.removesuffix("_p"): primitive.operator
-    for name, primitive in vars(primitives).items()
-    if name.endswith("_p")
-}
+OPERATORS = {operator.name: operator for operator in all_operators()}
 KERNELS = {
     (name, direction): kernels
     for name, operator in OPERATORS.items()
@@ -36,6 +34,7 @@ def programs_for(name, direction):
     samples = [s for s in SAMPLES if s.operator == name.removesuffix("_scalar")]
     if name == "foreach_norm":
         samples = [s for s in samples if s.options.get("ord", 2) in (2, 3)]
+        yield lambda: jax.device_get(jax.vmap(jax_aclnn.foreach_norm)([np.eye(2, dtype="f")]))
     elif f"{name}_scalar" in OPERATORS:
         samples = [s for s in samples if len(s.arrays(Draw())) > 1 + (name == "foreach_lerp")]
     elif name.endswith("_scalar"):
@@ -150,8 +149,8 @@ def test_each_call_fails_in_deterministic_mode_and_the_mode_is_put_back():
 def test_the_fix_follows_the_status(function, status, texts):
     emulator.fail_next(function, status)
     with pytest.raises(FAILURES) as raised:
-        jax_aclnn.silu(np.ones((2, 3), np.float16)).block_until_ready()
-    for text in [f"({status})", "self=float16[2,3]", *texts]:
+        jax_aclnn.silu(np.ones((2, 3), jax.numpy.bfloat16)).block_until_ready()
+    for text in [f"({status})", "self=bfloat16[2,3]", *texts]:
         assert text in str(raised.value)
 
 

@@ -2,7 +2,6 @@
 
 import os
 import re
-import runpy
 import subprocess
 import sys
 import threading
@@ -420,11 +419,10 @@ def test_a_backend_never_falls_back_on_another_platform(name, platform):
 @pytest.mark.parametrize(
     ("variable", "value"), [("JAX_ACLNN_BACKEND", "cann"), ("JAX_ACLNN_DEVICE", "-1")]
 )
-def test_a_bad_environment_variable_is_named(monkeypatch, variable, value):
-    monkeypatch.setenv(variable, value)
-    with pytest.raises(ValueError, match=variable) as raised:
-        runpy.run_path(jax_aclnn._settings.__file__)
-    assert repr(value) in str(raised.value)
+def test_a_bad_environment_variable_is_named(variable, value):
+    process = python("import jax_aclnn; jax_aclnn.silu(1.0)", **{variable: value})
+    assert re.search(f"ValueError: .*{variable}", process.stderr)
+    assert repr(value) in process.stderr
 
 
 def test_ascend_raises_until_cann_is_there_and_then_runs_on_it(tmp_path):

@@ -13,6 +13,9 @@ import jax_aclnn as ja
 
 pytestmark = pytest.mark.usefixtures("backend")
 
+# What docs/sharp-edges.md allows a kernel in a vanishing tail.
+TAIL_ERRORS = {"xla": 0, "emulator": 2e-7}
+
 
 def f32(*values):
     return np.array(values, np.float32)
@@ -312,11 +315,12 @@ class TestOtherLosses:
         check(loss, math.log(2))
         check(gradient, [[-0.5, 0.5], [0, 0]])
 
-    def test_binary_cross_entropy_with_infinite_logits(self):
+    def test_binary_cross_entropy_with_infinite_logits(self, backend):
         x, target = f32(inf, -inf, inf, 30), np.int32([1, 0, 0, 1])
         loss = ja.binary_cross_entropy_with_logits
-        check(loss(x, target, reduction="none"), [0, 0, inf, 9.357623e-14])
-        check(jax.grad(loss)(x, target, None, "sum"), [0, 0, 1, -9.357623e-14])
+        tail = {"atol": TAIL_ERRORS[backend]}
+        check(loss(x, target, reduction="none"), [0, 0, inf, 9.357623e-14], **tail)
+        check(jax.grad(loss)(x, target, None, "sum"), [0, 0, 1, -9.357623e-14], **tail)
         check(loss(x, target, f32(1, 1, 0, 0)), 0)
 
     @pytest.mark.parametrize(("target", "is_log"), [(f32(1, 0), False), (f32(0, -inf), True)])
@@ -337,7 +341,8 @@ class TestOtherActivations:
         check(slopes(function, x), [0, 0, 1, 1, nan])
         check(slopes(function, x[:4], 2), [0, 0, 0, 0])
 
-    def test_the_tails_keep_their_precision(self):
-        check(slopes(ja.sigmoid, f32(-30, 30)), [9.357623e-14] * 2)
-        check(ja.gelu(f32(-10)), [-7.619853e-23], rtol=1e-5)
-        check(ja.softplus(f32(-30, 100), threshold=inf), [9.357623e-14, 100])
+    def test_the_tails_keep_their_precision(self, backend):
+        tail = {"atol": TAIL_ERRORS[backend]}
+        check(slopes(ja.sigmoid, f32(-30, 30)), [9.357623e-14] * 2, **tail)
+        check(ja.gelu(f32(-10)), [-7.619853e-23], rtol=1e-5, **tail)
+        check(ja.softplus(f32(-30, 100), threshold=inf), [9.357623e-14, 100], **tail)

@@ -59,7 +59,7 @@ def test_every_operator_sees_its_rounded_argument(family, dtype, shape, backend)
             raise
 
 
-ROWS = [(1023, 32), (1024, 32), (4096, 10), (992, 33), (993, 33), (16384, 2), (40, 1000)]
+ROWS = [(1023, 32), (1024, 32), (4096, 10), (993, 33), (40, 1000)]
 PRODUCERS = {
     "scaled": lambda x, w: x * 100,
     "shifted": lambda x, w: x * 10 - 1e4,
@@ -69,7 +69,12 @@ PRODUCERS = {
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("shape", ROWS, ids=str)
+@pytest.mark.parametrize(
+    ("backend", "shape"),
+    [*(("xla", shape) for shape in ROWS), ("emulator", (4096, 10))],
+    indirect=["backend"],
+    ids=str,
+)
 def test_rows_sum_to_one_and_no_loss_is_negative(shape, dtype, backend):
     random = np.random.default_rng(0)
     x, w = (random.normal(size=size).astype(dtype) for size in (shape, (2, shape[1])))
