@@ -1,5 +1,6 @@
 """Record the kernels that really run."""
 
+import collections
 import contextlib
 import dataclasses
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jax_aclnn._native import handler
+from jax_aclnn._table import table
 
 
 class TensorInfo(NamedTuple):
@@ -50,6 +52,23 @@ class KernelCall:
         return f"{self.kernel}({inputs}) -> {outputs}"
 
 
+class Trace(list[KernelCall]):
+    """The launches in order, and the bytes that crossed the bus in each direction."""
+
+    bytes_to_device = 0
+    bytes_to_host = 0
+
+    def summary(self) -> str:
+        """A table of how often each kernel ran, under a line with the totals."""
+        counts = collections.Counter(call.kernel for call in self)
+        totals = (
+            f"{len(self):,} launches, {self.bytes_to_device:,} bytes to the device, "
+            f"{self.bytes_to_host:,} bytes to the host"
+        )
+        rows = [(kernel, f"{count:,}") for kernel, count in counts.most_common()]
+        return f"{totals}\n{table(rows, '  ')}".rstrip()
+
+
 def _kernel_call(record: dict[str, Any]) -> KernelCall:
     for side in ("inputs", "outputs"):
         record[side] = tuple(
@@ -67,23 +86,30 @@ def _wait_for_dispatched_work() -> None:
 
 
 @contextlib.contextmanager
-def trace() -> Iterator[list[KernelCall]]:
+def trace() -> Iterator[Trace]:
     """Record the kernels that run, on any thread, during this block.
 
     The list is filled when the block ends, after waiting for the arrays that are still alive.
-    Keep the results of the calls that you want to see. The jnp lowering launches no kernel.
+    Keep the results of the calls that you want to see. The jnp lowering launches no kernel
+    on the CPU. The list also has `bytes_to_device`, `bytes_to_host` and a `summary()`.
 
     Examples:
         >>> with jax_aclnn.backend("emulator"), jax_aclnn.trace() as calls:
         ...     y = jax_aclnn.log_sigmoid(jnp.ones((2, 3)))
         >>> print(calls[0])
         aclnnLogSigmoid(self: float32[2, 3]) -> out: float32[2, 3]
+        >>> print(calls.summary())
+        1 launches, 24 bytes to the device, 24 bytes to the host
+          aclnnLogSigmoid  1
     """
-    calls: list[KernelCall] = []
+    calls = Trace()
     _wait_for_dispatched_work()
     token = handler.begin_trace()
     try:
         yield calls
         _wait_for_dispatched_work()
     finally:
-        calls.extend(map(_kernel_call, handler.end_trace(token)))
+        record = handler.end_trace(token)
+        calls.extend(map(_kernel_call, record["launches"]))
+        calls.bytes_to_device = record["bytes_to_device"]
+        calls.bytes_to_host = record["bytes_to_host"]

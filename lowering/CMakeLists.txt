@@ -13,7 +13,7 @@ macro(skip_native_libraries reason)
     message(FATAL_ERROR "The native tests cannot be built: ${reason}.")
   endif()
   message(WARNING "Building jax_aclnn without its native libraries: ${reason}. "
-                  "The \"ascend\" and \"emulator\" backends will be unavailable.")
+                  "The npu platform and the \"ascend\" and \"emulator\" backends will be unavailable.")
   return()
 endmacro()
 
@@ -69,8 +69,9 @@ file(GLOB runtime_sources CONFIGURE_DEPENDS cann/*.cc runtime/*.cc)
 add_library(jax_aclnn_runtime STATIC ${runtime_sources})
 target_link_libraries(jax_aclnn_runtime PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
-file(GLOB ffi_sources CONFIGURE_DEPENDS ffi/*.cc)
-add_library(jax_aclnn_handler SHARED ${ffi_sources})
+# The FFI handler and the PJRT plugin are one library, so that they share streams, memory and traces.
+file(GLOB entry_sources CONFIGURE_DEPENDS ffi/*.cc pjrt/*.cc)
+add_library(jax_aclnn_handler SHARED ${entry_sources})
 target_include_directories(jax_aclnn_handler SYSTEM PUBLIC "${XLA_INCLUDE_DIR}")
 target_link_libraries(jax_aclnn_handler PRIVATE jax_aclnn_runtime)
 # Hidden visibility alone would still export the standard library's template instances.

@@ -13,7 +13,7 @@ from jax import Array
 
 import jax_aclnn
 from jax_aclnn._cli.machine import NOT_HARDWARE, Machine
-from jax_aclnn._cli.table import table
+from jax_aclnn._table import table
 from jax_aclnn.testing._checker import LIBRARIES
 
 Parameters = dict[str, Array]

@@ -14,11 +14,11 @@ import numpy as np
 import jax_aclnn
 from jax_aclnn import _settings
 from jax_aclnn._cli.machine import NOT_HARDWARE, Machine, check_handler
-from jax_aclnn._cli.table import table
 from jax_aclnn._core.registry import all_operators
 from jax_aclnn._kernels import probe, targets
 from jax_aclnn._kernels.kernel import Kernel
 from jax_aclnn._native import handler, library
+from jax_aclnn._table import table
 from jax_aclnn.testing._checker import LIBRARIES
 
 

@@ -31,6 +31,7 @@ class Machine:
     chip: str | None
     bfloat16: bool
     devices: int
+    acl_version: list[int]
     kernels: dict[str, str | None]
     pool: dict[str, Any]
 

@@ -15,8 +15,8 @@ import jax
 import jax_aclnn
 from jax_aclnn._cli.machine import NOT_HARDWARE, Machine
 from jax_aclnn._cli.outcomes import DIRECTIONS, STATUSES, TOLERANCES, DirectionCheck, Outcome
-from jax_aclnn._cli.table import table
 from jax_aclnn._core.registry import FUNCTIONS
+from jax_aclnn._table import table
 from jax_aclnn.testing._checker import LIBRARIES
 
 _BAR_WIDTH = 24

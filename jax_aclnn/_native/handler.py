@@ -52,5 +52,12 @@ def begin_trace() -> int:
     return begin()
 
 
-def end_trace(token: int) -> list[dict[str, Any]]:
+def end_trace(token: int) -> dict[str, Any]:
     return _json_from("jax_aclnn_trace_end", ctypes.c_uint64(token))
+
+
+def set_deterministic(enabled: bool) -> bool:
+    """Set the mode of the programs that this thread runs on ``npu``, and return what it was."""
+    set_mode = library.load("handler").jax_aclnn_npu_set_deterministic
+    set_mode.restype = ctypes.c_bool
+    return set_mode(ctypes.c_bool(enabled))

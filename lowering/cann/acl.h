@@ -39,6 +39,8 @@ enum DataType : int {
 constexpr int kFormatNd = 2;
 constexpr int kHostToDevice = 1;
 constexpr int kDeviceToHost = 2;
+constexpr int kDeviceToDevice = 3;
+constexpr int kHighBandwidthMemory = 1;
 constexpr int kMallocHugeFirst = 0;
 constexpr int kOptionDeterministic = 0;
 constexpr int kEventComplete = 1;
@@ -53,30 +55,34 @@ constexpr int kOutOfMemory = 207001;
 constexpr size_t kTensorAlignment = 32;
 
 // X(name, function type)
-#define JAX_ACLNN_RUNTIME_FUNCTIONS(X)                         \
-  X(aclInit, int(const char*))                                 \
-  X(aclGetRecentErrMsg, const char*())                         \
-  X(aclrtGetVersion, int(int32_t*, int32_t*, int32_t*))        \
-  X(aclrtGetSocName, const char*())                            \
-  X(aclrtGetDeviceCount, int(uint32_t*))                       \
-  X(aclrtSetDevice, int(int32_t))                              \
-  X(aclrtGetDevice, int(int32_t*))                             \
-  X(aclrtSetCurrentContext, int(void*))                        \
-  X(aclrtGetCurrentContext, int(void**))                       \
-  X(aclrtCreateStream, int(void**))                            \
-  X(aclrtDestroyStream, int(void*))                            \
-  X(aclrtSynchronizeStream, int(void*))                        \
-  X(aclrtMalloc, int(void**, size_t, int))                     \
-  X(aclrtFree, int(void*))                                     \
-  X(aclrtFreeWithDevSync, int(void*))                          \
-  X(aclrtMemcpy, int(void*, size_t, const void*, size_t, int)) \
-  X(aclrtCreateEvent, int(void**))                             \
-  X(aclrtRecordEvent, int(void*, void*))                       \
-  X(aclrtQueryEventStatus, int(void*, int*))                   \
-  X(aclrtDestroyEvent, int(void*))                             \
-  X(aclrtSetSysParamOpt, int(int, int64_t))                    \
-  X(aclrtGetSysParamOpt, int(int, int64_t*))                   \
-  X(aclrtCtxSetSysParamOpt, int(int, int64_t))                 \
+#define JAX_ACLNN_RUNTIME_FUNCTIONS(X)                                     \
+  X(aclInit, int(const char*))                                             \
+  X(aclGetRecentErrMsg, const char*())                                     \
+  X(aclrtGetVersion, int(int32_t*, int32_t*, int32_t*))                    \
+  X(aclrtGetSocName, const char*())                                        \
+  X(aclrtGetDeviceCount, int(uint32_t*))                                   \
+  X(aclrtSetDevice, int(int32_t))                                          \
+  X(aclrtGetDevice, int(int32_t*))                                         \
+  X(aclrtSetCurrentContext, int(void*))                                    \
+  X(aclrtGetCurrentContext, int(void**))                                   \
+  X(aclrtCreateStream, int(void**))                                        \
+  X(aclrtDestroyStream, int(void*))                                        \
+  X(aclrtSynchronizeStream, int(void*))                                    \
+  X(aclrtMalloc, int(void**, size_t, int))                                 \
+  X(aclrtFree, int(void*))                                                 \
+  X(aclrtFreeWithDevSync, int(void*))                                      \
+  X(aclrtMemcpy, int(void*, size_t, const void*, size_t, int))             \
+  X(aclrtMemcpyAsync, int(void*, size_t, const void*, size_t, int, void*)) \
+  X(aclrtMallocHost, int(void**, size_t))                                  \
+  X(aclrtFreeHost, int(void*))                                             \
+  X(aclrtGetMemInfo, int(int, size_t*, size_t*))                           \
+  X(aclrtCreateEvent, int(void**))                                         \
+  X(aclrtRecordEvent, int(void*, void*))                                   \
+  X(aclrtQueryEventStatus, int(void*, int*))                               \
+  X(aclrtDestroyEvent, int(void*))                                         \
+  X(aclrtSetSysParamOpt, int(int, int64_t))                                \
+  X(aclrtGetSysParamOpt, int(int, int64_t*))                               \
+  X(aclrtCtxSetSysParamOpt, int(int, int64_t))                             \
   X(aclrtCtxGetSysParamOpt, int(int, int64_t*))
 
 #define JAX_ACLNN_DESCRIPTOR_FUNCTIONS(X)                                                    \

@@ -50,6 +50,7 @@ enum aclrtMemMallocPolicy : int {
   ACL_MEM_MALLOC_HUGE_ONLY = 1,
   ACL_MEM_MALLOC_NORMAL_ONLY = 2,
 };
+enum aclrtMemAttr : int { ACL_DDR_MEM = 0, ACL_HBM_MEM = 1 };
 enum aclSysParamOpt : int { ACL_OPT_DETERMINISTIC = 0 };
 enum aclrtEventRecordedStatus : int {
   ACL_EVENT_RECORDED_STATUS_NOT_READY = 0,
@@ -111,6 +112,7 @@ aclError aclrtCtxGetSysParamOpt(aclSysParamOpt opt, int64_t* value);
 aclError aclrtMalloc(void** devPtr, size_t size, aclrtMemMallocPolicy policy);
 aclError aclrtFree(void* devPtr);
 aclError aclrtFreeWithDevSync(void* devPtr);
+aclError aclrtGetMemInfo(aclrtMemAttr attr, size_t* free, size_t* total);
 aclError aclrtMallocHost(void** hostPtr, size_t size);
 aclError aclrtFreeHost(void* hostPtr);
 aclError aclrtMemcpy(void* dst, size_t destMax, const void* src, size_t count,

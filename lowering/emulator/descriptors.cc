@@ -106,6 +106,7 @@ aclTensor* aclCreateTensor(const int64_t* viewDims, uint64_t viewDimsNum, aclDat
     if (!tensor.empty()) check_view(tensor, offset, storage);
     const auto base = reinterpret_cast<uintptr_t>(tensorData);
     if (base % 32) violate("misaligned", kParamInvalid, "tensorData must be 32-byte aligned");
+    descriptor.storage = base;
     tensor.address = base + static_cast<uint64_t>(offset) * dtype_size(dataType);
   });
 }

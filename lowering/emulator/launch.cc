@@ -35,13 +35,17 @@ void check_workspace(const Executor& executor, uintptr_t address, uint64_t size)
   }
 }
 
-// Real kernels move whole 32-byte blocks, and may run one block past a tensor's end.
+// Real kernels move whole 32-byte blocks, and may run one block past a tensor's end. Views of
+// one buffer may touch, as PyTorch's slices do.
 void check_padding(std::vector<Range> ranges) {
   std::sort(ranges.begin(), ranges.end(),
             [](const Range& a, const Range& b) { return a.begin < b.begin; });
-  uintptr_t end = 0, padded_end = 0;
+  uintptr_t end = 0, padded_end = 0, storage = 0;
   for (const Range& range : ranges) {
-    if (is_device_address(range.begin) && range.begin >= end && range.begin < padded_end) {
+    const bool is_new_piece = !range.storage || range.storage != storage;
+    storage = range.storage;
+    if (is_new_piece && is_device_address(range.begin) && range.begin >= end &&
+        range.begin < padded_end) {
       violate("missing_padding", kParamInvalid,
               hex(range.begin) + " lies in the padding of the piece before it");
     }

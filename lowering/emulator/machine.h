@@ -53,6 +53,7 @@ struct Range {
   uintptr_t begin;
   uint64_t bytes;
   bool written;
+  uintptr_t storage = 0;  // for a tensor, the pointer that it is a view of
   uintptr_t end() const { return begin + bytes; }
 };
 
@@ -100,6 +101,7 @@ struct PinnedBlock {
 
 struct Descriptor {
   Tensor tensor;
+  uintptr_t storage = 0;
   Scalar scalar;
   std::vector<int64_t> numbers;
   std::vector<Handle> members;

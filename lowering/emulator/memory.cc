@@ -1,4 +1,5 @@
 // Device and pinned host memory, and copies between them.
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 
@@ -185,6 +186,17 @@ aclError aclrtFreeWithDevSync(void* devPtr) {
       if (entry.second->device == device) run_until(*entry.second, entry.second->queued);
     }
     free_device_memory(devPtr);
+  });
+}
+
+aclError aclrtGetMemInfo(aclrtMemAttr attr, size_t* free, size_t* total) {
+  return call(__func__, [&] {
+    const int32_t device = current_device();
+    require_pointer(free, "free");
+    require_pointer(total, "total");
+    require(attr == ACL_HBM_MEM, "only ACL_HBM_MEM is emulated", kBadParameter);
+    *total = machine().memory_per_device;
+    *free = *total - std::min(*total, machine().memory_in_use[device]);
   });
 }
 

@@ -20,6 +20,7 @@ struct Description {
   std::map<std::string, std::string> kernels;
   size_t cached_bytes = 0;
   size_t pool_limit = 0;
+  std::vector<int32_t> acl_version;
 };
 
 void Inspect(std::string_view library, Description& description) {
@@ -40,6 +41,9 @@ void Inspect(std::string_view library, Description& description) {
   runtime.Initialize();
   description.machine = runtime.machine();
   description.pool_limit = runtime.pool_limit();
+  int32_t major = 0, minor = 0, patch = 0;
+  JAX_ACLNN_CALL(runtime.api(), aclrtGetVersion, &major, &minor, &patch);
+  description.acl_version = {major, minor};
 }
 
 Json Describe(std::string_view library, std::string_view kernels) {
@@ -62,6 +66,7 @@ Json Describe(std::string_view library, std::string_view kernels) {
                        {"chip", Json::StringOrNull(found.machine.chip.label)},
                        {"bfloat16", found.machine.chip.has_bfloat16},
                        {"devices", found.machine.device_count},
+                       {"acl_version", Json::Array(found.acl_version)},
                        {"kernels", Json::Object(found.kernels, Json::StringOrNull)},
                        {"pool", Json::Object({{"cached_bytes", found.cached_bytes},
                                               {"limit_bytes", found.pool_limit}})}});
@@ -123,7 +128,12 @@ const char* jax_aclnn_describe(const char* library, const char* kernels) {
 uint64_t jax_aclnn_trace_begin(void) { return BeginTrace(); }
 
 const char* jax_aclnn_trace_end(uint64_t id) {
-  return ReturnJson([&] { return Json::Array(EndTrace(id), DescribeLaunch); });
+  return ReturnJson([&] {
+    const Trace trace = EndTrace(id);
+    return Json::Object({{"launches", Json::Array(trace.launches, DescribeLaunch)},
+                         {"bytes_to_device", trace.bytes_to_device},
+                         {"bytes_to_host", trace.bytes_to_host}});
+  });
 }
 
 void jax_aclnn_release(const char* library) {

@@ -18,13 +18,15 @@ void jax_aclnn_ffi_version(int* major, int* minor);
 
 // Loads and initialises `library`, "cann" or "emulator", and looks for the space-separated kernels.
 // JSON: {"error", "root", "searched", "libraries", "soc", "chip", "bfloat16", "devices",
-//        "kernels": {name: library or null}, "pool": {"cached_bytes", "limit_bytes"}}
+//        "acl_version": [major, minor], "kernels": {name: library or null}, "pool":
+//        {"cached_bytes", "limit_bytes"}}
 const char* jax_aclnn_describe(const char* library, const char* kernels);
 
 // Traces are process-wide, and may nest or overlap.
 uint64_t jax_aclnn_trace_begin(void);
-// JSON: [{"kernel", "library", "device", "inputs": [{"name", "dtype", "shape"}], "outputs",
-//         "workspace_bytes", "seconds", "deterministic"}]
+// JSON: {"bytes_to_device", "bytes_to_host", "launches": [{"kernel", "library", "device",
+//        "inputs": [{"name", "dtype", "shape"}], "outputs", "workspace_bytes", "seconds",
+//        "deterministic"}]}
 const char* jax_aclnn_trace_end(uint64_t id);
 
 // Empties the pool and destroys our streams and events. The next call asks afresh for the chip,

@@ -99,10 +99,10 @@ std::string Explain(const Error& error, const Launch& launch, const std::string&
     fix = soc + " probably lacks " + kernel + ", which the vendor lists only for " +
           Quoted(launch.chips) + ". Run this operator under jax_aclnn.backend(\"xla\").";
   }
-  return Printable(kernel + ": " + Problem(error) + '.' + Line("arguments", arguments) +
-                   Line(emulated ? "emulated chip" : "chip", chip) +
-                   Line(emulated ? "the emulator says" : "CANN says", error.cann_message) +
-                   Line("fix", fix));
+  return Printable(
+      kernel + ": " + Problem(error) + '.' + Line("arguments", arguments) +
+      Line("called from", launch.source) + Line(emulated ? "emulated chip" : "chip", chip) +
+      Line(emulated ? "the emulator says" : "CANN says", error.cann_message) + Line("fix", fix));
 }
 
 std::string Explain(const Error& error) {

@@ -62,7 +62,8 @@ struct Launch {
   bool deterministic = false;
   // The chips that the vendor lists the kernel for, such as "A2 A3". It only explains a failure.
   std::string chips = {};
-  Kernel functions = {};  // Filled in by Runtime::Prepare.
+  std::string source = {};  // The user's line, such as train.py:12, for the same purpose.
+  Kernel functions = {};    // Filled in by Runtime::Prepare.
 };
 
 // Calls `visit` on the argument's tensor, or on each tensor of its list.

@@ -17,9 +17,10 @@ size_t SizeClass(size_t bytes) {
 
 }  // namespace
 
-size_t PoolLimitFromEnvironment() {
+std::optional<size_t> PoolLimitFromEnvironment() {
   const std::string text = Environment("JAX_ACLNN_POOL_MB");
-  const auto megabytes = text.empty() ? 1024 : ParseInteger<uint32_t>(text);
+  if (text.empty()) return std::nullopt;
+  const auto megabytes = ParseInteger<uint32_t>(text);
   if (!megabytes) {
     throw Error(
         Error::kRefused,
@@ -117,6 +118,14 @@ void Pool::FreeIdle(const Progress& stream) {
   FirstFailure failure;
   for (const Block& block : blocks) failure.Try([&] { Free(block); });
   failure.Rethrow();
+}
+
+size_t Pool::idle_bytes(const Progress& stream) {
+  std::lock_guard lock(mutex_);
+  size_t bytes = 0;
+  for (const auto& [bin, blocks] : idle_)
+    bytes += bin.first == &stream ? bin.second * blocks.size() : 0;
+  return bytes;
 }
 
 size_t Pool::idle_bytes() {

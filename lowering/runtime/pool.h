@@ -18,14 +18,19 @@
 
 namespace jax_aclnn {
 
-// From JAX_ACLNN_POOL_MB. Throws if that is not a size.
-size_t PoolLimitFromEnvironment();
+// From JAX_ACLNN_POOL_MB, in bytes, if that is set. Throws if it is not a size.
+std::optional<size_t> PoolLimitFromEnvironment();
 
-// How far a stream has got, counted in launches.
+// How far a stream has got, counted in launches and copies.
 struct Progress {
   const acl::Context context;
   std::atomic<uint64_t> enqueued{0};
   std::atomic<uint64_t> finished{0};  // As far as we know; the device may be further.
+
+  void FinishUpTo(uint64_t count) {
+    uint64_t known = finished;
+    while (known < count && !finished.compare_exchange_weak(known, count)) continue;
+  }
 };
 
 class Pool {
@@ -54,6 +59,7 @@ class Pool {
   // Frees all that is idle on this stream, waiting for the device if need be.
   void FreeIdle(const Progress& stream);
   size_t idle_bytes();
+  size_t idle_bytes(const Progress& stream);
 
  private:
   struct Block {

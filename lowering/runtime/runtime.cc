@@ -40,7 +40,7 @@ void Runtime::Initialize() {
 const Machine& Runtime::machine() {
   std::lock_guard lock(mutex_);
   if (machine_) return *machine_;
-  shared_.pool_limit = PoolLimitFromEnvironment();
+  shared_.pool_limit = PoolLimitFromEnvironment().value_or(default_pool_limit_);
   loader.CheckEmulatorVariables();
   uint32_t device_count = 0;
   JAX_ACLNN_CALL(api(), aclrtGetDeviceCount, &device_count);
@@ -54,6 +54,12 @@ const Machine& Runtime::machine() {
   const char* soc = api().aclrtGetSocName();
   if (!soc) ThrowCannError(api(), "aclrtGetSocName", acl::kSuccess);
   return machine_.emplace(Machine{soc, IdentifyChip(soc), device_count});
+}
+
+void Runtime::KeepIdleMemory() {
+  std::lock_guard lock(mutex_);
+  default_pool_limit_ = SIZE_MAX;
+  shared_.pool_limit = PoolLimitFromEnvironment().value_or(default_pool_limit_);
 }
 
 void Runtime::Prepare(Launch& launch) {

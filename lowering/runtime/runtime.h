@@ -34,6 +34,9 @@ class Runtime {
   const Machine& machine();
   size_t idle_bytes() { return shared_.pool.idle_bytes(); }
   size_t pool_limit() const { return shared_.pool_limit; }
+  // From now on idle memory is kept until the device is full, unless the user has set a limit.
+  // A program's temporaries are all idle between two of its runs.
+  void KeepIdleMemory();
 
   // Finds the launch's kernel, and refuses what the chip is known to lack before any memory moves.
   void Prepare(Launch& launch);
@@ -58,6 +61,7 @@ class Runtime {
   SharedByStreams shared_{api()};
   std::mutex mutex_;
   bool initialized_ = false;
+  size_t default_pool_limit_ = size_t{1} << 30;
   std::optional<Machine> machine_;
   std::map<int32_t, acl::Context> contexts_;
   std::map<int32_t, Stream> streams_;

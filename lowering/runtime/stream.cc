@@ -1,9 +1,11 @@
 #include "runtime/stream.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "cann/context.h"
 #include "runtime/kernel_call.h"
+#include "runtime/trace.h"
 
 namespace jax_aclnn {
 namespace {
@@ -16,6 +18,11 @@ std::mutex launch_mutex;
 
 void Stream::Use(const std::function<void()>& body) {
   std::lock_guard lock(mutex_);
+  turn_ = turns_.Begin();
+  Cleanup end_turn([&] {
+    turns_.End();
+    if (synchronized_ == progress_.enqueued) turns_.FinishUpTo(turn_);
+  });
   InContext(api_, progress_.context, [&] {
     if (!handle_ && !borrowed_) JAX_ACLNN_CALL(api_, aclrtCreateStream, &handle_);
     Cleanup trim([&] { TrimPool(); });
@@ -30,7 +37,7 @@ uint64_t Stream::Enqueue(const Launch& launch, const std::vector<Buffer>& buffer
     workspace_bytes = call.Plan();
     Cleanup abandon([&] { call.Abandon(); });
     const Memory workspace = shared_.pool.Take(progress_, workspace_bytes, Pool::kAnyLarger);
-    ++progress_.enqueued;
+    Cleanup count([&] { ++progress_.enqueued; });
     call.Enqueue(workspace.get(), handle_);
   };
   {
@@ -41,22 +48,93 @@ uint64_t Stream::Enqueue(const Launch& launch, const std::vector<Buffer>& buffer
   return workspace_bytes;
 }
 
+void Stream::WaitForDevice() {
+  std::lock_guard lock(wait_mutex_);
+  const uint64_t ended = turns_.ended(), enqueued = progress_.enqueued;
+  if (synchronized_ != enqueued) {
+    try {
+      JAX_ACLNN_CALL(api_, aclrtSynchronizeStream, handle_);
+    } catch (const Error& error) {
+      turns_.FailUnfinished(error);
+      throw;
+    }
+    synchronized_ = enqueued;
+    progress_.FinishUpTo(enqueued);
+  }
+  turns_.FinishUpTo(ended);
+}
+
 void Stream::Synchronize() {
-  if (progress_.finished == progress_.enqueued) return;
-  JAX_ACLNN_CALL(api_, aclrtSynchronizeStream, handle_);
-  progress_.finished = progress_.enqueued.load();
+  WaitForDevice();
+  if (const auto fault = turns_.FaultIn({turn_, turn_})) throw *fault;
+}
+
+void Stream::Await(TurnRange turns) {
+  if (!turns_.HaveFinished(turns)) {
+    try {
+      InContext(api_, progress_.context, [&] { WaitForDevice(); });
+    } catch (const Error&) {
+      if (!turns_.HaveFinished(turns)) throw;  // Otherwise the record says whose fault it was.
+    }
+  }
+  if (const auto fault = turns_.FaultIn(turns)) throw *fault;
 }
 
 void Stream::CopyToDevice(const Buffer& to, const void* from) {
   if (to.bytes == 0) return;  // CANN 8.5 refuses an empty copy.
   Synchronize();
   JAX_ACLNN_CALL(api_, aclrtMemcpy, to.data, to.bytes, from, to.bytes, acl::kHostToDevice);
+  RecordTransfer(to.bytes, 0);
 }
 
 void Stream::CopyToHost(void* to, const Buffer& from) {
   if (from.bytes == 0) return;
   Synchronize();
   JAX_ACLNN_CALL(api_, aclrtMemcpy, to, from.bytes, from.data, from.bytes, acl::kDeviceToHost);
+  RecordTransfer(0, from.bytes);
+}
+
+void Stream::CopyFinishedToHost(void* to, const Buffer& from) {
+  if (from.bytes == 0) return;
+  InContext(api_, progress_.context, [&] {
+    JAX_ACLNN_CALL(api_, aclrtMemcpy, to, from.bytes, from.data, from.bytes, acl::kDeviceToHost);
+  });
+  RecordTransfer(0, from.bytes);
+}
+
+void Stream::EnqueueCopy(const Buffer& to, const void* from, int direction) {
+  Cleanup count([&] { ++progress_.enqueued; });
+  JAX_ACLNN_CALL(api_, aclrtMemcpyAsync, to.data, to.bytes, from, to.bytes, direction, handle_);
+}
+
+void Stream::EnqueueCopyToDevice(const Buffer& to, const void* from) {
+  if (to.bytes == 0 || to.bytes > Staging::kLargestBlock) return CopyToDevice(to, from);
+  void* pinned = staging_.Take(to.bytes);
+  if (!pinned) {
+    Synchronize();
+    staging_.FreeAll();
+    pinned = staging_.Take(to.bytes);
+  }
+  EnqueueCopy(to, std::memcpy(pinned, from, to.bytes), acl::kHostToDevice);
+  RecordTransfer(to.bytes, 0);
+}
+
+void Stream::EnqueueCopyOnDevice(const Buffer& to, const Buffer& from) {
+  if (to.bytes != 0) EnqueueCopy(to, from.data, acl::kDeviceToDevice);
+}
+
+void Stream::EnqueueForeign(const std::function<void(acl::Stream)>& body) {
+  std::lock_guard lock(launch_mutex);
+  Cleanup count([&] { ++progress_.enqueued; });
+  body(handle_);
+}
+
+size_t Stream::DeviceMemoryBytes() {
+  size_t free = 0, total = 0;
+  InContext(api_, progress_.context, [&] {
+    JAX_ACLNN_CALL(api_, aclrtGetMemInfo, acl::kHighBandwidthMemory, &free, &total);
+  });
+  return total;
 }
 
 // Events are used only while the pool is over its limit, so a steady state pays for none.
@@ -65,7 +143,7 @@ void Stream::TrimPool() {
     int status = 0;
     JAX_ACLNN_CALL(api_, aclrtQueryEventStatus, event_, &status);
     if (status == acl::kEventComplete) {
-      progress_.finished = std::max(progress_.finished.load(), launches_before_event_);
+      progress_.FinishUpTo(launches_before_event_);
       JAX_ACLNN_CALL(api_, aclrtDestroyEvent, std::exchange(event_, nullptr));
     }
   }
@@ -89,7 +167,8 @@ void Stream::Release(FirstFailure& failure) {
   };
   if (handle_ && !borrowed_) {
     attempt([&] {
-      Synchronize();
+      WaitForDevice();
+      Cleanup unpin([&] { staging_.FreeAll(); });
       JAX_ACLNN_CALL(api_, aclrtDestroyStream, std::exchange(handle_, nullptr));
     });
   }

@@ -7,6 +7,8 @@
 #include "runtime/determinism.h"
 #include "runtime/launch.h"
 #include "runtime/pool.h"
+#include "runtime/staging.h"
+#include "runtime/turns.h"
 
 namespace jax_aclnn {
 
@@ -14,7 +16,7 @@ namespace jax_aclnn {
 struct SharedByStreams {
   const acl::Api& api;
   Pool pool{api};
-  size_t pool_limit = 0;
+  std::atomic<size_t> pool_limit{0};
   Determinism determinism{api};
 };
 
@@ -27,30 +29,55 @@ class Stream {
       : shared_(shared), progress_{context}, handle_(handle), borrowed_(true) {}
 
   // Runs `body` with the stream to itself and its context current, then brings the pool back
-  // within its limit. The five functions below may be called only from there.
+  // within its limit. That is one turn.
   void Use(const std::function<void()>& body);
 
+  // These may be called only from within Use.
+
+  uint64_t turn() const { return turn_; }
   // The memory may still be in use by launches already enqueued on this stream.
   Memory Allocate(size_t bytes) { return shared_.pool.Take(progress_, bytes, Pool::kCloseFit); }
   // Enqueues a prepared launch, without waiting. Returns the size of its workspace.
   uint64_t Enqueue(const Launch& launch, const std::vector<Buffer>& buffers);
-  // Waits for all launches, if any may be running. A kernel's fault is reported here, and only
-  // once, so a caller that must know of its own faults waits before it leaves Use.
+  // Waits for all launches, if any may be running. Throws a fault that may have hit this turn.
   void Synchronize();
   // These wait for all launches first, which CANN's own copy does not.
   void CopyToDevice(const Buffer& to, const void* from);
   void CopyToHost(void* to, const Buffer& from);
+  // These are enqueued. `from` may change as soon as the call returns.
+  void EnqueueCopyToDevice(const Buffer& to, const void* from);
+  void EnqueueCopyOnDevice(const Buffer& to, const Buffer& from);
+  // Gives `body` the stream's handle, to enqueue work of its own.
+  void EnqueueForeign(const std::function<void(acl::Stream)>& body);
+
+  // Any thread may call the rest at any time, and they never hold up a turn that only enqueues.
+
+  const Turns& turns() const { return turns_; }
+  // Waits until turns that have ended have finished, and throws a fault that may have hit them.
+  void Await(TurnRange turns);
+  // Copies memory that no unfinished turn writes.
+  void CopyFinishedToHost(void* to, const Buffer& from);
+  size_t DeviceMemoryBytes();
+  size_t idle_bytes() { return shared_.pool.idle_bytes(progress_); }
 
   // Frees the idle memory and what else CANN made for the stream, which can still be used again.
   void Release(FirstFailure& failure);
 
  private:
   void TrimPool();
+  void WaitForDevice();
+  void EnqueueCopy(const Buffer& to, const void* from, int direction);
 
   SharedByStreams& shared_;
   const acl::Api& api_ = shared_.api;
   std::mutex mutex_;
   Progress progress_;
+  Staging staging_{api_, progress_};
+  Turns turns_;
+  uint64_t turn_ = 0;
+  // One thread waits at a time, so that none takes for success what another was told had failed.
+  std::mutex wait_mutex_;
+  std::atomic<uint64_t> synchronized_{0};  // So many tasks are known to have run without a fault.
   acl::Stream handle_ = nullptr;
   const bool borrowed_ = false;
   // Shows the stream's progress when nobody waits for it: the event follows this many launches.

@@ -10,7 +10,7 @@ namespace {
 struct Traces {
   std::atomic<bool> any_open{false};
   std::mutex mutex;
-  std::map<uint64_t, std::vector<TracedLaunch>> open;
+  std::map<uint64_t, Trace> open;
   uint64_t last_id = 0;
 };
 
@@ -30,19 +30,29 @@ uint64_t BeginTrace() {
   return traces.last_id;
 }
 
-std::vector<TracedLaunch> EndTrace(uint64_t id) {
+Trace EndTrace(uint64_t id) {
   Traces& traces = AllTraces();
   std::lock_guard lock(traces.mutex);
   auto trace = traces.open.extract(id);
   traces.any_open = !traces.open.empty();
-  return trace ? std::move(trace.mapped()) : std::vector<TracedLaunch>();
+  return trace ? std::move(trace.mapped()) : Trace();
 }
 
 void RecordLaunch(const Launch& launch, const Outcome& outcome) {
   Traces& traces = AllTraces();
   if (!traces.any_open) return;
   std::lock_guard lock(traces.mutex);
-  for (auto& [id, launches] : traces.open) launches.push_back({launch, outcome});
+  for (auto& [id, trace] : traces.open) trace.launches.push_back({launch, outcome});
+}
+
+void RecordTransfer(uint64_t bytes_to_device, uint64_t bytes_to_host) {
+  Traces& traces = AllTraces();
+  if (!traces.any_open) return;
+  std::lock_guard lock(traces.mutex);
+  for (auto& [id, trace] : traces.open) {
+    trace.bytes_to_device += bytes_to_device;
+    trace.bytes_to_host += bytes_to_host;
+  }
 }
 
 }  // namespace jax_aclnn

@@ -1,4 +1,4 @@
-// Records the launches that succeed while any trace is open, on every thread.
+// Records the launches and transfers that succeed while any trace is open, on every thread.
 #pragma once
 
 #include <chrono>
@@ -21,10 +21,16 @@ struct TracedLaunch {
   Outcome outcome;
 };
 
+struct Trace {
+  std::vector<TracedLaunch> launches;
+  uint64_t bytes_to_device = 0, bytes_to_host = 0;
+};
+
 uint64_t BeginTrace();
 // Empty if no such trace is open.
-std::vector<TracedLaunch> EndTrace(uint64_t id);
+Trace EndTrace(uint64_t id);
 
 void RecordLaunch(const Launch& launch, const Outcome& outcome);
+void RecordTransfer(uint64_t bytes_to_device, uint64_t bytes_to_host);
 
 }  // namespace jax_aclnn

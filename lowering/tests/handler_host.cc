@@ -112,7 +112,7 @@ TEST(ReleaseDescribeAndTracesAreSafeDuringCalls) {
       const uint64_t trace = jax_aclnn_trace_begin();
       Release();
       CHECK_CONTAINS(Describe(), R"("error":null)");
-      CHECK(jax_aclnn_trace_end(trace)[0] == '[');
+      CHECK(jax_aclnn_trace_end(trace)[0] == '{');
     } while (running > 0);
   });
   CHECK_EQ(Calls("aclnnMseLoss"), 300);
@@ -225,5 +225,5 @@ TEST(TracesOverlapAndHoldOnlyWhatRan) {
   CHECK_EQ(Occurrences(late, "kernel"), 1);
   CHECK_CONTAINS(late, R"("inputs":[{"name":"x[0]","dtype":"float32","shape":[2]},)"
                        R"({"name":"x[1]","dtype":"float32","shape":[]}])");
-  CHECK_EQ(std::string(jax_aclnn_trace_end(second)), "[]");
+  CHECK(std::string(jax_aclnn_trace_end(second)).find("kernel") == std::string::npos);
 }

@@ -101,7 +101,7 @@ def test_the_gradient_of_an_empty_array_inside_shard_map(kind, backend):
         gradients, mesh=mesh, in_specs=(specs,), out_specs=[s[0] for s in specs]
     )
     placed = jax.tree.map(lambda x, s: jax.device_put(x, jax.NamedSharding(mesh, s)), calls, specs)
-    assert_close(jax.jit(sharded)(placed), [args[0] for args in calls])
+    assert_close(jax.jit(sharded)(placed), [jax.tree.map(np.zeros_like, a[0]) for a in calls])
     one = jax.shard_map(
         jax.grad(lambda x: ja.silu(x).sum()), mesh=mesh, in_specs=P("rows"), out_specs=P("rows")
     )

@@ -42,6 +42,13 @@ void check_same_floats(Tensors tensors) {
   check_same_dtype(tensors);
 }
 
+void check_can_cast(aclDataType from, const Tensor& out) {
+  const bool loses_fraction = kInexact.contains(from) && !kInexact.contains(out.dtype);
+  if (loses_fraction || (from != ACL_BOOL && out.dtype == ACL_BOOL)) {
+    refuse(with_dtype(out) + ", which cannot take a result of " + dtype_name(from));
+  }
+}
+
 void check_shape(const Tensor& tensor, const Shape& expected) {
   if (tensor.shape != expected) refuse(with_shape(tensor) + ", not " + to_string(expected));
 }
@@ -66,6 +73,16 @@ int64_t check_axis(const Tensor& tensor, int64_t axis) {
     refuse(with_shape(tensor) + ", which has no axis " + std::to_string(axis));
   }
   return axis < 0 ? axis + rank : axis;
+}
+
+std::vector<int64_t> check_axes(const Tensor& tensor, const std::vector<int64_t>& axes) {
+  std::vector<int64_t> checked;
+  for (int64_t axis : axes) {
+    axis = check_axis(tensor, axis);
+    require(!std::count(checked.begin(), checked.end(), axis), "an axis is given twice");
+    checked.push_back(axis);
+  }
+  return checked;
 }
 
 Shape broadcast(Tensors tensors) {

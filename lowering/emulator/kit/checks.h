@@ -10,12 +10,16 @@ void check_dtypes(Tensors tensors, Dtypes allowed);
 void check_same_dtype(Tensors tensors);
 inline void check_floats(Tensors tensors) { check_dtypes(tensors, floats()); }
 void check_same_floats(Tensors tensors);
+// PyTorch's rule for a result: no float into an integer, and only a bool into a bool.
+void check_can_cast(aclDataType from, const Tensor& out);
 
 void check_shape(const Tensor& tensor, const Shape& expected);
 void check_rank(const Tensor& tensor, int64_t least, int64_t most);
 void check_max_rank(Tensors tensors, int64_t most = 8);
 void check_one_element(const Tensor& tensor);
 int64_t check_axis(const Tensor& tensor, int64_t axis);  // returns it, counted from the front
+// The same for several axes, which must differ.
+std::vector<int64_t> check_axes(const Tensor& tensor, const std::vector<int64_t>& axes);
 Shape broadcast(Tensors tensors);
 
 // The start of a message: "self has shape [2, 3]" and "self is float32".

@@ -50,17 +50,19 @@ void run(std::function<void()> work) {
 namespace detail {
 
 void decode(Tensor& tensor, const aclTensor* handle, const std::string& name, Access access) {
-  tensor = use(handle, Kind::kTensor, name).tensor;
+  const Descriptor& descriptor = use(handle, Kind::kTensor, name);
+  tensor = descriptor.tensor;
   tensor.name = name;
   for (int64_t length : tensor.shape) {
     if (length < 0) refuse(with_shape(tensor));
   }
   if (access == Access::kNone || tensor.empty()) return;
   std::vector<Range>& ranges = planned().ranges;
-  if (access != Access::kRead) ranges.push_back({tensor.address, extent(tensor), true});
+  if (access != Access::kRead)
+    ranges.push_back({tensor.address, extent(tensor), true, descriptor.storage});
   // What is read is not poisoned. That also spares the gaps in a strided output.
   if (access != Access::kWrite || !tensor.strides.empty()) {
-    ranges.push_back({tensor.address, extent(tensor), false});
+    ranges.push_back({tensor.address, extent(tensor), false, descriptor.storage});
   }
 }
 

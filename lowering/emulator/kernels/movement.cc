@@ -1,0 +1,70 @@
+// Kernels that move, convert or fill elements.
+#include "emulator/kernels/tensor_dtypes.h"
+
+using namespace emulator;
+
+// A float that an integer cannot hold wraps, since nothing promises that it saturates.
+ACLNN_KERNEL(aclnnCast, In self, aclDataType dtype, Out out) {
+  check_dtypes({self, out}, all_dtypes());
+  check_max_rank({self});
+  check_shape(out, self.shape);
+  require(dtype == out.dtype, "dtype is not that of out");
+  if (self.dtype != ACL_INT32 || dtype != ACL_INT8) return copy(out, self);
+  // The vendor promises this pair only between -2048 and 1920.
+  elementwise(out, [](int64_t x) { return std::clamp<int64_t>(x, -2048, 1920); }, self);
+}
+
+ACLNN_KERNEL(aclnnInplaceCopy, Out selfRef, In src) {
+  check_dtypes({selfRef, src}, all_dtypes());
+  check_max_rank({selfRef, src});
+  copy(selfRef, src);
+}
+
+ACLNN_KERNEL(aclnnInplaceFillScalar, Out selfRef, InScalar value) {
+  check_dtypes({selfRef}, all_dtypes());
+  promote(selfRef.dtype, value.dtype);
+  check_max_rank({selfRef});
+  run([=] {
+    with_exact_type(value.dtype, [&](auto zero) {
+      selfRef.write(Array<decltype(zero)>(selfRef.size(), value.as<decltype(zero)>()));
+    });
+  });
+}
+
+ACLNN_KERNEL(aclnnFlip, In self, InInts dims, Out out) {
+  check_dtypes({self}, torch_dtypes());
+  check_same_dtype({self, out});
+  check_shape(out, self.shape);
+  check_max_rank({self});
+  const std::vector<int64_t> axes = check_axes(self, dims);
+  run([=, from = as_bits<Tensor>(self), to = as_bits<Output>(out)] {
+    Array<uint64_t> values = from.read<uint64_t>();
+    for (const int64_t flipped : axes) {
+      const Axis axis(from.shape, flipped);
+      for (int64_t i = 0; i < axis.lanes(); ++i) {
+        const auto lane = axis.lane(values, i);
+        for (int64_t k = 0; k < axis.length / 2; ++k) std::swap(lane(k), lane(axis.length - 1 - k));
+      }
+    }
+    to.write(values);
+  });
+}
+
+ACLNN_KERNEL(aclnnCat, InList tensors, int64_t dim, Out out) {
+  const Dtypes allowed = reals_and_bool() | ACL_COMPLEX64;
+  check_dtypes({out}, allowed);
+  int64_t filled = 0, axis = 0;
+  for (const Tensor& piece : tensors) {
+    if (piece.shape == Shape{0}) continue;  // PyTorch's old way to say "nothing"
+    check_dtypes({piece}, allowed);
+    check_can_cast(piece.dtype, out);
+    check_rank(piece, 1, 8);
+    check_rank(out, piece.rank(), piece.rank());
+    axis = check_axis(piece, dim);
+    const Output part = slice<Output>(out, axis, filled, piece.shape[axis]);
+    check_shape(piece, part.shape);
+    copy(part, piece);
+    filled += piece.shape[axis];
+  }
+  require(filled == 0 || filled == out.shape[axis], "the tensors do not fill out");
+}

@@ -1,0 +1,37 @@
+// A JAX array's buffer on one device. It is always dense and row-major.
+#pragma once
+
+#include <vector>
+
+#include "pjrt/event.h"
+
+namespace jax_aclnn::pjrt {
+
+struct ArrayType {
+  // Refuses an element type that the platform lacks.
+  size_t bytes() const;
+
+  ElementType element;
+  std::vector<int64_t> dims;
+};
+
+class Array {
+ public:
+  Array(ArrayType type, Allocation memory, Event ready)
+      : type(std::move(type)), ready(std::move(ready)), memory_(std::move(memory)) {}
+
+  Device& device() const { return *ready.device; }
+  // Throws if the array was deleted or donated.
+  Allocation memory() const;
+  bool IsDeleted() const;
+  void Delete();
+
+  const ArrayType type;
+  const Event ready;
+
+ private:
+  mutable std::mutex mutex_;
+  Allocation memory_;
+};
+
+}  // namespace jax_aclnn::pjrt

@@ -1,0 +1,19 @@
+// The platform: its devices, on CANN or on the emulator.
+#pragma once
+
+#include <vector>
+
+#include "pjrt/device.h"
+
+namespace jax_aclnn::pjrt {
+
+struct Client {
+  explicit Client(std::string_view library);
+  Device& Lookup(int64_t id) const;
+
+  std::string version;
+  std::vector<Device*> devices;
+  std::vector<MemorySpace*> memories;
+};
+
+}  // namespace jax_aclnn::pjrt

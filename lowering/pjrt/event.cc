@@ -1,0 +1,42 @@
+#include "pjrt/event.h"
+
+#include "pjrt/table.h"
+
+namespace jax_aclnn::pjrt {
+
+bool Event::IsReady() const {
+  if (copy.valid()) return copy.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+  return failure || device->HaveFinished(turns);
+}
+
+void Event::Await() const {
+  if (failure) throw *failure;
+  if (copy.valid()) return copy.get();
+  device->Await(turns);
+}
+
+void Event::CheckNotFailed() const {
+  if (failure) throw *failure;
+  device->CheckNoFault(turns);
+}
+
+void AddEventFunctions(Table& table) {
+  table.Set(+[](Event_Destroy& call) { delete call.event; });
+  table.Set(+[](Event_IsReady& call) {
+    call.is_ready = call.event->IsReady();
+    // Progress is seen only by waiting, so a caller that polls needs the waiter to do that.
+    if (call.is_ready) return;
+    call.event->device->waiter.Post(
+        [event = *call.event] { delete Attempt([&] { event.Await(); }); });
+  });
+  table.Set(+[](Event_Error& call) { call.event->Await(); });
+  table.Set(+[](Event_Await& call) { call.event->Await(); });
+  table.Set(+[](Event_OnReady& call) {
+    const auto report = [event = *call.event, callback = call.callback, argument = call.user_arg] {
+      callback(Attempt([&] { event.Await(); }), argument);
+    };
+    call.event->IsReady() ? report() : call.event->device->waiter.Post(report);
+  });
+}
+
+}  // namespace jax_aclnn::pjrt

@@ -1,0 +1,24 @@
+// Something that JAX can wait for.
+#pragma once
+
+#include <future>
+#include <optional>
+
+#include "pjrt/device.h"
+
+namespace jax_aclnn::pjrt {
+
+// The work that produces a value. It is a plain description, so making or copying one is free.
+struct Event {
+  bool IsReady() const;
+  // These throw the work's failure. Only the first waits.
+  void Await() const;
+  void CheckNotFailed() const;
+
+  Device* device;
+  TurnRange turns = {};
+  std::shared_ptr<const Status> failure = nullptr;  // If the work was never all enqueued.
+  std::shared_future<void> copy = {};               // A task on the device's waiter, if valid.
+};
+
+}  // namespace jax_aclnn::pjrt

@@ -1,0 +1,34 @@
+// The plugin's C interface: PJRT's entry point, and what jax_aclnn/_npu adds to it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+extern "C" {
+#pragma GCC visibility push(default)
+
+const void* GetPjrtApi(void);
+
+// Python answers a request by calling jax_aclnn_npu_reply on `reply` before it returns.
+
+// Compiles StableHLO. The reply is a program (see instructions.h).
+typedef void JaxAclnnCompile(const char* code, size_t code_size, const char* options,
+                             size_t options_size, void* reply);
+// Runs a host operation of a program. `arrays` are its operands and then its results.
+typedef void JaxAclnnRunOnHost(int64_t program, int64_t operation, void* const* arrays,
+                               void* reply);
+// `code` is 0, or PJRT's code for the failure that `bytes` describes.
+void jax_aclnn_npu_reply(void* reply, int code, const char* bytes, size_t size);
+
+// Call this before JAX loads the plugin.
+void jax_aclnn_npu_connect(JaxAclnnCompile* compile, JaxAclnnRunOnHost* run_on_host,
+                           const int64_t stablehlo_version[3]);
+// The number of a program that JAX has dropped, or 0 if all have been reported.
+int64_t jax_aclnn_npu_take_dropped_program(void);
+// Whether the programs that this thread runs use CANN's deterministic mode. Returns what it was.
+bool jax_aclnn_npu_set_deterministic(bool enabled);
+// Waits until no event is pending, so that no thread of ours calls into a process that is exiting.
+void jax_aclnn_npu_drain(void);
+
+#pragma GCC visibility pop
+}

@@ -1,0 +1,108 @@
+// A compiled program, as the executor runs it. jax_aclnn/_npu/program.py explains each instruction,
+// and serialize.py beside it writes the bytes that ReadProgram reads. They are never stored.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "pjrt/array.h"
+#include "pjrt/foreign.h"
+#include "runtime/launch.h"
+
+namespace jax_aclnn::pjrt {
+
+using Slot = size_t;
+using Register = size_t;
+
+struct Allocate {
+  Slot slot;
+  size_t bytes;
+  std::string purpose;
+};
+struct Free {
+  Slot slot;
+};
+struct Share {
+  Slot slot, source;
+};
+struct MakeUnique {
+  Slot slot;
+  std::string purpose;
+};
+
+// Puts a register into a launch: as a tensor's further offset, or as an int64 scalar.
+struct Patch {
+  size_t argument, member;
+  Register value;
+};
+struct LaunchKernel {
+  Launch launch;
+  std::vector<Patch> patches;
+};
+
+struct Compute {
+  enum Operation {
+    kCopy,
+    kAdd,
+    kSubtract,
+    kMultiply,
+    kMinimum,
+    kMaximum,
+    kAnd,
+    kOr,
+    kXor,
+    kEqual,
+    kNotEqual,
+    kLess,
+    kLessEqual,
+    kSelect,
+    kDivide,
+    kRemainder,
+    kOperationCount
+  };
+  Register result;
+  Operation operation;
+  std::array<Register, 3> operands;
+  int bits;
+  bool is_signed;
+};
+struct Fetch {
+  Register result;
+  Slot slot;
+  bool is_signed;
+  std::string source;
+};
+// Goes to `target` if the two registers are equal.
+struct JumpIfEqual {
+  Register first, second;
+  size_t target;
+};
+struct HostOperation {
+  int64_t number;
+  std::vector<Slot> operands, results;
+  std::string source;
+};
+
+using Instruction = std::variant<Allocate, Free, Share, MakeUnique, LaunchKernel, Compute, Fetch,
+                                 JumpIfEqual, HostOperation, ForeignCall>;
+
+struct Instructions {
+  int64_t number;  // By which Python knows the program's host operations; 0 if it has none.
+  std::string name;
+  int64_t device;
+  std::string device_assignment, fingerprint;
+  size_t slot_count;
+  std::vector<int64_t> registers;  // Their values at the start.
+  std::vector<ArrayType> parameters;
+  std::vector<size_t> donated;
+  std::vector<std::pair<Slot, std::string>> constants;
+  std::vector<std::pair<Slot, ArrayType>> results;
+  std::vector<Instruction> body;
+};
+
+// Throws if the bytes end early, or name a slot or a register that does not exist.
+Instructions ReadProgram(std::string_view bytes);
+
+}  // namespace jax_aclnn::pjrt

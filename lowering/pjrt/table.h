@@ -1,0 +1,44 @@
+// PJRT's table of functions. No slot is null, and no exception leaves one.
+#pragma once
+
+#include <string_view>
+
+#include "pjrt/status.h"
+
+namespace jax_aclnn::pjrt {
+
+class Table {
+ public:
+  Table();
+
+  template <typename Arguments>
+  void Set(void (*body)(Arguments&)) {
+    static void (*kept)(Arguments&);
+    kept = body;
+    slots_[Arguments::kSlot] = [](void* arguments) {
+      return Attempt([=] { kept(*static_cast<Arguments*>(arguments)); });
+    };
+  }
+
+ private:
+  [[maybe_unused]] Head head_{sizeof(Table), nullptr};
+  [[maybe_unused]] Head version_head_{sizeof(Head) + 2 * sizeof(int), nullptr};
+  [[maybe_unused]] int major_version_ = kMajorVersion, minor_version_ = kMinorVersion;
+  Status* (*slots_[kSlotCount])(void* arguments);
+};
+
+// Each kind of object fills in its own slots.
+void AddEventFunctions(Table& table);
+void AddDeviceFunctions(Table& table);
+void AddClientFunctions(Table& table);
+void AddArrayFunctions(Table& table);
+void AddExecutableFunctions(Table& table);
+
+// Lends JAX a string or a vector, which must outlive the call.
+template <typename Items, typename Pointer>
+void Lend(const Items& items, Pointer& data, size_t& size) {
+  data = items.data();
+  size = items.size();
+}
+
+}  // namespace jax_aclnn::pjrt
