@@ -7,6 +7,8 @@ import jax
 from jax import Array, lax
 
 VECTORIZES_TRIGONOMETRY = jax.__version_info__ >= (0, 12)
+# A function that is lowered once and called twice has the traceback of its first call.
+CALLEES_KEEP_THEIR_FIRST_CALLER = jax.__version_info__ < (0, 9)
 _HAS_PCAST = hasattr(lax, "pcast")
 
 

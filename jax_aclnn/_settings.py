@@ -10,6 +10,8 @@ from typing import Any
 
 import jax
 
+from jax_aclnn._native import handler, library
+
 BACKENDS = ("auto", "xla", "ascend", "emulator")
 
 
@@ -99,10 +101,12 @@ def device(index: int | None) -> AbstractContextManager[None]:
     return _changed(device=chosen.device)
 
 
-def deterministic(enabled: bool = True) -> AbstractContextManager[None]:
+@contextlib.contextmanager
+def deterministic(enabled: bool = True) -> Iterator[None]:
     """Run the kernels traced in this block in CANN's deterministic mode.
 
-    Without it, the sums of aclnnNLLLoss2d may differ from run to run.
+    Without it, the sums of aclnnNLLLoss2d may differ from run to run. On the `npu` platform it
+    also covers every program that this thread runs in the block, whose scatters would differ.
 
     Examples:
         >>> with jax_aclnn.backend("emulator"), jax_aclnn.deterministic():
@@ -111,4 +115,7 @@ def deterministic(enabled: bool = True) -> AbstractContextManager[None]:
         >>> calls[0].deterministic
         True
     """
-    return _changed(deterministic=bool(enabled))
+    with _changed(deterministic=bool(enabled)), contextlib.ExitStack() as stack:
+        if library.is_built("handler"):
+            stack.callback(handler.set_deterministic, handler.set_deterministic(bool(enabled)))
+        yield

@@ -21,7 +21,7 @@ from jax_aclnn._settings import Settings
 if TYPE_CHECKING:
     from jax_aclnn._core.operator import Operator
 
-_KERNEL_PLATFORMS = {"ascend": ("cpu", "npu"), "emulator": ("cpu",)}
+_KERNEL_BACKENDS = ("ascend", "emulator")
 
 
 class LoweredPrimitive(Primitive, abc.ABC):
@@ -80,22 +80,28 @@ class LoweredPrimitive(Primitive, abc.ABC):
 
 
 def _uses_kernels(backend: str, platform: str) -> bool:
-    if backend not in _KERNEL_PLATFORMS:
+    if backend not in _KERNEL_BACKENDS:
         return backend == "auto" and platform == "npu"
-    if platform not in _KERNEL_PLATFORMS[backend]:
+    is_emulated = platform == "npu" and probe.live_npu() == "emulator"
+    if is_emulated and backend == "ascend":
         raise RuntimeError(
-            f"jax_aclnn's {backend!r} backend runs on {' and '.join(_KERNEL_PLATFORMS[backend])}, "
-            f"but this program is lowered for {platform}. Put the arrays on the CPU, or use "
-            'jax_aclnn.backend("xla").'
+            "jax_aclnn's 'ascend' backend asks for CANN, but the npu platform is emulated. Use "
+            'jax_aclnn.backend("auto"), or start the platform without the emulator.'
         )
-    return True
+    if platform == "cpu" or is_emulated or (platform, backend) == ("npu", "ascend"):
+        return True
+    places = "cpu and npu" if backend == "ascend" else "cpu and on an emulated npu"
+    raise RuntimeError(
+        f"jax_aclnn's {backend!r} backend runs on {places}, but this program is lowered for "
+        f'{platform}. Put the arrays on the CPU, or use jax_aclnn.backend("xla").'
+    )
 
 
 def may_run_kernels(settings: Settings) -> bool:
     """Whether an eager call with these settings could reach a kernel in this process."""
     if settings.backend == "auto":
         return probe.has_live_npu()
-    return settings.backend in _KERNEL_PLATFORMS
+    return settings.backend in _KERNEL_BACKENDS
 
 
 def _count_partitions(ctx: mlir.LoweringRuleContext) -> int:

@@ -1,4 +1,4 @@
-"""Check that a live ``npu`` backend really runs custom calls."""
+"""Tell whose the live ``npu`` backend is, and check that another plugin's runs custom calls."""
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
@@ -18,9 +18,12 @@ from jax_aclnn._settings import Settings
 _KERNEL = Kernel(
     "aclnnMseLoss", "aclTensor* self, aclTensor* target, int64_t reduction, out aclTensor* out"
 )
+# How the version of our own platform ends.
+_VERSIONS = {"cann": "jax_aclnn on CANN", "emulator": "jax_aclnn on its emulator"}
 _WAY_OUT = (
-    'Run JAX on the CPU (JAX_PLATFORMS=cpu) under jax_aclnn.backend("ascend"), which copies to '
-    'the NPU and back, or use jax_aclnn.backend("xla").'
+    "Call jax_aclnn.use_npu() first, for our own platform. Or run JAX on the CPU "
+    '(JAX_PLATFORMS=cpu) under jax_aclnn.backend("ascend"), which copies to the NPU and back, or '
+    'use jax_aclnn.backend("xla").'
 )
 
 
@@ -64,11 +67,20 @@ def verify(device: Any, settings: Settings) -> None:
         )
 
 
+def live_npu() -> str | None:
+    """What JAX's ``npu`` backend is: ours on ``"cann"`` or the ``"emulator"``, or ``"foreign"``."""
+    backend = jax.extend.backend.backends().get("npu")
+    if backend is None:
+        return None
+    ours = (name for name, text in _VERSIONS.items() if backend.platform_version.endswith(text))
+    return next(ours, "foreign")
+
+
 def has_live_npu() -> bool:
-    return "npu" in jax.extend.backend.backends()
+    return live_npu() is not None
 
 
 def verify_live_npu() -> None:
-    """Probe the ``npu`` backend if there is one. Lowering for it needs none."""
-    if has_live_npu():
+    """Probe another plugin's ``npu`` backend if there is one. Lowering for it needs none."""
+    if live_npu() == "foreign":
         verify(jax.local_devices(backend="npu")[0], Settings("ascend"))

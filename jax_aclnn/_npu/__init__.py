@@ -1,1 +1,1 @@
-"""The `npu` platform: a PJRT plugin, and the compiler from StableHLO to aclnn launches."""
+"""The ``npu`` platform: its registration with JAX, and its compiler. See docs/compiler.md."""

@@ -7,12 +7,14 @@ that may be written. Integers that the host knows, such as a loop's counter, liv
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 Slot = int
+Shape = tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,63 +22,75 @@ class Register:
     index: int
 
 
-@dataclasses.dataclass(frozen=True)
-class ArrayType:
-    """A dense row-major array. A token has no ``dtype`` and no bytes."""
+class ArrayType(NamedTuple):
+    """A dense row-major array."""
 
-    shape: tuple[int, ...]
-    dtype: np.dtype | None
+    shape: Shape
+    dtype: np.dtype
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+# A token only orders effects, which one stream does anyway.
+TOKEN = ArrayType((0,), np.dtype("V1"))
 
 
 @dataclasses.dataclass(frozen=True)
 class Tensor:
     """A view of a slot. Strides and offsets count elements of ``dtype``, which is only a label.
 
-    The value of ``offset_register`` is added to ``offset``. Within one launch, equal tensors share
-    one descriptor.
+    No ``strides`` mean row-major. The value of ``offset_register`` is added to ``offset``.
     """
 
     slot: Slot
     dtype: np.dtype
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
+    shape: Shape
+    strides: Shape = ()
     offset: int = 0
     offset_register: Register | None = None
-    format: Literal["ND", "NCL", "NCHW", "NCDHW"] = "ND"
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
 
 
-@dataclasses.dataclass(frozen=True)
-class Allocate:
-    """Give the slot new, uninitialised memory."""
+class Allocate(NamedTuple):
+    """Give the slot new, uninitialised memory. ``purpose`` is for the error if there is none."""
 
     slot: Slot
-    size_in_bytes: int
+    nbytes: int
+    purpose: str
 
 
-@dataclasses.dataclass(frozen=True)
-class Free:
+class Free(NamedTuple):
     """Drop the slot's reference. The allocator reuses the memory in stream order."""
 
     slot: Slot
 
 
-@dataclasses.dataclass(frozen=True)
-class Share:
+class Share(NamedTuple):
     """Make ``slot`` refer to the allocation of ``source``, in place of any that it had."""
 
     slot: Slot
     source: Slot
 
 
-@dataclasses.dataclass(frozen=True)
-class MakeUnique:
+class MakeUnique(NamedTuple):
     """Before an update in place: copy the slot's allocation if anything else refers to it."""
 
     slot: Slot
+    purpose: str
 
 
-@dataclasses.dataclass(frozen=True)
-class Argument:
+class Argument(NamedTuple):
     """One C argument of a kernel. ``kind`` is a value of `jax_aclnn._kernels.kernel.KINDS`.
 
     The value is None for a null pointer. Otherwise it is a `Tensor`; a NumPy scalar, or a
@@ -89,96 +103,97 @@ class Argument:
     value: Any
     is_output: bool = False
 
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        if self.kind == "tensors":
+            return self.value or ()
+        return (self.value,) if isinstance(self.value, Tensor) else ()
 
-@dataclasses.dataclass(frozen=True)
-class Launch:
+
+class Launch(NamedTuple):
     """Run both phases of a kernel. ``source`` is the user's line, such as ``train.py:12``."""
 
     kernel: str
     arguments: tuple[Argument, ...]
-    source: str = ""
+    source: str
+    chips: str = ""
     deterministic: bool = False
 
 
-@dataclasses.dataclass(frozen=True)
-class Compute:
-    """Set a register on the host. Arithmetic wraps to ``bits`` signed bits; a test gives 0 or 1.
+# In the order of the executor's numbers for them.
+HOST_ARITHMETIC = (
+    "copy", "add", "subtract", "multiply", "minimum", "maximum", "and", "or", "xor",
+    "equal", "not_equal", "less", "less_equal", "select", "divide", "remainder",
+)  # fmt: skip
 
-    ``copy`` takes one operand, ``select`` a condition and the values for true and false, and the
-    others two. ``divide`` and ``remainder`` truncate, and give -1 and the dividend for a zero
-    divisor.
-    """
+
+class Compute(NamedTuple):
+    """Set a register to one of `HOST_ARITHMETIC`, as StableHLO means it, wrapped to ``dtype``."""
 
     register: Register
-    operation: Literal[
-        "copy", "add", "subtract", "multiply", "divide", "remainder", "minimum", "maximum",
-        "and", "or", "xor", "equal", "less", "select",
-    ]  # fmt: skip
+    operation: str
     operands: tuple[Register | int, ...]
-    bits: int = 64
+    dtype: np.dtype
 
 
-@dataclasses.dataclass(frozen=True)
-class Fetch:
-    """Wait for the device, and read one integer or bool into a register."""
+class Fetch(NamedTuple):
+    """Wait for the device, and read a slot that holds one integer or bool into a register."""
 
     register: Register
-    tensor: Tensor
-    source: str = ""
+    slot: Slot
+    dtype: np.dtype
+    source: str
 
 
-@dataclasses.dataclass(frozen=True)
-class While:
+class While(NamedTuple):
     """Run ``condition``; then, unless ``predicate`` is 0, run ``body`` and start again."""
 
     condition: "Block"
-    predicate: Register
+    predicate: Register | int
     body: "Block"
 
 
-@dataclasses.dataclass(frozen=True)
-class Case:
-    """Run one branch; the last if ``index`` is out of range."""
+class Case(NamedTuple):
+    """Run one branch; the last if ``selector`` is out of range."""
 
-    index: Register
+    selector: Register
     branches: "tuple[Block, ...]"
 
 
-@dataclasses.dataclass(frozen=True)
-class HostOperation:
+class HostOperation(NamedTuple):
     """Wait, copy the operands to the host, call Python, and copy its results back.
 
-    All tensors are dense, and the results are already allocated. ``function`` takes and gives NumPy
-    arrays.
+    Each tensor is a whole slot, and the results are already allocated. ``prepare`` returns the
+    function, which takes and gives NumPy arrays.
     """
 
     name: str
-    function: Callable[..., Sequence[np.ndarray]]
+    prepare: Callable[[], Callable[..., Sequence[np.ndarray]]]
     operands: tuple[Tensor, ...]
     results: tuple[Tensor, ...]
-    source: str = ""
+    source: str
 
 
-@dataclasses.dataclass(frozen=True)
-class ForeignCall:
-    """Call someone else's XLA FFI handler, registered for ``npu``, with our stream.
+class ForeignCall(NamedTuple):
+    """Call someone else's XLA FFI handler, which is at the address ``handler``, with our stream.
 
-    All tensors are dense, and the results are already allocated. An attribute is a string, a NumPy
-    scalar, a NumPy vector or a mapping of such.
+    Each tensor is a whole slot, and the results are already allocated. An attribute is bytes, a
+    NumPy scalar, a NumPy vector or a mapping of such.
     """
 
     target: str
+    handler: int
     attributes: Mapping[str, Any]
     operands: tuple[Tensor, ...]
     results: tuple[Tensor, ...]
-    source: str = ""
+    source: str
 
 
 Instruction = (
     Allocate | Free | Share | MakeUnique | Launch | Compute | Fetch | While | Case
     | HostOperation | ForeignCall
 )  # fmt: skip
-Block = tuple[Instruction, ...]
+Block = Sequence[Instruction]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -186,14 +201,27 @@ class Program:
     """Parameter ``i`` starts in slot ``i``.
 
     Attributes:
-        donated: The parameters that the caller gives up, so that `MakeUnique` need not copy them.
-        constants: The bytes that some slots start with. They are uploaded once for each device.
+        donated: The parameters that the caller gives up, so that their memory can be reused.
+        constants: The bytes that some slots start with. They are uploaded when it is loaded.
         results: Each result's slot, which it fills from the start, and its type.
     """
 
     name: str
-    parameters: tuple[ArrayType, ...]
-    donated: frozenset[int]
+    parameters: Sequence[ArrayType]
+    donated: Sequence[int]
     constants: Mapping[Slot, bytes]
     body: Block
-    results: tuple[tuple[Slot, ArrayType], ...]
+    results: Sequence[tuple[Slot, ArrayType]]
+    slot_count: int
+    register_count: int
+
+
+def walk(block: Block, in_loop: bool = False) -> Iterator[tuple[Instruction, bool]]:
+    """Each instruction once, with whether it stands inside a loop."""
+    for instruction in block:
+        yield instruction, in_loop
+        if isinstance(instruction, While):
+            yield from walk([*instruction.condition, *instruction.body], True)
+        elif isinstance(instruction, Case):
+            for branch in instruction.branches:
+                yield from walk(branch, in_loop)

@@ -195,6 +195,7 @@ def test_phase_one_gives_the_vendors_verdicts():
     disagreements = []
     for case in cases:
         values = case["inputs"] | case["attrs"] | case["outputs"]
+        values.setdefault("self", values.get("input"))  # aclnnAcos's name for it
         with emulator.configured(soc=A2), Unallocated() as call:
             try:
                 _, executor = call.plan(

@@ -1,0 +1,97 @@
+"""The general kernels, into which the npu platform's compiler turns StableHLO."""
+
+from jax_aclnn._kernels.kernel import Kernel
+
+_SELF, _OTHER, _OUT = "aclTensor* self", "aclTensor* other", "out aclTensor* out"
+_DIM, _DIMS, _KEEP = "int64_t dim", "aclIntArray* dim", "bool keepDim"
+_INDEX, _DTYPE, _ALPHA = "aclTensor* index", "aclDataType dtype", "aclScalar* alpha"
+_IN_PLACE = "out aclTensor* selfRef"
+
+ALL_KERNELS: list[Kernel] = []
+
+
+def _kernel(name: str, *parameters: str) -> Kernel:
+    ALL_KERNELS.append(Kernel(f"aclnn{name}", ", ".join(parameters)))
+    return ALL_KERNELS[-1]
+
+
+def _unary(name: str) -> Kernel:
+    return _kernel(name, _SELF, _OUT)
+
+
+def _binary(name: str) -> Kernel:
+    return _kernel(name, _SELF, _OTHER, _OUT)
+
+
+ADD = _kernel("Add", _SELF, _OTHER, _ALPHA, _OUT)
+SUBTRACT = _kernel("Sub", _SELF, _OTHER, _ALPHA, _OUT)
+MULTIPLY = _binary("Mul")
+DIVIDE = _binary("Div")
+FLOOR_DIVIDE = _binary("FloorDivide")
+FMOD = _binary("FmodTensor")
+MAXIMUM = _binary("Maximum")
+MINIMUM = _binary("Minimum")
+POWER = _binary("PowTensorTensor")
+ATAN2 = _binary("Atan2")
+ABS = _unary("Abs")
+
+EQUAL = _binary("EqTensor")
+NOT_EQUAL = _binary("NeTensor")
+LESS = _binary("LtTensor")
+LESS_EQUAL = _binary("LeTensor")
+AND = _binary("BitwiseAndTensor")
+OR = _binary("BitwiseOrTensor")
+XOR = _binary("BitwiseXorTensor")
+RIGHT_SHIFT = _binary("RightShift")
+WHERE = _kernel("SWhere", "aclTensor* condition", _SELF, _OTHER, _OUT)
+
+# By the name of StableHLO's or CHLO's operation.
+FUNCTIONS = {
+    "exponential": _unary("Exp"),
+    "exponential_minus_one": _unary("Expm1"),
+    "log": _unary("Log"),
+    "log_plus_one": _unary("Log1p"),
+    "sqrt": _unary("Sqrt"),
+    "rsqrt": _unary("Rsqrt"),
+    "sine": _unary("Sin"),
+    "cosine": _unary("Cos"),
+    "asin": _unary("Asin"),
+    "acos": _unary("Acos"),
+    "sinh": _unary("Sinh"),
+    "cosh": _unary("Cosh"),
+    "tanh": _unary("Tanh"),
+    "asinh": _unary("Asinh"),
+    "acosh": _unary("Acosh"),
+    "atanh": _unary("Atanh"),
+    "erf": _unary("Erf"),
+    "floor": _unary("Floor"),
+    "ceil": _unary("Ceil"),
+    "round_nearest_even": _unary("Round"),
+}
+
+CAST = _kernel("Cast", _SELF, _DTYPE, _OUT)
+COPY = _kernel("InplaceCopy", _IN_PLACE, "aclTensor* src")
+FILL = _kernel("InplaceFillScalar", _IN_PLACE, "aclScalar* value")
+FLIP = _kernel("Flip", _SELF, _DIMS, _OUT)
+CONCATENATE = _kernel("Cat", "aclTensorList* tensors", _DIM, _OUT)
+
+SUM = _kernel("ReduceSum", _SELF, _DIMS, _KEEP, _DTYPE, _OUT)
+PRODUCT = _kernel("ProdDim", _SELF, _DIM, _KEEP, _DTYPE, _OUT)
+REDUCE_MAX = _kernel("Amax", _SELF, _DIMS, _KEEP, _OUT)
+REDUCE_MIN = _kernel("Amin", _SELF, _DIMS, _KEEP, _OUT)
+ALL = _kernel("All", _SELF, _DIMS, _KEEP, _OUT)
+ANY = _kernel("Any", _SELF, _DIMS, _KEEP, _OUT)
+CUMSUM = _kernel("CumsumV2", _SELF, _DIM, "bool exclusive", "bool reverse", _OUT)
+
+INDEX_SELECT = _kernel("IndexSelect", _SELF, _DIM, _INDEX, _OUT)
+INDEX_COPY = _kernel("InplaceIndexCopy", _IN_PLACE, _DIM, _INDEX, "aclTensor* source")
+# It adds into `self`, whatever its prototype says, so `self` and `out` must be one tensor.
+INDEX_ADD = _kernel("IndexAdd", _SELF, _DIM, _INDEX, "aclTensor* source", _ALPHA, _OUT)
+SORT = _kernel(
+    "Sort",
+    *(_SELF, "bool stable", _DIM, "bool descending"),
+    *("out aclTensor* valuesOut", "out aclTensor* indicesOut"),
+)
+
+MATMUL = _kernel("Mm", _SELF, "aclTensor* mat2", _OUT, "int8_t cubeMathType")
+BATCH_MATMUL = _kernel("BatchMatMul", _SELF, "aclTensor* mat2", _OUT, "int8_t cubeMathType")

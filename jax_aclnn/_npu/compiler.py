@@ -1,0 +1,53 @@
+"""The compiler's passes, in order."""
+
+from jax_aclnn._npu import builder, dtypes, rules
+from jax_aclnn._npu.copies import whole
+from jax_aclnn._npu.errors import UnimplementedError, called_from
+from jax_aclnn._npu.evaluate import evaluate
+from jax_aclnn._npu.graph import Function, Module, Var
+from jax_aclnn._npu.memory import plan_memory
+from jax_aclnn._npu.program import TOKEN, Program
+from jax_aclnn._npu.read import read
+from jax_aclnn._npu.simplify import simplify
+from jax_aclnn._npu.values import filling
+
+
+def compile_stablehlo(artifact: bytes) -> Program:
+    module = read(artifact, rules.RULES)
+    simplify(module.main)
+    _check_dtypes(module.main)
+    return plan_memory(_select_kernels(module))
+
+
+def _select_kernels(module: Module) -> Program:
+    types = [parameter.type for parameter in module.main.parameters]
+    with builder.building() as state:
+        arguments = [filling(state.new_slot(each.nbytes), each) for each in types]
+        results = [(builder.slot_of(whole(x)), x.type) for x in evaluate(module.main, arguments)]
+    constants = {slot: data for data, slot in state.constant_slots.items()}
+    counts = len(state.slot_bytes), state.register_count
+    return Program(
+        module.name, types, module.donated, constants, state.instructions, results, *counts
+    )
+
+
+def _check_dtypes(main: Function) -> None:
+    supported = (*dtypes.SUPPORTED, TOKEN.dtype)
+    operations = list(main.walk())
+    # An FFT is a host operation, and so is all that follows it until the numbers are real again.
+    inside = (*supported, "complex64") if any(op.name == "fft" for op in operations) else supported
+    # With x64 on, JAX writes a Python float as a float64 constant that it converts at once.
+    constants = {op.results[0] for op in operations if op.name == "constant"}
+
+    def check(variables: list[Var], allowed: tuple[object, ...], source: str) -> None:
+        for dtype in (var.type.dtype for var in variables if var.type.dtype not in allowed):
+            raise UnimplementedError(
+                f"The npu platform has no {dtype}. It has bool, integers of 8 to 64 bits, float16, "
+                f"bfloat16 and float32. Convert to one of them.{called_from(source)}"
+            )
+
+    for op in operations:
+        if op.name != "constant":
+            is_folded = op.name == "convert" and op.operands[0] in constants
+            check(op.results if is_folded else op.operands + op.results, inside, op.source)
+    check(main.parameters + main.results, supported, "")

@@ -1,0 +1,49 @@
+"""The platform's dtypes, and small facts about them."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+BOOL, INT32, INT64, UINT32, UINT64 = map(np.dtype, ("bool", "int32", "int64", "uint32", "uint64"))
+FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = map(jnp.dtype, ("float16", "bfloat16", "float32", "float64"))
+
+INTEGERS = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
+FLOATS = (FLOAT16, BFLOAT16, FLOAT32)
+SUPPORTED = (BOOL, *INTEGERS, *FLOATS)
+
+
+def is_float(dtype: np.dtype) -> bool:
+    return dtype.kind == "f" or dtype == BFLOAT16
+
+
+def bit_width(dtype: np.dtype) -> int:
+    return 8 * dtype.itemsize
+
+
+def signed(dtype: np.dtype) -> np.dtype:
+    """The signed integer of the same width."""
+    return np.dtype(f"i{dtype.itemsize}")
+
+
+def unsigned(dtype: np.dtype) -> np.dtype:
+    return np.dtype(f"u{dtype.itemsize}")
+
+
+def fits_register(dtype: np.dtype) -> bool:
+    """A register is an int64."""
+    return dtype.kind in "biu" and dtype != UINT64
+
+
+def movable(dtype: np.dtype) -> np.dtype:
+    """A dtype of the same width that every kernel which only moves elements takes."""
+    if dtype == BOOL or dtype in FLOATS:
+        return dtype
+    return FLOAT16 if dtype.itemsize == 2 else signed(dtype)
+
+
+def value_range(dtype: np.dtype) -> tuple[Any, Any]:
+    """The least and the greatest value."""
+    if dtype.kind in "iu":
+        return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+    return (False, True) if dtype == BOOL else (-np.inf, np.inf)

@@ -1,0 +1,158 @@
+"""Show what a function would do on the NPU, without running it."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.mlir.dialects import stablehlo
+
+from jax_aclnn import _settings
+from jax_aclnn._npu import private_jax
+from jax_aclnn._npu.compiler import compile_stablehlo
+from jax_aclnn._npu.memory import peak_bytes
+from jax_aclnn._npu.program import Fetch, ForeignCall, HostOperation, Launch, Register, Tensor, walk
+from jax_aclnn._table import table
+from jax_aclnn._trace import TensorInfo
+
+_MOST_ROWS = 12
+
+
+@dataclasses.dataclass(frozen=True)
+class PlannedLaunch:
+    """A launch of a kernel, or a call of an FFI handler.
+
+    Attributes:
+        kernel: Its name, such as `"aclnnMm"`.
+        arguments: By the names of its C parameters. A tensor has a `dtype` and a `shape`.
+        source: The user's line, such as `"train.py:12"`.
+        in_loop: Whether it runs once for each step of a loop.
+    """
+
+    kernel: str
+    arguments: Mapping[str, Any]
+    source: str
+    in_loop: bool
+
+    def __str__(self) -> str:
+        return f"{self.kernel}({', '.join(map(_format, self.arguments, self.arguments.values()))})"
+
+
+@dataclasses.dataclass(frozen=True)
+class Wait:
+    """A place where the host waits for the device: a host operation, or a `"predicate"`."""
+
+    name: str
+    source: str
+    in_loop: bool
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+    """What `explain` found. Each list has a loop's body, and each branch, once.
+
+    Attributes:
+        name: The program's name.
+        launches: In the order in which they run.
+        host_operations: The operations that have no kernel, and so run on the CPU.
+        synchronisations: Those, and each read of a value that decides a loop or a branch.
+        peak_bytes: The most that arguments, constants, temporaries and results hold at once. The
+            kernels' workspaces and the allocator's rounding are not known until it runs.
+    """
+
+    name: str
+    launches: list[PlannedLaunch]
+    host_operations: list[Wait]
+    synchronisations: list[Wait]
+    peak_bytes: int
+
+    def __repr__(self) -> str:
+        totals = [
+            ("launches", f"{len(self.launches):,}"),
+            ("host operations", f"{len(self.host_operations):,}"),
+            ("synchronisations", f"{len(self.synchronisations):,}"),
+            ("peak bytes", f"{self.peak_bytes:,}"),
+        ]
+        launches = ((each.kernel, each.source) for each in self.launches)
+        waits = ((each.name, each.source) for each in self.synchronisations)
+        tables = [table(totals, "  "), _by_name("kernel", launches), _by_name("waits for", waits)]
+        return f"{self.name} on npu\n" + "\n\n".join(filter(None, tables))
+
+
+def _by_name(heading: str, items: Iterable[tuple[str, str]]) -> str:
+    sources: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    for name, source in items:
+        sources[name][source] += 1
+    ranked = sorted(sources.items(), key=lambda item: -item[1].total())
+    rows = [(name, f"{each.total():,}", each.most_common(1)[0][0]) for name, each in ranked]
+    if rest := ranked[_MOST_ROWS:]:
+        rows[_MOST_ROWS:] = [(f"{len(rest)} more", f"{sum(s.total() for _, s in rest):,}", "")]
+    return table([(heading, "count", "mostly from"), *rows], "  ") if rows else ""
+
+
+def _format(name: str, value: Any) -> str:
+    if isinstance(value, TensorInfo):
+        return str(value)
+    if isinstance(value, tuple) and value and isinstance(value[0], TensorInfo):
+        return ", ".join(map(str, value))
+    return f"{name}={value}"
+
+
+def _describe(name: str, value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(_describe(f"{name}[{i}]", member) for i, member in enumerate(value))
+    if isinstance(value, Tensor):
+        return TensorInfo(name, value.dtype.name, value.shape)
+    if isinstance(value, Register):
+        return "known at run time"
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+    """Compile `function` for the `npu` platform, run nothing, and report on the result.
+
+    It needs no NPU and no `JAX_PLATFORMS`. Host operations are listed, and never refused.
+
+    Args:
+        function: Any function that `jax.jit` takes. If it is jitted already, its static and
+            donated arguments count.
+        *args: Its arguments. A `jax.ShapeDtypeStruct` can stand for an array.
+        **kwargs: Its keyword arguments.
+
+    Returns:
+        A report with `launches`, `host_operations`, `synchronisations` and `peak_bytes`, which
+        prints as a short table.
+
+    Examples:
+        >>> x = jax.ShapeDtypeStruct((8, 8), jnp.float32)
+        >>> report = jax_aclnn.explain(lambda x: jax_aclnn.silu(x @ x.T), x)
+        >>> print(report.launches[0])
+        aclnnMm(self: float32[8, 8], mat2: float32[8, 8], out: float32[8, 8], cubeMathType=0)
+        >>> report.host_operations
+        []
+    """
+    private_jax.allow_donation("npu")
+    jitted: Any = function if isinstance(function, jax.stages.Wrapped) else jax.jit(function)
+    # Which library would run the kernels makes no difference here.
+    with _settings.backend("xla" if _settings.current().backend == "xla" else "auto"):
+        lowered = jitted.trace(*args, **kwargs).lower(lowering_platforms=("npu",))
+    version = stablehlo.get_current_version()
+    program = compile_stablehlo(private_jax.to_portable_artifact(lowered.compiler_ir(), version))
+
+    launches, host_operations, waits = [], [], []
+    for instruction, in_loop in walk(program.body):
+        match instruction:
+            case Launch(kernel, arguments, source):
+                described = {each.name: _describe(each.name, each.value) for each in arguments}
+                launches.append(PlannedLaunch(kernel, described, source, in_loop))
+            case ForeignCall(target, _, _, operands, results, source):
+                described = {"in": _describe("in", operands), "out": _describe("out", results)}
+                launches.append(PlannedLaunch(target, described, source, in_loop))
+            case HostOperation(name, _, _, _, source):
+                host_operations.append(Wait(name, source, in_loop))
+                waits.append(host_operations[-1])
+            case Fetch(_, _, _, source):
+                waits.append(Wait("predicate", source, in_loop))
+    return Report(program.name, launches, host_operations, waits, peak_bytes(program))

@@ -1,0 +1,19 @@
+"""One rule for each StableHLO operation. Importing a module registers its rules."""
+
+from jax_aclnn._npu.evaluate import RULES
+from jax_aclnn._npu.rules import (  # noqa: F401
+    control_flow,
+    conversions,
+    custom_calls,
+    division,
+    dot,
+    functions,
+    gather,
+    reductions,
+    scatter,
+    shapes,
+    shifts,
+    sort,
+)
+
+__all__ = ["RULES"]

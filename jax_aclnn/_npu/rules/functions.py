@@ -1,0 +1,72 @@
+"""Elementary functions of floats."""
+
+import math
+
+from jax_aclnn._kernels import tensor_kernels as kernels
+from jax_aclnn._npu.dtypes import FLOAT32
+from jax_aclnn._npu.evaluate import rule
+from jax_aclnn._npu.graph import Operation
+from jax_aclnn._npu.rules.arithmetic import (
+    absolute,
+    add,
+    equal,
+    less,
+    multiply,
+    negate,
+    select,
+    sign,
+    subtract,
+)
+from jax_aclnn._npu.rules.division import divide, power
+from jax_aclnn._npu.rules.elementwise import cast, elementwise, launch_elementwise
+from jax_aclnn._npu.values import Value
+
+
+def _function(name: str, x: Value) -> Value:
+    return launch_elementwise(kernels.FUNCTIONS[name], x)
+
+
+@rule(*kernels.FUNCTIONS, is_elementwise=True)
+def _one_kernel(op: Operation, x: Value) -> Value:
+    return _function(op.name, x)
+
+
+@elementwise("atan2")
+def _atan2(y: Value, x: Value) -> Value:
+    return launch_elementwise(kernels.ATAN2, y, x)
+
+
+@elementwise("fma")
+def _multiply_add(x: Value, y: Value, z: Value) -> Value:
+    """No kernel promises to round once, so in float32 this rounds twice."""
+    return cast(add(multiply(cast(x, FLOAT32), cast(y, FLOAT32)), cast(z, FLOAT32)), x.dtype)
+
+
+@elementwise("tan")
+def _tan(x: Value) -> Value:
+    """The kernel of this name is promised for a narrower range than those of sine and cosine."""
+    wide = cast(x, FLOAT32)
+    return cast(divide(_function("sine", wide), _function("cosine", wide)), x.dtype)
+
+
+@elementwise("logistic")
+def _logistic(x: Value) -> Value:
+    return cast(divide(1, add(_function("exponential", negate(cast(x, FLOAT32))), 1)), x.dtype)
+
+
+@elementwise("cbrt")
+def _cbrt(x: Value) -> Value:
+    wide = cast(x, FLOAT32)
+    return cast(multiply(sign(wide), power(absolute(wide), 1 / 3)), x.dtype)
+
+
+@elementwise("is_finite")
+def _is_finite(x: Value) -> Value:
+    return less(absolute(x), math.inf)
+
+
+@elementwise("round_nearest_afz")
+def _round_away_from_zero(x: Value) -> Value:
+    even = _function("round_nearest_even", x)
+    is_tie = equal(absolute(subtract(x, even)), 0.5)
+    return select(is_tie, add(x, multiply(sign(x), 0.5)), even)
