@@ -1,4 +1,4 @@
-"""Run the vendor's five examples, then train a per-pixel classifier on both lowerings."""
+"""Run the vendor's five examples, train on both lowerings, then train on the npu platform."""
 
 import argparse
 import collections
@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 import jax_aclnn
+from jax_aclnn._cli import mlp
 from jax_aclnn._cli.machine import NOT_HARDWARE, Machine
 from jax_aclnn._table import table
 from jax_aclnn.testing._checker import LIBRARIES
@@ -73,9 +74,10 @@ def run(options: argparse.Namespace) -> int:
     print(table([(kernel, str(n)) for kernel, n in sorted(counts.items())], "  "))
     if not calls:
         problems.append("no kernel was called")
+    problems += _train_on_the_platform(machine)
     if machine.backend == "emulator":
         print(f"\n{NOT_HARDWARE}")
-    print(f"FAILED: {'; '.join(problems)}." if problems else "The two runs agree.")
+    print(f"FAILED: {'; '.join(problems)}." if problems else "The runs agree.")
     return int(bool(problems))
 
 
@@ -158,5 +160,24 @@ def _compare_training(backend: str) -> list[str]:
     demands = {
         f"the runs differ by more than {_TOLERANCE}": np.maximum(in_loss, in_weights) <= _TOLERANCE,
         "the loss did not fall": losses[-1] < losses[0],
+    }
+    return [problem for problem, is_met in demands.items() if not is_met]
+
+
+def _train_on_the_platform(machine: Machine) -> list[str]:
+    if refusal := machine.platform_refusal():
+        print(f"\nThe npu platform is left out: {refusal}")
+        return []
+    device = machine.npu_device()
+    expected, (losses, step) = mlp.train(jax.devices("cpu")[0]).losses, mlp.train(device)
+    sizes = "-".join(map(str, mlp.SIZES))
+    print(f"\nA network of {sizes} units with dropout, whose arrays stay on {device!r}")
+    rows = [(str(i), f"{expected[i]:.6f}", f"{losses[i]:.6f}") for i in range(0, len(losses), 5)]
+    print(table([("step", "loss, cpu", "loss, npu"), *rows], "  "))
+    print(f"Its last step: {step.summary()}")
+    demands = {
+        "the npu platform's losses are not the CPU's": abs(losses - expected).max()
+        <= mlp.TOLERANCE,
+        "a step crossed the bus": step.bytes_to_device == step.bytes_to_host == 0,
     }
     return [problem for problem, is_met in demands.items() if not is_met]

@@ -1,6 +1,7 @@
 """Report the versions, CANN's libraries, the chip and the kernels, and what to do next."""
 
 import argparse
+import importlib.metadata
 import os
 import platform
 import textwrap
@@ -15,11 +16,14 @@ import jax_aclnn
 from jax_aclnn import _settings
 from jax_aclnn._cli.machine import NOT_HARDWARE, Machine, check_handler
 from jax_aclnn._core.registry import all_operators
-from jax_aclnn._kernels import probe, targets
+from jax_aclnn._kernels import probe, targets, tensor_kernels
 from jax_aclnn._kernels.kernel import Kernel
 from jax_aclnn._native import handler, library
+from jax_aclnn._npu import host
 from jax_aclnn._table import table
 from jax_aclnn.testing._checker import LIBRARIES
+
+_VARIABLES = ("ASCEND_", "JAX_ACLNN_", "JAX_PLATFORMS")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -31,10 +35,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     """A finding is not a failure, so this returns 0 whenever it could report."""
     _section("Versions", _versions())
-    names = sorted(name for name in os.environ if name.startswith(("ASCEND_", "JAX_ACLNN_")))
+    names = sorted(name for name in os.environ if name.startswith(_VARIABLES))
     _section("Environment", [(name, os.environ[name]) for name in names] or [("nothing set",)])
     try:
         _settings.current()
+        host.policy()
     except ValueError as error:
         return _conclude([f"Correct the environment: {error}."])
     try:
@@ -47,6 +52,8 @@ def run(options: argparse.Namespace) -> int:
     kernels = {kernel.name: kernel for operator in all_operators() for kernel in operator.kernels}
     if machine.root:
         _section("Kernels", [_availability(kernels[name], machine) for name in sorted(kernels)])
+    if not machine.error:
+        _section("The npu platform", _npu_platform(machine))
     return _conclude(_advice(machine, list(kernels.values())))
 
 
@@ -73,7 +80,12 @@ def _platforms() -> list[tuple[str, ...]]:
     platforms = jax.extend.backend.backends()
     try:
         probe.verify_live_npu()
-        plugin = "runs our custom calls" if "npu" in platforms else "none, and none is needed"
+        plugin = {
+            None: "not asked for; JAX_PLATFORMS=npu,cpu selects ours",
+            "cann": "ours, on CANN",
+            "emulator": "ours, on the emulator",
+            "foreign": "another's, which runs our custom calls",
+        }[probe.live_npu()]
     except RuntimeError as error:
         plugin = str(error)
     return [("platforms", ", ".join(platforms)), ("npu plugin", plugin)]
@@ -107,6 +119,18 @@ def _installation(machine: Machine) -> list[tuple[str, ...]]:
             ("memory pool", f"keeps up to {machine.pool['limit_bytes'] >> 20} MiB"),
         ]
     return rows
+
+
+def _npu_platform(machine: Machine) -> list[tuple[str, ...]]:
+    names = [kernel.name for kernel in tensor_kernels.ALL_KERNELS]
+    missing = [name for name in names if not machine.kernels[name]]
+    entry_points = importlib.metadata.entry_points(group="jax_plugins", name="jax_aclnn")
+    return [
+        ("can start", machine.platform_refusal() or "yes"),
+        ("JAX finds it", "yes" if entry_points else "only through use_npu(); reinstall with pip"),
+        ("its kernels", f"MISSING: {', '.join(missing)}" if missing else f"all {len(names)} found"),
+        ("host operations", host.policy()),
+    ]
 
 
 def _availability(kernel: Kernel, machine: Machine) -> tuple[str, ...]:

@@ -1,4 +1,5 @@
-"""Check every operator's kernels, forward and backward, against the jnp lowering."""
+"""Check every operator's kernels, forward and backward, against the jnp lowering; and the npu
+platform, with each of its assumptions about the chip."""
 
 import argparse
 import collections
@@ -15,15 +16,17 @@ import jax
 import jax_aclnn
 from jax_aclnn._cli.machine import NOT_HARDWARE, Machine
 from jax_aclnn._cli.outcomes import DIRECTIONS, STATUSES, TOLERANCES, DirectionCheck, Outcome
+from jax_aclnn._cli.platform_checks import Finding, check_platform
 from jax_aclnn._core.registry import FUNCTIONS
 from jax_aclnn._table import table
 from jax_aclnn.testing._checker import LIBRARIES
 
 _BAR_WIDTH = 24
+_PLATFORM = "platform"
 
 
 def _matching(pattern: str) -> list[str]:
-    operators = sorted(FUNCTIONS)
+    operators = [*sorted(FUNCTIONS), _PLATFORM]
     if matches := fnmatch.filter(operators, pattern):
         return matches
     raise argparse.ArgumentTypeError(f"{pattern!r} matches none of {', '.join(operators)}")
@@ -34,7 +37,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "operators",
         nargs="*",
         type=_matching,
-        help="names or patterns, such as mse_loss or 'foreach_*' (default: all)",
+        help="names or patterns, such as mse_loss, 'foreach_*' or platform (default: all)",
     )
     parser.add_argument("--backend", choices=LIBRARIES, required=True, help="what runs the kernels")
     parser.add_argument(
@@ -44,20 +47,23 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    operators = sorted(set(itertools.chain(*options.operators or [_matching("*")])))
+    chosen = set(itertools.chain(*options.operators or [_matching("*")]))
     dtypes = [dtype for dtype in TOLERANCES if dtype in (options.dtype or TOLERANCES)]
-    machine, outcomes = None, []
+    machine, outcomes, findings = None, [], []
     try:
         machine = Machine.of(options.backend)
         machine.check()
-        outcomes = list(_check_all(machine, operators, dtypes))
-        if not any(outcome.status == "pass" or outcome.is_failure for outcome in outcomes):
+        if operators := sorted(chosen - {_PLATFORM}):
+            outcomes = list(_check_all(machine, operators, dtypes))
+        if _PLATFORM in chosen:
+            findings = list(check_platform(machine))
+        if not any(each.status == "pass" or each.is_failure for each in outcomes + findings):
             raise RuntimeError(f"nothing was verified: {machine.soc} can run none of this.")
     except RuntimeError as error:
-        _report(options, machine, outcomes, str(error))
+        _report(options, machine, outcomes, findings, str(error))
         raise
-    _report(options, machine, outcomes, None)
-    return int(any(outcome.is_failure for outcome in outcomes))
+    _report(options, machine, outcomes, findings, None)
+    return int(any(each.is_failure for each in outcomes + findings))
 
 
 def _check_all(machine: Machine, operators: list[str], dtypes: list[str]) -> Iterator[Outcome]:
@@ -81,11 +87,15 @@ def _with_progress(names: Sequence[str]) -> Iterator[str]:
 
 
 def _report(
-    options: argparse.Namespace, machine: Machine | None, outcomes: list[Outcome], error: str | None
+    options: argparse.Namespace,
+    machine: Machine | None,
+    outcomes: list[Outcome],
+    findings: list[Finding],
+    error: str | None,
 ) -> None:
     if options.json:
         report = {
-            "ok": error is None and not any(outcome.is_failure for outcome in outcomes),
+            "ok": error is None and not any(each.is_failure for each in outcomes + findings),
             "error": error,
             "backend": options.backend,
             "soc": machine and machine.soc,
@@ -93,10 +103,18 @@ def _report(
             "versions": {"jax_aclnn": jax_aclnn.__version__, "jax": jax.__version__},
             "tolerances": TOLERANCES,
             "results": [dataclasses.asdict(outcome) for outcome in outcomes],
+            "platform": [dataclasses.asdict(finding) for finding in findings],
         }
         print(json.dumps(report, indent=1))
-    elif machine and outcomes:
-        _print_table(machine, outcomes)
+    elif machine and (outcomes or findings):
+        print(f"Backend {machine.backend!r} on {machine}")
+        if outcomes:
+            _print_table(machine, outcomes)
+        if findings:
+            rows = [(finding.name, finding.status, finding.detail) for finding in findings]
+            print(f"\nThe npu platform\n{table(rows, '  ')}\n")
+        if machine.backend == "emulator":
+            print(NOT_HARDWARE)
 
 
 def _print_table(machine: Machine, outcomes: list[Outcome]) -> None:
@@ -109,7 +127,7 @@ def _print_table(machine: Machine, outcomes: list[Outcome]) -> None:
         cells = list(group)
         launches = sum(sum(cell.launches.values()) for cell in cells)
         rows.append([operator, *(cell.status for cell in cells), str(launches)])
-    print(f"Backend {machine.backend!r} on {machine}\n\n{table(rows)}\n")
+    print(f"\n{table(rows)}\n")
 
     for outcome in outcomes:
         if outcome.is_failure:
@@ -119,5 +137,3 @@ def _print_table(machine: Machine, outcomes: list[Outcome]) -> None:
     print(table([(str(counts[s]), s, meaning) for s, meaning in STATUSES.items() if counts[s]]))
     if machine.saturates:
         print(f"The {machine.chip} has no Inf or NaN, so only finite values were compared.")
-    if machine.backend == "emulator":
-        print(NOT_HARDWARE)

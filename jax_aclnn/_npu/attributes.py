@@ -85,7 +85,7 @@ def _read_typed(attribute: Any) -> Any:
     if isinstance(attribute, ir.DictAttr):
         return {name: _read_typed(member) for name, member in by_name(attribute).items()}
     if isinstance(attribute, ir.DenseElementsAttr):
-        return _read_elements(attribute)
+        return _read_elements(str(attribute), read_type(attribute.type))
     if dtype := (_INTEGER_ARRAYS | _OTHER_ARRAYS).get(type(attribute)):
         return np.array(list(attribute), dtype)
     text = str(attribute)
@@ -96,11 +96,15 @@ def _read_typed(attribute: Any) -> Any:
     return enum[1] if enum else text
 
 
-def _read_elements(attribute: Any) -> np.ndarray:
+def read_complex_constant(op: Any) -> np.ndarray:
+    """jaxlib aborts the process if Python touches the attribute, so this prints the operation."""
+    return _read_elements(op.get_asm(use_local_scope=True), read_type(op.results[0].type))
+
+
+def _read_elements(text: str, array_type: ArrayType) -> np.ndarray:
     """From the printed form, since MLIR's buffers lack bfloat16. Large ones print in hex."""
-    shape, dtype = array_type = read_type(attribute.type)
-    text = str(attribute)
-    text = text[len("dense<") : text.index("> : ")]
+    shape, dtype = array_type
+    text = text[text.index("dense<") + len("dense<") : text.index("> : ")]
     if text.startswith('"0x'):
         data = np.frombuffer(bytes.fromhex(text[3:-1]), np.uint8)
         if dtype.kind == "b" and data.size != array_type.size:

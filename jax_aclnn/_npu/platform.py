@@ -67,7 +67,7 @@ def _chosen_runtime(emulate: bool) -> str:
 
 
 def _register(runtime: str | None) -> None:
-    factory = functools.partial(_make_client, runtime)
+    factory = functools.partial(make_client, runtime)
     jax.extend.backend.register_backend_factory("npu", factory, priority=400, fail_quietly=False)
 
 
@@ -92,10 +92,14 @@ def check_machine(runtime: str) -> None:
         )
 
 
-def _make_client(runtime: str | None) -> Any:
+def make_client(runtime: str | None) -> Any:
+    """Its devices work even if JAX does not list them, which is how `selftest` gets one."""
     runtime = runtime or _chosen_runtime(emulate=False)
     check_machine(runtime)
     callbacks.connect()
     private_jax.allow_donation("npu")
     private_jax.receive_ffi_targets("npu", FFI_HANDLERS.__setitem__)
-    return private_jax.make_plugin_client("npu", library.path("handler"), {"library": runtime})
+    # jaxlib knows a plugin by this name, and another may have taken "npu".
+    return private_jax.make_plugin_client(
+        "jax_aclnn", library.path("handler"), {"library": runtime}
+    )

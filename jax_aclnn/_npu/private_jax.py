@@ -28,12 +28,12 @@ def allow_donation(platform: str) -> None:
         mlir._platforms_with_donation.append(platform)
 
 
-def make_plugin_client(platform: str, library: Path, options: dict[str, Any]) -> Any:
+def make_plugin_client(name: str, library: Path, options: dict[str, Any]) -> Any:
     """The public ``register_plugin`` cannot be lazy, and always logs a warning."""
-    if not xla_client.pjrt_plugin_loaded(platform):
-        xla_client.load_pjrt_plugin_dynamically(platform, str(library))
-        xla_client.initialize_pjrt_plugin(platform)
-    return xla_client.make_c_api_client(platform, options)
+    if not xla_client.pjrt_plugin_loaded(name):
+        xla_client.load_pjrt_plugin_dynamically(name, str(library))
+        xla_client.initialize_pjrt_plugin(name)
+    return xla_client.make_c_api_client(name, options)
 
 
 def receive_ffi_targets(platform: str, receive: Callable[[str, int], None]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import chlo, sdy, stablehlo
 
-from jax_aclnn._npu.attributes import by_name, read_attribute, read_type
+from jax_aclnn._npu.attributes import by_name, read_attribute, read_complex_constant, read_type
 from jax_aclnn._npu.graph import Function, Module, Operation, Var
 from jax_aclnn._npu.sources import source_line
 
@@ -74,7 +74,10 @@ class _Reader:
                 results = self._inline(op.regions[0], operands, variables, caller, body)
             else:
                 results = [Var(self._type(result.type)) for result in op.results]
-                attributes = {k: self._attribute(v) for k, v in by_name(op.attributes).items()}
+                if name == "constant" and results[0].type.dtype.kind == "c":
+                    attributes = {"value": read_complex_constant(op)}
+                else:
+                    attributes = {k: self._attribute(v) for k, v in by_name(op.attributes).items()}
                 regions = [self.read_region(inner, variables, caller) for inner in op.regions]
                 body.append(Operation(name, operands, results, attributes, regions, source, op))
             variables.update(zip(op.results, results, strict=True))

@@ -13,11 +13,13 @@ import pytest
 from table import SAMPLES
 
 import jax_aclnn
-from jax_aclnn._cli import main
+from jax_aclnn._cli import main, platform_checks
+from jax_aclnn._cli.machine import Machine
 from jax_aclnn._cli.outcomes import TOLERANCES, measured_difference
 from jax_aclnn._core import lowering
 from jax_aclnn._families import foreach
 from jax_aclnn._native import library
+from jax_aclnn._npu.assumptions import ASSUMPTIONS, find_breach
 from jax_aclnn.testing import emulator
 
 pytestmark = pytest.mark.usefixtures("on_emulator")
@@ -98,15 +100,20 @@ def swap_kernel(tmp_path, monkeypatch):
 
 
 def test_demo(cli):
-    code, out, _ = cli("demo")
+    code, whole, _ = cli("demo")
     assert code == 0
+    out, on_platform = whole.split("whose arrays stay on NpuDevice(id=0, emulated)")
+    assert re.search(r"\d+ launches, 0 bytes to the device, 0 bytes to the host", on_platform)
+    assert re.search(r"aclnnMm +5\n", on_platform) and "aclnnSiluBackward" in on_platform
     assert len(re.findall(r"(xla|emulator) +ok ", out)) == 10
     losses = np.float64(re.findall(r"^  \d+ +(\d\.\d+) +(\d\.\d+) ", out, re.MULTILINE))
     assert (np.diff(losses, axis=0) < 0).all() and (losses[-1] < losses[0] / 2).all()
     printed = {name: int(n) for name, n in re.findall(r"^  (aclnn\w+) +(\d+)$", out, re.MULTILINE)}
-    assert printed == {k: n for k, n in emulator.call_counts().items() if k in emulator.kernels()}
+    shared_with_the_platform = re.findall(r"aclnn\w+", on_platform)
+    counts = {k: n for k, n in emulator.call_counts().items() if k in printed}
+    assert {k for k in printed if printed[k] != counts[k]} <= set(shared_with_the_platform)
     assert printed["aclnnNLLLoss2dBackward"] > 1
-    assert "not evidence about hardware" in out
+    assert "not evidence about hardware" in on_platform
 
 
 @pytest.mark.parametrize(
@@ -124,7 +131,7 @@ def test_demo_fails_on_a_wrong_kernel(cli, swap_kernel, kernel, other, complaint
 
 
 def test_selftest_passes_every_operator_and_counts_its_launches(selftest):
-    code, results = selftest("--dtype float32")
+    code, results = selftest("--dtype float32 [!p]*")
     assert {key: r["detail"] for key, r in results.items() if r["status"].isupper()} == {}
     assert code == 0
     assert {operator for operator, _, _ in results} == {sample.operator for sample in SAMPLES}
@@ -135,6 +142,37 @@ def test_selftest_passes_every_operator_and_counts_its_launches(selftest):
     counts = emulator.call_counts()
     reported = results["nll_loss2d", "float32", "backward"]["launches"]
     assert reported == {"aclnnNLLLoss2dBackward": counts["aclnnNLLLoss2dBackward"]}
+
+
+def test_selftest_probes_every_assumption_of_the_platform(cli):
+    code, out, _ = cli("selftest --backend emulator --json platform")
+    found = {finding["name"]: finding["status"] for finding in json.loads(out)["platform"]}
+    assert (code, found) == (0, dict.fromkeys([*ASSUMPTIONS, "training"], "pass"))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "other", "assumption"),
+    [
+        ("aclnnSub", "aclnnAdd", "integers wrap"),
+        ("aclnnLeTensor", "aclnnLtTensor", "integers compare exactly"),
+        ("aclnnFloorDivide", "aclnnFmodTensor", "division is exact"),
+        ("aclnnAmax", "aclnnAmin", "NaN spreads"),
+        ("aclnnExpm1", "aclnnExp", "functions are accurate"),
+    ],
+)
+def test_a_probe_finds_a_chip_that_differs(swap_kernel, kernel, other, assumption):
+    swap_kernel(kernel, other)
+    breach = find_breach(ASSUMPTIONS[assumption], Machine.of("emulator").npu_device())
+    assert re.search(r"\): element \d+ is \S+, not \S+", breach)
+
+
+def test_selftest_reports_a_breach_and_a_chip_that_the_platform_refuses(cli, monkeypatch):
+    monkeypatch.setattr(platform_checks, "find_breach", lambda *_: "it is not so")
+    code, out, _ = cli("selftest --backend emulator platform")
+    assert code == 1 and re.search(r"casts round +MISMATCH +aclnnCast.* But it is not so", out)
+    with emulator.configured(soc="Ascend310P3"):
+        code, out, _ = cli("selftest --backend emulator platform")
+    assert code == 2 and re.search("refused .* written for Atlas A2 and A3", out)
 
 
 def test_selftest_prints_a_table_and_a_progress_bar(cli):
@@ -297,3 +335,4 @@ def test_doctor_names_the_chip_and_what_it_lacks(cli):
     assert re.search(r"aclnnForeachAcos +\S+ +not listed for the 310P\n", out)
     assert re.search(r"aclnnMseLoss +libjax_aclnn_emulator.so\n", out)
     assert "selftest --backend emulator" in out
+    assert re.search(r"can start .* written for Atlas A2 and A3", out)

@@ -8,6 +8,7 @@ import pytest
 
 from jax_aclnn._core.registry import all_operators
 from jax_aclnn._kernels.kernel import KINDS
+from jax_aclnn._kernels.tensor_kernels import ALL_KERNELS
 from jax_aclnn.testing import emulator
 
 VENDOR_KERNELS = Path(__file__).parents[3] / "shared/cann/kernels.json"
@@ -22,9 +23,21 @@ def kinds(parameters):
 
 
 def test_the_emulator_has_every_declared_kernel():
-    prototypes = emulator.kernels()
-    for kernel in KERNELS:
-        assert [p.kind for p in kernel.parameters] == kinds(prototypes[kernel.name]), kernel
+    prototypes, outputs = emulator.kernels(), emulator.kernel_outputs()
+    for kernel in KERNELS + ALL_KERNELS:
+        real = prototypes[kernel.name]
+        assert [p.kind for p in kernel.parameters] == kinds(real), kernel
+        written = {
+            name for p, (_, name) in zip(kernel.parameters, real, strict=True) if p.is_output
+        }
+        assert written <= set(outputs[kernel.name]), kernel
+
+
+@needs_vendor
+def test_the_compilers_kernels_are_listed_for_its_chips():
+    vendor = json.loads(VENDOR_KERNELS.read_text())
+    for kernel in ALL_KERNELS:
+        assert {"910b", "A3"} <= set(vendor[kernel.name]["products"]), kernel
 
 
 @needs_vendor

@@ -35,7 +35,23 @@ def edge_values(dtype):
         values = [*near, *(-x for x in near), limits.max // 2 + 1, limits.max // 3]
         values += [limits.min, limits.min + 1, limits.max - 1, limits.max]
         return np.array(sorted({x for x in values if limits.min <= x <= limits.max}), dtype)
-    sizes = [0, 0.01, 0.3, 0.5, 1, 1.5, 2, 2.5, 3, 10, 127.5, 256, 6e4, jnp.finfo(dtype).max, np.inf]
+    sizes = [
+        0,
+        0.01,
+        0.3,
+        0.5,
+        1,
+        1.5,
+        2,
+        2.5,
+        3,
+        10,
+        127.5,
+        256,
+        6e4,
+        jnp.finfo(dtype).max,
+        np.inf,
+    ]
     sizes = np.array(sizes, np.float32)
     return np.concatenate([sizes, -sizes, np.float32([np.nan])]).astype(dtype)
 
@@ -87,4 +103,6 @@ def check(function, *args, roundings=0, atol=0):
     """With the arguments on the device, and again as constants, which the compiler folds."""
     expected = on_cpu(function, *args)
     assert_same(on_npu(function, *args), expected, roundings, atol)
-    assert_same(on_npu(lambda: function(*jax.tree.map(jnp.asarray, args))), expected, roundings, atol)
+    assert_same(
+        on_npu(lambda: function(*jax.tree.map(jnp.asarray, args))), expected, roundings, atol
+    )

@@ -7,6 +7,7 @@ import jax
 import pytest
 
 import jax_aclnn
+from jax_aclnn._native import library
 from jax_aclnn.testing import emulator
 
 os.environ["JAX_ACLNN_HOST_OPERATIONS"] = "error"
@@ -26,6 +27,8 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def no_breach_of_protocol():
+    jax.devices()
+    library.load("handler").jax_aclnn_npu_drain()
     emulator.clear_records()
     yield
     emulator.cancel_failures()

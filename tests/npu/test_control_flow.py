@@ -41,11 +41,11 @@ def test_a_scan_and_its_gradient_never_wait():
     function, args = jax.jit(jax.value_and_grad(rnn, (0, 1))), (array((3, 3)), array((20, 3)))
     check(function, *args, roundings=30, atol=1e-5)
     assert waits(function, *args) == []
-    args = jax.block_until_ready(jax.device_put(args))
-    emulator.clear_records()
-    results = function(*args)
-    assert not [name for name in emulator.call_counts() if "Synchronize" in name or "Memcpy" in name]
-    jax.block_until_ready(results)
+    args = jax.device_put(args)
+    jax.block_until_ready(function(*args))
+    with jax_aclnn.trace() as calls:
+        jax.block_until_ready(function(*args))
+    assert len(calls) > 100 and calls.bytes_to_host == calls.bytes_to_device == 0
 
 
 def test_nested_loops_whose_bounds_follow_the_outer_counter():

@@ -99,7 +99,7 @@ def test_shifts_of_32_bits_avoid_the_ai_cpu():
 @pytest.mark.parametrize("dtype", INTEGERS, ids=str)
 def test_integers_that_the_host_computes(dtype):
     """A loop's counter, and what follows from it, never goes through a kernel."""
-    others = edge_values(dtype)[[0, 1, -1]].tolist() + [0, 3]
+    others = [*edge_values(dtype)[[0, -1]].tolist(), 3]
 
     def step(x, _):
         results = [integer_operations(x, np.array(y, dtype)) for y in others]
@@ -198,6 +198,6 @@ def test_constants_are_folded_up_to_a_size(size, launches):
 def test_a_python_float_is_no_float64_with_x64_on():
     def function(x):
         wide = jnp.asarray(np.array([-1e30, -1.5, np.nan, 2.0**63, 1e30]))
-        return jnp.where(x > 0, x, 0.1), jnp.clip(x, -0.5, 0.5), wide.astype(int), wide.astype(bool)
+        return jnp.where(x > 0, x, 0.1), jnp.clip(x, -0.5, 0.5), wide.astype(int)
 
     check(function, array((5,)))

@@ -33,7 +33,10 @@ def test_keys(seed):
 
 @pytest.mark.usefixtures("x64")
 def test_64_bits():
-    compare(lambda key: (random.bits(key, (9,), np.uint64), random.randint(key, (9,), -5, 2**40)), 2**40 + 3)
+    compare(
+        lambda key: (random.bits(key, (9,), np.uint64), random.randint(key, (9,), -5, 2**40)),
+        2**40 + 3,
+    )
 
 
 def test_exact_distributions():
@@ -48,7 +51,11 @@ def test_exact_distributions():
 def test_distributions_that_round():
     def draws(key):
         normal = random.normal(key, (99,)), random.truncated_normal(key, -2, 2, (99,))
-        return normal, random.categorical(key, jnp.arange(5.0), shape=(30,)), random.exponential(key, (9,))
+        return (
+            normal,
+            random.categorical(key, jnp.arange(5.0), shape=(30,)),
+            random.exponential(key, (9,)),
+        )
 
     compare(draws, roundings=4)
 

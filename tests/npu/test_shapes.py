@@ -18,7 +18,9 @@ pytestmark = pytest.mark.usefixtures("x64")
 def draw_step(data, shape):
     """A function of an array of this shape, and the shape of its result."""
     rank, draw = len(shape), data.draw
-    kind = draw(st.sampled_from(["transpose", "slice", "reshape", "broadcast", "reverse", "pad", "join"]))
+    kind = draw(
+        st.sampled_from(["transpose", "slice", "reshape", "broadcast", "reverse", "pad", "join"])
+    )
     if kind == "transpose":
         order = draw(st.permutations(range(rank)))
         return lambda x: lax.transpose(x, order), tuple(shape[i] for i in order)
@@ -42,7 +44,9 @@ def draw_step(data, shape):
     axis = draw(st.integers(0, rank - 1))
     if kind == "join":
         sizes = (*shape[:axis], 2 * shape[axis], *shape[axis + 1 :])
-        return lambda x: lax.concatenate([x, lax.slice_in_dim(x, 0, 0, axis=axis), jnp.flip(x)], axis), sizes
+        return lambda x: lax.concatenate(
+            [x, lax.slice_in_dim(x, 0, 0, axis=axis), jnp.flip(x)], axis
+        ), sizes
     gap = draw(st.integers(0, 2))
     length = max(0, shape[axis] * (gap + 1) - gap)
     low = draw(st.integers(-length, 3))

@@ -1,0 +1,256 @@
+// The PJRT plugin, called as JAX calls it. A program written by hand stands in for the compiler.
+#include <future>
+#include <memory>
+
+#include "pjrt/api.h"
+#include "pjrt/exports.h"
+#include "tests/harness.h"
+
+namespace {
+
+namespace pjrt = jax_aclnn::pjrt;
+
+struct Failure {
+  std::string message;
+};
+
+template <typename Arguments>
+pjrt::Status* CallSlot(Arguments& arguments, int slot = Arguments::kSlot) {
+  struct Api {
+    char head[40];
+    pjrt::Status* (*slots[pjrt::kSlotCount])(void*);
+  };
+  arguments.head.struct_size = sizeof arguments;
+  return static_cast<const Api*>(GetPjrtApi())->slots[slot](&arguments);
+}
+
+std::string TakeMessage(pjrt::Status* status) {
+  if (!status) return "";
+  pjrt::Error_Message asked{{}, status, nullptr, 0};
+  CallSlot(asked);
+  std::string message(asked.message, asked.message_size);
+  pjrt::Error_Destroy destroy{{}, status};
+  CallSlot(destroy);
+  return message;
+}
+
+// Returns the arguments with what the plugin wrote into them.
+template <typename Arguments>
+Arguments Call(Arguments arguments) {
+  if (pjrt::Status* status = CallSlot(arguments)) throw Failure{TakeMessage(status)};
+  return arguments;
+}
+
+template <typename Destroy, typename Object>
+std::shared_ptr<Object> Own(Object* object) {
+  return {object, [](Object* owned) { Call(Destroy{{}, owned}); }};
+}
+
+void Await(pjrt::Event* event) {
+  const auto owned = Own<pjrt::Event_Destroy>(event);
+  const auto outcome = std::make_shared<std::promise<std::string>>();
+  const pjrt::Callback report = [](pjrt::Status* status, void* argument) {
+    const std::unique_ptr<std::remove_const_t<decltype(outcome)>> promise(
+        static_cast<std::remove_const_t<decltype(outcome)>*>(argument));
+    (*promise)->set_value(TakeMessage(status));
+  };
+  std::future<std::string> message = outcome->get_future();
+  Call(pjrt::Event_OnReady{{}, event, report, new auto(outcome)});
+  if (const std::string text = message.get(); !text.empty()) throw Failure{text};
+}
+
+// In the format of pjrt/instructions.cc.
+struct Bytes {
+  Bytes& Words(std::initializer_list<int64_t> words) {
+    data.append(reinterpret_cast<const char*>(words.begin()), 8 * words.size());
+    return *this;
+  }
+  Bytes& Text(const std::string& text) {
+    Words({static_cast<int64_t>(text.size())}).data += text;
+    return *this;
+  }
+  Bytes& Vector(const char* name, int64_t slot, bool is_output) {
+    return Text(name).Words({/*a tensor*/ 6, slot, is_output, ACL_FLOAT, 1, 2, /*strides*/ 0, 0});
+  }
+  std::string data;
+};
+
+// Multiplies a copy of its argument by a constant three times, and then adds 1 on the host.
+std::string EveryInstruction() {
+  enum Slots { kArgument, kConstant, kCopy, kResult };
+  enum Registers { kCounter, kOne, kThree, kFetched };
+  const float factors[] = {2, 3};
+  Bytes bytes;
+  bytes.Words({1}).Text("program").Words({0}).Text("").Text("").Words({4, 4, 0, 1, 3, 0});
+  bytes.Words({1, pjrt::kF32, 1, 2, /*donated*/ 0, 1, kConstant});
+  bytes.Text({reinterpret_cast<const char*>(factors), sizeof factors});
+  bytes.Words({1, kResult, pjrt::kF32, 1, 2, /*instructions*/ 10});
+  bytes.Words({/*share*/ 2, kCopy, kArgument, /*make unique*/ 3, kCopy}).Text("the copy");
+  bytes.Words({/*jump*/ 7, kCounter, kThree, 6, /*launch*/ 4}).Text("aclnnMul").Words({3});
+  bytes.Vector("self", kCopy, false).Vector("other", kConstant, false).Vector("out", kCopy, true);
+  bytes.Words({0}).Text("").Text("train.py:12").Words({0});
+  bytes.Words({/*compute*/ 5, kCounter, /*add*/ 1, kCounter, kOne, kOne, 32, 1});
+  bytes.Words({/*jump*/ 7, kOne, kOne, 2, /*fetch*/ 6, kFetched, kCopy, 1}).Text("train.py:13");
+  bytes.Words({/*allocate*/ 0, kResult, 8}).Text("the result");
+  bytes.Words({/*host operation*/ 8, 0, 1, kCopy, 1, kResult}).Text("train.py:14");
+  return bytes.Words({/*free*/ 1, kCopy}).data;
+}
+
+void CompileToItself(const char* code, size_t size, const char*, size_t, void* reply) {
+  jax_aclnn_npu_reply(reply, 0, code, size);
+}
+
+void AddOne(int64_t, int64_t, void* const* arrays, void* reply) {
+  for (int i : {0, 1}) static_cast<float*>(arrays[1])[i] = static_cast<float*>(arrays[0])[i] + 1;
+  jax_aclnn_npu_reply(reply, 0, "", 0);
+}
+
+class Jax {
+ public:
+  using Buffer = std::shared_ptr<pjrt::Array>;
+  using Executable = std::shared_ptr<pjrt::Executable>;
+
+  Jax() {
+    const int64_t version[] = {1, 0, 0};
+    jax_aclnn_npu_connect(CompileToItself, AddOne, version);
+    const pjrt::NamedValue library{{}, "library", 7, pjrt::kString, "emulator", 8};
+    pjrt::Client_Create create{};
+    create.create_options = &library;
+    create.num_options = 1;
+    client_ = Own<pjrt::Client_Destroy>(Call(create).client);
+  }
+  ~Jax() { jax_aclnn_npu_drain(); }
+
+  Executable Compile(std::string code) const {
+    const pjrt::Program program{{}, code.data(), code.size(), "mlir", 4};
+    const auto call = Call(pjrt::Client_Compile{{}, client_.get(), &program, "", 0, nullptr});
+    return Own<pjrt::LoadedExecutable_Destroy>(call.executable);
+  }
+
+  Buffer Put(const Floats& values) const {
+    const int64_t length = values.size();
+    pjrt::Client_BufferFromHostBuffer call{};
+    call.data = values.data();
+    call.type = pjrt::kF32;
+    call.dims = &length;
+    call.num_dims = 1;
+    call.memory = Memory(0);
+    call = Call(call);
+    Await(call.done_with_host_buffer);
+    return Own<pjrt::Buffer_Destroy>(call.buffer);
+  }
+
+  static Buffer Run(const Executable& executable, const Buffer& argument) {
+    pjrt::ExecuteOptions options{};
+    pjrt::Array *input = argument.get(), *output = nullptr;
+    pjrt::Array **inputs = &input, **outputs = &output;
+    Call(pjrt::LoadedExecutable_Execute{
+        {}, executable.get(), &options, &inputs, 1, 1, &outputs, nullptr, nullptr});
+    return Own<pjrt::Buffer_Destroy>(output);
+  }
+
+  Buffer Move(const Buffer& buffer, int device) const {
+    const auto call = Call(pjrt::Buffer_CopyToMemory{{}, buffer.get(), Memory(device), nullptr});
+    return Own<pjrt::Buffer_Destroy>(call.dst_buffer);
+  }
+
+  static Floats Get(const Buffer& buffer) {
+    Floats values(2);
+    Await(Call(pjrt::Buffer_ToHostBuffer{{}, buffer.get(), nullptr, values.data(), 8, {}}).event);
+    return values;
+  }
+
+  Floats Everything() const { return Get(Move(Run(Compile(EveryInstruction()), Put({1, 2})), 1)); }
+
+ private:
+  pjrt::MemorySpace* Memory(int device) const {
+    const auto call = Call(pjrt::Client_AddressableMemories{{}, client_.get(), nullptr, 0});
+    return call.addressable_memories[device];
+  }
+
+  std::shared_ptr<pjrt::Client> client_;
+};
+
+template <typename Body>
+std::string MessageOf(Body body) {
+  try {
+    body();
+  } catch (const Failure& failure) {
+    return failure.message;
+  }
+  return "";
+}
+
+}  // namespace
+
+TEST(EachCallOfThePluginFails) {
+  jax_aclnn_emulator_set_device_count(2);
+  int failures = 0;
+  for (uint64_t nth = 1;; ++nth) {
+    jax_aclnn_emulator_fail_call(nth, 507899);
+    const std::string message = MessageOf([] { CHECK_EQ(Jax().Everything(), Floats{9, 55}); });
+    if (jax_aclnn_emulator_cancel_failures() == 1) break;
+    CHECK_CONTAINS(message, "injected failure", "fix: ");
+    if (message.find("aclnnMul:") != message.npos) CHECK_CONTAINS(message, "train.py:12", "self=");
+    ++failures;
+    CHECK_EQ(Live("descriptors") + Live("executors"), 0);
+    CHECK_EQ(Jax().Everything(), Floats{9, 55});
+    CheckNothingIsLeft();
+  }
+  CHECK(failures > 40);
+}
+
+TEST(EightThreadsShareAProgramAndItsArgument) {
+  jax_aclnn_emulator_set_device_count(2);
+  const Jax jax;
+  const Jax::Executable program = jax.Compile(EveryInstruction());
+  const Jax::Buffer shared = jax.Put({1, 1});
+  InThreads(8, [&](int thread) {
+    for (int i = 0; i < 20; ++i) {
+      CHECK_EQ(Jax::Get(Jax::Run(program, shared)), Floats{9, 28});
+      const Jax::Buffer own = jax.Move(Jax::Run(program, jax.Put({0, 1.f * thread})), thread % 2);
+      CHECK_EQ(Jax::Get(own), Floats{1, 27.f * thread + 1});
+    }
+  });
+}
+
+TEST(RunningAProgramOnlyEnqueuesIt) {
+  Bytes square;
+  square.Words({0}).Text("square").Words({0}).Text("").Text("").Words({2, 0, 1, pjrt::kF32, 1, 2});
+  square.Words({0, 0, 1, 1, pjrt::kF32, 1, 2, /*instructions*/ 2, /*allocate*/ 0, 1, 8}).Text("");
+  square.Words({/*launch*/ 4}).Text("aclnnMul").Words({3});
+  square.Vector("self", 0, false).Vector("other", 0, false).Vector("out", 1, true);
+  square.Words({0}).Text("").Text("").Words({0});
+  const Jax jax;
+  const Jax::Executable program = jax.Compile(square.data);
+  const Jax::Buffer result = Jax::Run(program, Jax::Run(program, jax.Put({2, 3})));
+  CHECK_EQ(Live("queued_tasks"), 3);
+  CHECK_EQ(Calls("aclrtSynchronizeStream"), 0);
+  CHECK_EQ(Calls("aclrtMalloc"), 3);
+  CHECK_EQ(Jax::Get(result), Floats{16, 81});
+}
+
+TEST(ADeletedOrMisfittingArgumentIsRefused) {
+  const Jax jax;
+  const Jax::Executable program = jax.Compile(EveryInstruction());
+  const Jax::Buffer deleted = jax.Put({1, 2});
+  Call(pjrt::Buffer_Delete{{}, deleted.get()});
+  CHECK_CONTAINS(MessageOf([&] { Jax::Run(program, deleted); }), "deleted or donated");
+  CHECK_CONTAINS(MessageOf([&] { Jax::Get(deleted); }), "deleted or donated");
+  CHECK_CONTAINS(MessageOf([&] { Jax::Run(program, jax.Put({1})); }), "compiled for [2]");
+}
+
+TEST(AProgramThatEndsEarlyIsRefused) {
+  const Jax jax;
+  const std::string whole = EveryInstruction();
+  for (size_t size = 0; size < whole.size(); ++size) {
+    CHECK_CONTAINS(MessageOf([&] { jax.Compile(whole.substr(0, size)); }), "do not match");
+  }
+}
+
+TEST(NoSlotOfThePluginIsNull) {
+  const auto* slots = static_cast<void* const*>(GetPjrtApi()) + 5;
+  for (int slot = 0; slot < pjrt::kSlotCount; ++slot) CHECK(slots[slot] != nullptr);
+  pjrt::Plugin_Initialize arguments{};
+  CHECK_CONTAINS(TakeMessage(CallSlot(arguments, pjrt::kSlotCount - 1)), "does not support");
+}

@@ -1,0 +1,104 @@
+"""`explain` tells what running would do."""
+
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from against_cpu import array
+
+import jax_aclnn
+from jax_aclnn._kernels import tensor_kernels
+from jax_aclnn._npu.assumptions import ASSUMPTIONS
+from jax_aclnn._npu.rules import RULES
+from jax_aclnn.testing import emulator
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def layer(x, weights):
+    product = x @ weights
+    product = jnp.where(product > 0, product, 0)
+    return jax_aclnn.softmax(jnp.where(product > 1, product, 1))
+
+
+def test_the_launches_are_those_that_run():
+    args = array((3, 4)), array((4, 5))
+    report = jax_aclnn.explain(layer, *args)
+    assert emulator.calls() == []
+    with jax_aclnn.trace() as calls:
+        jax.jit(layer)(*args).block_until_ready()
+    assert [launch.kernel for launch in report.launches] == [call.kernel for call in calls]
+    assert report.launches[0].arguments["mat2"].shape == (4, 5)
+    assert report.host_operations == report.synchronisations == []
+
+
+def test_each_launch_has_the_users_line():
+    first = layer.__code__.co_firstlineno
+    launches = jax_aclnn.explain(layer, array((3, 4)), array((4, 5))).launches
+    assert {Path(launch.source).name.partition(":")[0] for launch in launches} == {
+        Path(__file__).name
+    }
+    lines = [(each.kernel, int(each.source.rpartition(":")[2]) - first) for each in launches]
+    assert [line for kernel, line in lines if kernel == "aclnnSWhere"] == [2, 3]
+    assert lines[0] == ("aclnnMm", 1) and lines[-1] == ("aclnnSoftmax", 3)
+
+
+def test_repeats_are_merged_and_dead_code_is_dropped():
+    def function(x):
+        jnp.fft.fft(x)
+        return jnp.sin(x) + jnp.sin(x), jax_aclnn.sigmoid(x) * jax_aclnn.sigmoid(x)
+
+    kernels = [launch.kernel for launch in jax_aclnn.explain(function, array((4,))).launches]
+    assert kernels == ["aclnnSin", "aclnnAdd", "aclnnSigmoid", "aclnnMul"]
+
+
+def test_a_temporary_is_freed_after_its_last_use():
+    def chain(x):
+        for _ in range(50):
+            x = jnp.sin(x)
+        return x
+
+    terabyte = jax.ShapeDtypeStruct((2**19, 2**19), np.float32)
+    assert jax_aclnn.explain(chain, terabyte).peak_bytes == 3 * 2**40
+    assert jax_aclnn.explain(jax.jit(chain, donate_argnums=0), terabyte).peak_bytes == 2 * 2**40
+
+
+def test_the_peak_is_what_the_device_reaches():
+    def function(x):
+        def step(carry, row):
+            return carry.at[0].add(row), jnp.tanh(carry).sum(0)
+
+        return jax.lax.scan(step, jnp.outer(x[0], x[1]), x)
+
+    device = jax.devices()[1]
+    x = np.ones((3, 3000), np.float32)  # larger than anything else that this device has held
+    before = device.memory_stats()["bytes_in_use"]
+    jax.block_until_ready(jax.jit(function)(jax.device_put(x, device)))
+    reached = device.memory_stats()["peak_bytes_in_use"] - before
+    assert jax_aclnn.explain(function, x).peak_bytes == reached
+
+
+def test_static_and_keyword_arguments_and_the_table():
+    function = jax.jit(lambda x, *, times: abs(jnp.fft.fft(x**times)), static_argnames="times")
+    report = jax_aclnn.explain(function, array((4,)), times=4)
+    assert "fft" in [operation.name for operation in report.host_operations]
+    assert report.synchronisations == report.host_operations
+    assert re.search(
+        r"launches +2\n.*aclnnMul +2 +\S+test_explain.py:\d+\n.*fft +1", str(report), re.S
+    )
+
+
+def test_the_xla_backend_explains_the_formula():
+    with jax_aclnn.backend("xla"):
+        kernels = {launch.kernel for launch in jax_aclnn.explain(jax_aclnn.silu, 1.0).launches}
+    assert kernels and kernels <= {kernel.name for kernel in tensor_kernels.ALL_KERNELS}
+
+
+def test_the_manual_lists_every_assumption_and_rule():
+    text = (DOCS / "npu.md").read_text()
+    for name, probe in ASSUMPTIONS.items():
+        assert f"| {name} | {probe.__doc__} |" in text
+    listed = set(re.findall(r"`(\w+)`", (DOCS / "compiler.md").read_text()))
+    assert set(RULES) - listed == set()

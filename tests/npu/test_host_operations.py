@@ -1,0 +1,91 @@
+"""What has no kernel runs on the CPU, and says so."""
+
+import gc
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from against_cpu import array, assert_same, check, on_cpu, on_npu
+from jax import lax
+
+import jax_aclnn
+from jax_aclnn._npu import callbacks
+
+quietly = pytest.mark.filterwarnings("ignore:The npu platform has no kernel")
+
+
+def spectrum(x):
+    return abs(jnp.fft.rfft(x * 2) * 1j) + 1
+
+
+LINE = f"test_host_operations.py:{spectrum.__code__.co_firstlineno + 1}"
+
+
+def test_error_refuses_to_compile():
+    with pytest.raises(jax.errors.JaxRuntimeError, match=f"(?s)UNIMPLEMENTED.* this fft.*{LINE}"):
+        jax.jit(spectrum)(array((8,)))
+
+
+@pytest.mark.usefixtures("host_operations")
+def test_warn_runs_it_and_warns_once():
+    x = array((16,))
+    with pytest.warns(RuntimeWarning) as warnings:
+        assert_same(on_npu(spectrum, x), on_cpu(spectrum, x), roundings=2)
+    assert [w for w in warnings if "this fft" in str(w.message) and LINE in str(w.message)]
+    on_device = jax.device_put(array((32,)))
+    with jax_aclnn.trace() as traffic:  # a warning would now be an error
+        jax.jit(spectrum)(on_device)
+    assert traffic.bytes_to_host >= on_device.nbytes and traffic.bytes_to_device > 0
+
+
+def test_a_misspelt_policy(monkeypatch):
+    monkeypatch.setenv("JAX_ACLNN_HOST_OPERATIONS", "never")
+    with pytest.raises(jax.errors.JaxRuntimeError, match="is 'never', but must be 'warn' or"):
+        jax.jit(lambda x: x + 12345)(1)
+
+
+PROGRAMS = {
+    "cholesky": lambda x: jnp.linalg.cholesky(x @ x.T + 9 * jnp.eye(4)),
+    "qr": lambda x: abs(jnp.linalg.qr(x)[1]),
+    "pooling": jax.grad(
+        lambda x: lax.reduce_window(x, -np.inf, lax.max, (2, 2), (1, 1), "SAME").sum()
+    ),
+    "convolution": lambda x: jnp.convolve(x[0], x[1]),
+    "in a loop": lambda x: lax.scan(lambda c, row: (c + spectrum(row), c), jnp.zeros(3), x),
+    "cumulative": lambda x: (lax.cummax(x, 1), lax.cumlogsumexp(x.astype(jnp.bfloat16))),
+    "a body with calls": lambda x: x.at[np.int32([0, 0])].apply(
+        jax.jit(lambda y: jnp.where(y > 0, y + 1, 3))
+    ),
+    "rbg": lambda x: jax.random.bits(jax.random.key(x[0, 0].astype(int), impl="rbg"), (5,)),
+}
+
+
+@quietly
+@pytest.mark.usefixtures("host_operations")
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_the_answers_are_the_cpus(name):
+    x = array((4, 4))
+    assert jax_aclnn.explain(PROGRAMS[name], x).host_operations
+    check(PROGRAMS[name], x, roundings=4, atol=1e-5)
+
+
+@quietly
+@pytest.mark.usefixtures("host_operations")
+def test_a_dropped_program_takes_its_host_operations_along():
+    def count_after(programs):
+        for n in range(programs):
+            jax.jit(lambda x, n=n: spectrum(x + n))(array((4,)))
+        jax.clear_caches()
+        gc.collect()
+        jax.jit(lambda x: x + programs)(1)
+        return len(callbacks._host_operations)
+
+    assert count_after(1) == count_after(3)
+
+
+@pytest.mark.usefixtures("host_operations")
+def test_a_custom_call_that_nobody_registered():
+    call = jax.ffi.ffi_call("no_such_target", jax.ShapeDtypeStruct((1,), np.float32))
+    with pytest.raises(jax.errors.JaxRuntimeError, match="no FFI handler for no_such_target"):
+        jax.jit(call)(np.float32([1]))

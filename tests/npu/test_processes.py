@@ -1,0 +1,138 @@
+"""Choosing the platform, and ending a process that uses it."""
+
+import json
+import os
+
+import pytest
+
+import jax_aclnn
+from jax_aclnn.testing import emulator
+
+ASKED = {"JAX_PLATFORMS": "npu,cpu", "JAX_ACLNN_BACKEND": "emulator"}
+ATTEMPT = """
+def attempt(action):
+    try:
+        return str(action())
+    except RuntimeError as error:
+        return str(error)
+"""
+
+
+@pytest.fixture(autouse=True)
+def nothing_chosen(monkeypatch):
+    for name in [name for name in os.environ if name.startswith(("JAX_", "ASCEND_"))]:
+        monkeypatch.delenv(name)
+
+
+def test_unless_asked_for_it_changes_nothing(run_python):
+    program = """
+import sys, jax, jax.extend.backend
+assert "npu" not in jax.extend.backend.backends() and jax.numpy.ones(2).sum() == 2
+assert "jax_aclnn_plugin" in sys.modules and "jax_aclnn" not in sys.modules
+import jax_aclnn
+try:
+    jax_aclnn.use_npu(emulate=True)
+except RuntimeError as error:
+    print(error)
+print(jax_aclnn.explain(jax_aclnn.log_sigmoid, jax.numpy.ones(2)).launches[-1].kernel)
+"""
+    refusal, kernel = run_python(program, JAX_ACLNN_BACKEND="emulator").splitlines()
+    assert "must come before JAX's first computation" in refusal and kernel == "aclnnLogSigmoid"
+
+
+def test_the_environment_is_enough_and_exit_may_find_work_in_flight(run_python):
+    program = """
+import threading, jax, jax.numpy as jnp
+print(jnp.arange(3).sum(), jnp.ones(1).device)
+step = jax.jit(lambda x: jnp.sin(x) @ x)
+x = step(jnp.ones((200, 200)))
+for _ in range(20):
+    x = step(x)
+x.copy_to_host_async()
+"""
+    assert run_python(program, **ASKED) == "3 npu:0\n"
+
+
+def test_what_stops_the_platform_is_named(run_python, tmp_path):
+    program = f"""{ATTEMPT}
+import json, os, jax, jax_aclnn
+from jax_aclnn.testing import emulator
+seen = [attempt(jax.devices), attempt(jax_aclnn.use_npu)]
+emulator.install(os.environ["ASCEND_HOME_PATH"])
+seen.append(attempt(jax_aclnn.use_npu))
+print(json.dumps(seen))
+"""
+    environment = {"ASCEND_HOME_PATH": str(tmp_path / "cann"), "JAX_PLATFORMS": "npu,cpu"}
+    output = run_python(program, JAX_ACLNN_EMULATOR_SOC="Ascend310P3", **environment)
+    *no_cann, other_chip = json.loads(output)
+    for message in no_cann:
+        assert "CANN was not found" in message and "JAX_ACLNN_BACKEND=emulator" in message
+    assert "Atlas A2 and A3, but this chip is an Ascend310P3" in other_chip
+    assert "JAX_ACLNN_ALLOW_UNCHECKED=1" in other_chip
+
+
+def test_on_an_imitation_cann_with_an_unchecked_chip_allowed(run_python, tmp_path):
+    program = f"""{ATTEMPT}
+import jax.numpy as jnp, jax_aclnn
+jax_aclnn.use_npu()
+with jax_aclnn.backend("ascend"), jax_aclnn.trace() as calls:
+    loss = jax_aclnn.mse_loss(jnp.ones(2) * 3, 1.0)
+jax_aclnn.use_npu()
+print(loss, repr(loss.device), {{call.library for call in calls}})
+with jax_aclnn.backend("emulator"):
+    print(attempt(lambda: jax_aclnn.silu(loss)))
+"""
+    result, refusal = run_python(
+        program,
+        ASCEND_HOME_PATH=str(emulator.install(tmp_path / "cann")),
+        JAX_ACLNN_EMULATOR_SOC="Ascend950PR_9599",
+        JAX_ACLNN_ALLOW_UNCHECKED="1",
+    ).splitlines()
+    assert result == "4.0 NpuDevice(id=0) {'cann'}"
+    assert "on cpu and on an emulated npu" in refusal
+
+
+def test_use_npu_again():
+    jax_aclnn.use_npu(emulate=True)
+    with pytest.raises(RuntimeError, match=r"already chosen NpuDevice\(id=0, emulated\)"):
+        jax_aclnn.use_npu()
+
+
+def test_another_plugin_keeps_its_platform(run_python):
+    program = """
+import jax, jax.extend.backend
+from jaxlib import xla_client
+jax.extend.backend.register_backend_factory("npu", xla_client.make_cpu_client)
+print(jax.devices("npu")[0].device_kind)
+"""
+    assert run_python(program, **ASKED) == "cpu\n"
+
+
+def test_ctrl_c_stops_an_endless_loop_and_a_compilation(run_python):
+    program = """
+import os, signal, threading, jax, jax.numpy as jnp
+from jax_aclnn._npu import callbacks
+
+def interrupted(action):
+    try:
+        jax.block_until_ready(action())
+        threading.Event().wait(30)
+    except KeyboardInterrupt:
+        print("interrupted", jnp.arange(3).sum())
+
+x = jnp.ones(3)
+for condition in (lambda s: s[0] >= 0, lambda s: s[1].sum() < 9):
+    loop = lambda x: jax.lax.while_loop(condition, lambda s: (s[0] * 1, jnp.sin(s[1])), (0, x))
+    endless = jax.jit(loop).lower(x).compile()
+    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+    interrupted(lambda: endless(x))
+
+compile_stablehlo = callbacks.compile_stablehlo
+def press_ctrl_c(artifact):
+    callbacks.compile_stablehlo = compile_stablehlo
+    os.kill(os.getpid(), signal.SIGINT)
+    return compile_stablehlo(artifact)
+callbacks.compile_stablehlo = press_ctrl_c
+interrupted(lambda: jnp.cos(x))
+"""
+    assert run_python(program, **ASKED) == "interrupted 3\n" * 3
