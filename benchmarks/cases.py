@@ -13,6 +13,7 @@ from jax.scipy import special
 
 import jax_aclnn
 from benchmarks import inputs, training
+from jax_aclnn._core.registry import FUNCTIONS
 
 Function = Callable[..., Any]
 
@@ -25,7 +26,7 @@ SIZES = (2**10, 2**16, TARGET_SIZE, 2**24)
 class Case:
     name: str  # the operator, then any variant in brackets
     inputs: inputs.Inputs
-    plain: Function
+    plain: Function | None
     ours: Function
     modes: tuple[str, ...] = MODES
     only_size: int | None = None  # for a case that is about its number of arrays
@@ -102,6 +103,8 @@ _ACTIVATIONS = [
     ),
     _case("softmax", inputs.activations, jax.nn.softmax),
     _case("log_softmax", inputs.activations, jax.nn.log_softmax),
+    _case("softmax[10]", inputs.short_rows, jax.nn.softmax),
+    _case("log_softmax[10]", inputs.short_rows, jax.nn.log_softmax),
 ]
 
 _UNARY: dict[tuple[float, float], dict[str, Function]] = {  # by the range of their inputs
@@ -148,4 +151,15 @@ _TRAINING = Case(
     "training_step", inputs.classifier, training.plain_step, training.step, modes=("forward",)
 )
 
-CASES = {case.name: case for case in [*_LOSSES, *_ACTIVATIONS, *_FOREACH, MANY_ARRAYS, _TRAINING]}
+_WRITTEN = [*_LOSSES, *_ACTIVATIONS, *_FOREACH, MANY_ARRAYS, _TRAINING]
+
+
+def _from_declaration(name: str) -> Case:
+    """For an operator with no case above: its first sample, and no plain form to compare with."""
+    sample = FUNCTIONS[name][0].samples[0]
+    ours = partial(getattr(jax_aclnn, name), **sample.options)
+    return Case(name, inputs.of_sample(sample), None, ours)
+
+
+_OTHERS = map(_from_declaration, sorted(FUNCTIONS.keys() - {case.operator for case in _WRITTEN}))
+CASES = {case.name: case for case in [*_WRITTEN, *_OTHERS]}

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from jax_aclnn._core.samples import Draw, Sample
+
 Arguments = tuple[Any, ...]
 Inputs = Callable[[int], Arguments]  # from the number of elements in the first argument
 
@@ -28,6 +30,14 @@ def _labels(shape: tuple[int, ...], classes: int) -> np.ndarray:
 
 def activations(size: int) -> Arguments:
     return (_matrix(size),)
+
+
+def short_rows(size: int) -> Arguments:
+    return (_uniform((max(size // 10, 1), 10), -6, 6),)
+
+
+def of_sample(sample: Sample) -> Inputs:
+    return lambda size: sample.arrays(Draw((max(size // ROW, 1), min(size, ROW))))
 
 
 def regression(size: int) -> Arguments:

@@ -13,6 +13,7 @@ from benchmarks.cases import MODES, Case, Function
 
 TORCH_PEERS = ("torch", "compile")
 PEERS = ("jax", *TORCH_PEERS, "memory")
+BASELINE = "baseline"
 Row = dict[str, Any]
 
 
@@ -70,10 +71,17 @@ def _check_agreement(case: Case, peer: str, ours: Any, theirs: Any) -> None:
 
 
 def measure(
-    case: Case, mode: str, dtype: str, size: int, peers: Collection[str], rounds: int
+    case: Case,
+    mode: str,
+    dtype: str,
+    size: int,
+    peers: Collection[str],
+    rounds: int,
+    baseline: Function | None = None,
 ) -> Row:
     arguments = operands = arguments_for(case, dtype, size)
-    functions = {"ours": case.ours} | ({"jax": case.plain} if "jax" in peers else {})
+    forms = {"ours": case.ours, "jax": case.plain if "jax" in peers else None, BASELINE: baseline}
+    functions = {name: form for name, form in forms.items() if form}
     cotangent = None
     if mode == "gradient":
         results = jax.eval_shape(case.ours, *arguments)

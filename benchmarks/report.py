@@ -4,13 +4,14 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from benchmarks.cases import CASES, MODES, TARGET_SIZE
-from benchmarks.measure import PEERS, Row
+from benchmarks.measure import BASELINE, PEERS, Row
 
+_COLUMNS = (*PEERS, BASELINE)
 NOISE = 0.95  # a ratio counts as a loss when three rounds in four are below this
 
 
 def header() -> str:
-    peers = "".join(f"{peer:>16}" for peer in PEERS)
+    peers = "".join(f"{peer:>16}" for peer in _COLUMNS)
     return (
         "Median ± half the interquartile range. A peer's column is its time over ours.\n"
         f"{'case':33}{'mode':9}{'dtype':9}{'size':>9}{'ours, µs':>18}{peers}"
@@ -22,7 +23,7 @@ def line(row: Row) -> str:
         spread = (summary["high"] - summary["low"]) / 2 / summary["median"]
         return f"{summary['median'] * scale:.{digits}f} ±{spread:4.0%}"
 
-    ratios = "".join(f"{cell(row['ratio'][p]) if p in row['ratio'] else '-':>16}" for p in PEERS)
+    ratios = "".join(f"{cell(row['ratio'][p]) if p in row['ratio'] else '-':>16}" for p in _COLUMNS)
     ours = cell(row["seconds"]["ours"], 1e6, 1)
     return f"{row['case']:33}{row['mode']:9}{row['dtype']:9}{row['size']:9}{ours:>18}{ratios}"
 
@@ -30,7 +31,7 @@ def line(row: Row) -> str:
 def geometric_mean(rows: Sequence[Row], peer: str) -> float:
     """Each operator counts once, however many variants it has."""
     ratios: dict[str, list[float]] = {}
-    for row in rows:
+    for row in (row for row in rows if peer in row["ratio"]):
         ratios.setdefault(CASES[row["case"]].operator, []).append(row["ratio"][peer]["median"])
     return statistics.geometric_mean(map(statistics.geometric_mean, ratios.values()))
 

@@ -15,7 +15,7 @@ from typing import Any
 import jax
 
 import jax_aclnn
-from benchmarks import report
+from benchmarks import baseline, report
 from benchmarks.cases import CASES, MODES, SIZES, Case
 from benchmarks.measure import PEERS, TORCH_PEERS, Row, measure, measure_eager
 
@@ -40,6 +40,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--mode", nargs="+", choices=modes, default=modes)
     add("--size", nargs="+", type=_positive, default=SIZES, help="elements in the first argument")
     add("--peer", nargs="+", choices=PEERS, default=at_hand, help="default: all that are installed")
+    add("--baseline", type=Path, help="another checkout of jax-aclnn, as one more peer")
     add("--rounds", type=_positive, default=15)
     add("--json", type=Path, default=Path("build/benchmark.json"))
     add("--plot", type=Path, default=Path("build/benchmark.png"))
@@ -49,6 +50,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error(f"the peer {missing[0]} needs PyTorch: install the `torch` extra")
     if options.plot and importlib.util.find_spec("matplotlib") is None:
         parser.error("the plot needs matplotlib: install the `bench` extra, or pass --no-plot")
+    if options.baseline and not (options.baseline / "jax_aclnn/__init__.py").exists():
+        parser.error(f"{options.baseline} is no checkout of jax-aclnn")
     options.cases = {}
     for pattern in options.patterns:
         try:
@@ -68,13 +71,15 @@ def _matches(pattern: str, case: Case) -> bool:
 
 
 def _rows(options: argparse.Namespace) -> Iterator[Row]:
+    other = options.baseline and baseline.load(options.baseline)
     for case in options.cases.values():
+        other_form = other and baseline.form_of(case, other)
         sizes = [case.only_size] if case.only_size else options.size
         modes = [mode for mode in case.modes if mode in options.mode]
         # torch.compile would spend minutes on each list of a thousand arrays.
         peers = [peer for peer in options.peer if not (case.only_size and peer == "compile")]
         for size, dtype, mode in itertools.product(sizes, options.dtype, modes):
-            yield measure(case, mode, dtype, size, peers, options.rounds)
+            yield measure(case, mode, dtype, size, peers, options.rounds, other_form)
         if "eager" in options.mode and case.modes == MODES and not case.only_size:
             yield measure_eager(case, options.rounds)
 

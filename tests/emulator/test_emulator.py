@@ -3,9 +3,7 @@
 The protocol checks are tested natively, in lowering/tests/emulator_*.cc.
 """
 
-import contextlib
 import ctypes
-import dataclasses
 import json
 import math
 import os
@@ -16,139 +14,31 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from calling import (
+    A2,
+    A3,
+    ASCEND_950,
+    DTYPES,
+    POINTER,
+    SIZE,
+    Call,
+    Out,
+    StatusError,
+    cann,
+    f16,
+    f32,
+    fails_with,
+    run,
+    unwritten,
+)
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jax_aclnn._native import library
 from jax_aclnn.testing import emulator
 
 VENDOR_DATA = Path(__file__).resolve().parents[3] / "shared" / "cann"
 needs_vendor_data = pytest.mark.skipif(not VENDOR_DATA.is_dir(), reason="no vendor data")
 
-A2, A3, ASCEND_950 = "Ascend910B1", "Ascend910_9382", "Ascend950PR_9599"
 NONE, MEAN, SUM = 0, 1, 2
-DTYPES = dict(
-    float32=0, float16=1, int8=2, int32=3, uint8=4, int16=6, uint16=7, uint32=8, int64=9,
-    uint64=10, float64=11, bool=12, complex64=16, complex128=17, bfloat16=27,
-)  # fmt: skip
-POINTER, SIZE = ctypes.c_void_p, ctypes.c_uint64
-NUMBERS = {
-    "int64_t": ctypes.c_int64,
-    "float": ctypes.c_float,
-    "double": ctypes.c_double,
-    "bool": ctypes.c_bool,
-}
-
-
-@dataclasses.dataclass
-class Out:
-    shape: tuple = ()
-    dtype: str = "float32"
-
-
-class StatusError(Exception):
-    pass
-
-
-def fails_with(status):
-    return pytest.raises(StatusError, match=f"^{status}:")
-
-
-def cann(name, *arguments, returns=ctypes.c_int):
-    function = library.load("emulator")[name]
-    function.restype = returns
-    result = function(*arguments)
-    if returns is ctypes.c_int and result != 0:
-        raise StatusError(f"{result}: {cann('aclGetRecentErrMsg', returns=ctypes.c_char_p)}")
-    return POINTER(result) if returns is POINTER else result
-
-
-class Call(contextlib.ExitStack):
-    """One kernel call. Tensors are arrays, `Out` for outputs, or lists of either."""
-
-    def __init__(self):
-        super().__init__()
-        self.outputs = []
-
-    def allocate(self, size):
-        memory = POINTER()
-        if size > 0:
-            cann("aclrtMalloc", ctypes.byref(memory), SIZE(size), 0)
-            self.callback(cann, "aclrtFree", memory)
-        return memory
-
-    def tensor(self, value):
-        dtype, rank = jnp.dtype(value.dtype), SIZE(len(value.shape))
-        size = math.prod(value.shape) * dtype.itemsize
-        memory = self.allocate(size)
-        if isinstance(value, Out):
-            self.outputs.append((value, memory, size))
-        if size > 0:
-            # Outputs start as zeros, as reused memory might.
-            data = bytes(size) if isinstance(value, Out) else value.tobytes()
-            cann("jax_aclnn_emulator_write", memory, data, SIZE(size))
-        dims = (ctypes.c_int64 * rank.value)(*value.shape)
-        layout = (dims, rank, DTYPES[dtype.name], None, SIZE(0), 2, dims, rank)
-        return cann("aclCreateTensor", *layout, memory, returns=POINTER)
-
-    def argument(self, c_type, value):
-        if c_type in NUMBERS:
-            return NUMBERS[c_type](value)
-        kind = c_type.removeprefix("const ").removeprefix("acl").removesuffix("*")
-        if kind == "Tensor":
-            handle = self.tensor(value)
-        elif kind == "Scalar":
-            number = ctypes.byref(ctypes.c_double(value))
-            handle = cann("aclCreateScalar", number, DTYPES["float64"], returns=POINTER)
-        else:
-            members = (POINTER * len(value))(*map(self.tensor, value))
-            handle = cann("aclCreateTensorList", members, SIZE(len(value)), returns=POINTER)
-        self.callback(cann, f"aclDestroy{kind}", handle)
-        return handle
-
-    def plan(self, kernel, values):
-        parameters = zip(emulator.kernels()[kernel], values, strict=True)
-        arguments = [self.argument(c_type, value) for (c_type, _), value in parameters]
-        size, executor = SIZE(), POINTER()
-        cann(f"{kernel}GetWorkspaceSize", *arguments, ctypes.byref(size), ctypes.byref(executor))
-        return size, executor
-
-    def results(self):
-        for out, memory, size in self.outputs:
-            data = ctypes.create_string_buffer(size)
-            cann("jax_aclnn_emulator_read", data, memory, SIZE(size))
-            yield np.frombuffer(data.raw, jnp.dtype(out.dtype)).reshape(out.shape)
-
-
-def run(kernel, *values, soc=A2, cann_release=None):
-    with emulator.configured(soc=soc, cann=cann_release), Call() as call:
-        size, executor = call.plan(f"aclnn{kernel}", values)
-        cann(f"aclnn{kernel}", call.allocate(size.value), size, executor, None)
-        cann("aclrtSynchronizeStream", None)
-        results = list(call.results())
-    return results[0] if len(results) == 1 else results
-
-
-def f32(*values):
-    return np.array(values, np.float32)
-
-
-def f16(*values):
-    return np.array(values, np.float16)
-
-
-def unwritten(array):
-    return set(array.tobytes()) == {0xFF}
-
-
-@pytest.fixture(autouse=True)
-def device():
-    emulator.reset()
-    assert library.load("emulator").aclInit(None) in (0, 100002)
-    cann("aclrtSetDevice", 0)
-    yield
-    leaked = emulator.live_resources()
-    emulator.reset()
-    assert leaked == {}
 
 
 @needs_vendor_data

@@ -77,9 +77,17 @@ def test_the_ascend_backend_is_refused_on_an_emulated_platform():
         jax_aclnn.silu(jnp.ones(2))
 
 
-def test_a_program_of_stored_format_1(monkeypatch):
+@pytest.fixture
+def allow_expired_containers():
+    """See docs/stored-format.md. Only newer versions of JAX let theirs expire."""
+    name = "jax_export_deserialize_expired_versions"
+    if name in jax.config.values:
+        jax.config.update(name, True)
+
+
+@pytest.mark.usefixtures("allow_expired_containers")
+def test_a_program_of_stored_format_1():
     """Release 4d0334c exported it for npu, under JAX 0.8.1."""
-    monkeypatch.setenv("JAX_EXPORT_DESERIALIZE_EXPIRED_VERSIONS", "1")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         loaded = jax.export.deserialize(bytearray((STORED / "v1_npu.jaxexport").read_bytes()))

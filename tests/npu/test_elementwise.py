@@ -145,7 +145,8 @@ def test_functions(dtype):
 
 def test_functions_that_arrive_expanded():
     x = np.linspace(0.01, 0.99, 50, dtype=np.float32)
-    check(each_of(["erfc", "erf_inv", "lgamma", "digamma", "exp2"]), x, roundings=8, atol=2e-6)
+    functions = each_of(["erfc", "erf_inv", "lgamma", "digamma", "exp2"])
+    check(lambda x: (functions(x), jnp.log2(x)), x, roundings=8, atol=2e-6)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -188,11 +189,13 @@ def test_broadcast_and_transposed_operands(shape, dtype, data):
     check(function, x, with_edges(thin, dtype, 1), data.draw(st.booleans()))
 
 
-@pytest.mark.parametrize(("size", "launches"), [(MOST_FOLDED, 0), (MOST_FOLDED + 1, 1)])
-def test_constants_are_folded_up_to_a_size(size, launches):
-    values = np.arange(size, dtype=np.int32)
-    assert len(jax_aclnn.explain(lambda: lax.mul(values, values)).launches) == launches
-    assert_same(on_npu(lambda: lax.mul(values, values)), values * values)
+@pytest.mark.parametrize(("rows", "launches"), [(MOST_FOLDED // 64, 0), (MOST_FOLDED // 64 + 1, 1)])
+def test_constants_are_folded_up_to_a_size(rows, launches):
+    def products():
+        return lax.iota(np.int32, rows)[:, None] * lax.iota(np.int32, 64)
+
+    assert len(jax_aclnn.explain(products).launches) == launches
+    assert_same(on_npu(products), np.outer(np.arange(rows), np.arange(64)).astype(np.int32))
 
 
 def test_a_python_float_is_no_float64_with_x64_on():

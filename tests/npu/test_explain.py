@@ -81,7 +81,7 @@ def test_the_peak_is_what_the_device_reaches():
 
 
 def test_static_and_keyword_arguments_and_the_table():
-    function = jax.jit(lambda x, *, times: abs(jnp.fft.fft(x**times)), static_argnames="times")
+    function = jax.jit(lambda x, *, times: jnp.fft.fft(x**times).real, static_argnames="times")
     report = jax_aclnn.explain(function, array((4,)), times=4)
     assert "fft" in [operation.name for operation in report.host_operations]
     assert report.synchronisations == report.host_operations

@@ -33,7 +33,7 @@ def test_every_operator_has_a_case_whose_plain_form_gives_the_same_shapes(load):
     cases = load("cases").CASES.values()
     assert {case.operator for case in cases} == {s.operator for s in SAMPLES} | {"training_step"}
     for case in cases:
-        if not case.only_size:
+        if case.plain and not case.only_size:
             arguments = case.inputs(64)
             ours, plain = (jax.eval_shape(f, *arguments) for f in (case.ours, case.plain))
             assert [y.shape for y in jax.tree.leaves(ours)] == [
@@ -52,6 +52,22 @@ def test_a_run_gives_a_table_and_json(run, capsys):
     assert ratio.keys() == {"jax", "memory"}
     assert 0 < ratio["jax"]["low"] <= ratio["jax"]["median"] <= ratio["jax"]["high"]
     assert "geometric mean, 64 float32 gradient: jax" in capsys.readouterr().out
+
+
+def test_an_operator_with_no_written_case_gets_one_from_its_declaration(load):
+    case = load("cases")._from_declaration("smooth_l1_loss")
+    row = load("measure").measure(case, "gradient", "float32", 64, ["jax", "memory"], 1)
+    assert row["ratio"].keys() == {"memory"}
+
+
+def test_another_checkout_as_a_peer(run, tmp_path):
+    package = tmp_path / "other/jax_aclnn"
+    package.mkdir(parents=True)
+    (package / "__init__.py").write_text("from jax_aclnn._core import silu")
+    (package / "_core.py").write_text("from jax.nn import silu")
+    options = ["--mode", "forward", "--peer", "jax", "--no-plot", "--baseline", str(package.parent)]
+    rows = run("silu", "mish", *options)["rows"]
+    assert [sorted(row["ratio"]) for row in rows] == [["baseline", "jax"], ["jax"]]
 
 
 def test_the_backend_option_reaches_the_kernels(run):

@@ -42,6 +42,16 @@ def _multiply_add(x: Value, y: Value, z: Value) -> Value:
     return cast(add(multiply(cast(x, FLOAT32), cast(y, FLOAT32)), cast(z, FLOAT32)), x.dtype)
 
 
+@elementwise("exp2")
+def _exp2(x: Value) -> Value:
+    return power(2, x)
+
+
+@elementwise("log2")
+def _log2(x: Value) -> Value:
+    return cast(divide(_function("log", cast(x, FLOAT32)), math.log(2)), x.dtype)
+
+
 @elementwise("tan")
 def _tan(x: Value) -> Value:
     """The kernel of this name is promised for a narrower range than those of sine and cosine."""
