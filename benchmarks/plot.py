@@ -7,13 +7,14 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from benchmarks.cases import CASES, MODES, TARGET_SIZE
-from benchmarks.measure import Row
+from benchmarks.measure import BASELINE, Row
 
 _STYLES = {
     "jax": ("plain JAX", "o", "#0072B2"),
     "torch": ("PyTorch eager", "s", "#E69F00"),
     "compile": ("torch.compile", "^", "#CC79A7"),
     "memory": ("memory limit", "|", "#444444"),
+    BASELINE: ("the other checkout", "x", "#009E73"),
 }
 _TICKS = (1 / 16, 1 / 4, 1, 4, 16)
 
@@ -29,9 +30,10 @@ def save(rows: Sequence[Row], title: str, path: Path) -> None:
     panes = figure.subplots(1, len(panels), sharex=True, sharey=True, squeeze=False)[0]
     for pane, (dtype, mode) in zip(panes, panels, strict=True):
         shown = [row for row in rows if (row["dtype"], row["mode"]) == (dtype, mode)]
-        for peer in shown[0]["ratio"]:
-            label, marker, colour = _STYLES[peer]
+        for peer, (label, marker, colour) in _STYLES.items():
             ratios = {row["case"]: row["ratio"][peer] for row in shown if peer in row["ratio"]}
+            if not ratios:
+                continue
             heights = list(map(names.index, ratios))
             low, median, high = (
                 [ratio[key] for ratio in ratios.values()] for key in ("low", "median", "high")

@@ -43,7 +43,8 @@ def _means(rows: Sequence[Row]) -> Iterator[str]:
         if case.modes == MODES and not case.only_size:
             groups.setdefault((row["size"], row["dtype"], row["mode"]), []).append(row)
     for (size, dtype, mode), group in sorted(groups.items()):
-        means = (f"{peer} {geometric_mean(group, peer):.2f}" for peer in group[0]["ratio"])
+        peers = dict.fromkeys(peer for row in group for peer in row["ratio"])
+        means = (f"{peer} {geometric_mean(group, peer):.2f}" for peer in peers)
         yield f"geometric mean, {size} {dtype} {mode}: {', '.join(means)}"
 
 
