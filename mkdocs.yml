@@ -28,8 +28,11 @@ nav:
   - transformations.md
   - define.md
   - ascend.md
+  - npu.md
   - sharp-edges.md
   - performance.md
   - api.md
   - architecture.md
+  - compiler.md
+  - emulator.md
   - stored-format.md

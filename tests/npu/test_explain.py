@@ -96,6 +96,15 @@ def test_the_xla_backend_explains_the_formula():
     assert kernels and kernels <= {kernel.name for kernel in tensor_kernels.ALL_KERNELS}
 
 
+def test_the_manuals_examples_print_what_it_shows(capsys):
+    text, namespace = (DOCS / "npu.md").read_text(), {}
+    blocks = re.findall(r"```python\n(.*?)```\n\n```text\n(.*?)```", text, re.DOTALL)
+    assert blocks
+    for code, printed in blocks:
+        exec(code, namespace)
+        assert capsys.readouterr().out == printed
+
+
 def test_the_manual_lists_every_assumption_and_rule():
     text = (DOCS / "npu.md").read_text()
     for name, probe in ASSUMPTIONS.items():
