@@ -13,15 +13,25 @@ NATIVE := $(shell find lowering -type f -not -path 'lowering/tests/*')
 install = $(BIN)/pip install --quiet $(PIN) $(if $(WHEEL),'$(WHEEL)$(1)',--editable '.$(1)')
 # -P keeps this folder off the path, so that a WHEEL is tested and not the sources here.
 RUN := $(BIN)/python -P
+PYTEST := $(RUN) -m pytest --numprocesses auto --dist loadfile
+# JAX chooses its platform once, so the npu platform's tests need processes of their own. Status 5
+# means that ARGS picked none of them.
+define both_suites
+$(PYTEST) -m '$(1)' $(ARGS) || test $$? = 5
+$(PYTEST) -m '$(1)' --override-ini testpaths=tests/npu $(ARGS) || test $$? = 5
+endef
 
-.PHONY: demo test test-torch lint bench accuracy notebooks run-notebooks docs
+.PHONY: demo test test-long test-torch lint bench accuracy notebooks run-notebooks docs
 .PRECIOUS: $(VENV)/.with-%
 
 demo: $(VENV)/.installed
 	$(RUN) -m jax_aclnn demo
 
 test: $(VENV)/.with-test
-	$(RUN) -m pytest --numprocesses auto --dist loadfile $(ARGS)
+	$(call both_suites,not long)
+
+test-long: $(VENV)/.with-test
+	$(call both_suites,long)
 
 test-torch: $(VENV)/.with-test,torch,bench
 	$(RUN) -m pytest --numprocesses auto tests/operators/test_torch.py tests/project/test_benchmark.py $(ARGS)

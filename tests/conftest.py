@@ -24,7 +24,8 @@ def on_emulator():
 def backend(request):
     if request.param == "emulator":
         request.getfixturevalue("on_emulator")
-    with jax_aclnn.backend(request.param):
+    # The same default device as above, so that both share their compiled programs.
+    with jax_aclnn.backend(request.param), jax.default_device(jax.devices("cpu")[0]):
         yield request.param
 
 

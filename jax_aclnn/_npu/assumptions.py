@@ -125,8 +125,9 @@ def _NaN_spreads() -> Iterator[Comparison]:
     x, y = _pairs(math.nan, -math.inf, -0.0, 0, 1, math.inf)
     yield Comparison(lax.max, (x, y), np.maximum(x, y))
     yield Comparison(lax.min, (x, y), np.minimum(x, y))
-    yield Comparison(lambda x: x.max(1), (x + y,), (x + y).max(1))
-    yield Comparison(lambda x: x.min(1), (x + y,), (x + y).min(1))
+    rows = (x + y)[:, 1:]  # all NaN, one NaN at either end, and none
+    yield Comparison(lambda x: x.max(1), (rows,), rows.max(1))
+    yield Comparison(lambda x: x.min(1), (rows,), rows.min(1))
     for ours, numpys in ((lax.eq, np.equal), (lax.ne, np.not_equal), (lax.le, np.less_equal)):
         yield Comparison(ours, (x, y), numpys(x, y))
 

@@ -1,5 +1,6 @@
 """The commands pass on right kernels, and fail on wrong, idle or absent ones."""
 
+import gc
 import json
 import math
 import os
@@ -7,6 +8,7 @@ import re
 import subprocess
 import sys
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -79,6 +81,14 @@ def selftest(cli):
     return run
 
 
+@pytest.fixture
+def drops_programs(on_emulator):
+    """A program on the npu platform holds its constants on the device while JAX caches it."""
+    yield
+    jax.clear_caches()
+    gc.collect()
+
+
 def statuses(results):
     return [result["status"] for result in results.values()]
 
@@ -99,6 +109,7 @@ def swap_kernel(tmp_path, monkeypatch):
     return swap
 
 
+@pytest.mark.usefixtures("drops_programs")
 def test_demo(cli):
     code, whole, _ = cli("demo")
     assert code == 0
@@ -123,6 +134,7 @@ def test_demo(cli):
         ("aclnnLogSoftmaxBackward", "aclnnSoftmaxBackward", "FAILED: the runs differ"),
     ],
 )
+@pytest.mark.usefixtures("drops_programs")
 def test_demo_fails_on_a_wrong_kernel(cli, swap_kernel, kernel, other, complaint):
     swap_kernel(kernel, other)
     code, out, _ = cli("demo")
@@ -130,6 +142,7 @@ def test_demo_fails_on_a_wrong_kernel(cli, swap_kernel, kernel, other, complaint
     assert complaint in out
 
 
+@pytest.mark.long
 def test_selftest_passes_every_operator_and_counts_its_launches(selftest):
     code, results = selftest("--dtype float32 [!p]*")
     assert {key: r["detail"] for key, r in results.items() if r["status"].isupper()} == {}
@@ -144,6 +157,7 @@ def test_selftest_passes_every_operator_and_counts_its_launches(selftest):
     assert reported == {"aclnnNLLLoss2dBackward": counts["aclnnNLLLoss2dBackward"]}
 
 
+@pytest.mark.usefixtures("drops_programs")
 def test_selftest_probes_every_assumption_of_the_platform(cli):
     code, out, _ = cli("selftest --backend emulator --json platform")
     found = {finding["name"]: finding["status"] for finding in json.loads(out)["platform"]}
@@ -160,12 +174,14 @@ def test_selftest_probes_every_assumption_of_the_platform(cli):
         ("aclnnExpm1", "aclnnExp", "functions are accurate"),
     ],
 )
+@pytest.mark.usefixtures("drops_programs")
 def test_a_probe_finds_a_chip_that_differs(swap_kernel, kernel, other, assumption):
     swap_kernel(kernel, other)
     breach = find_breach(ASSUMPTIONS[assumption], Machine.of("emulator").npu_device())
     assert re.search(r"\): element \d+ is \S+, not \S+", breach)
 
 
+@pytest.mark.usefixtures("drops_programs")
 def test_selftest_reports_a_breach_and_a_chip_that_the_platform_refuses(cli, monkeypatch):
     monkeypatch.setattr(platform_checks, "find_breach", lambda *_: "it is not so")
     code, out, _ = cli("selftest --backend emulator platform")

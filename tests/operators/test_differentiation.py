@@ -65,6 +65,7 @@ def test_second_derivatives(sample):
     assert_close(actual, differences(reference, point, u, v), 1e-3, 1e-4)
 
 
+@pytest.mark.long
 @representatives
 def test_every_mix_of_modes(sample, backend):
     function, reference, point = as_scalar_function(sample)
@@ -84,6 +85,7 @@ def test_every_mix_of_modes(sample, backend):
         assert_close(values, [expected] * len(values), 1e-3, 1e-4)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["mse_loss()", "nll_loss2d(weight, ignore_index=1)", "mish()"])
 def test_check_grads(name, backend):
     function, _, point = as_scalar_function(table.BY_NAME[name])

@@ -15,6 +15,8 @@ import jax_aclnn as ja
 from jax_aclnn._core.samples import Draw
 
 DTYPES = [jnp.float32, jnp.float16, jnp.bfloat16]
+# XLA skips roundings most readily in bfloat16, so the quick suite keeps that one.
+BFLOAT16_AND_LONG = [jnp.bfloat16, *(pytest.param(d, marks=pytest.mark.long) for d in DTYPES[:2])]
 # The jnp lowering takes other forms from this many elements, and for rows of up to 32.
 LARGE = 2**15
 ONE_EACH = list({sample.operator: sample for sample in SAMPLES}.values())
@@ -36,7 +38,7 @@ def produce(tree):
     indirect=["backend"],
     ids=str,
 )
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", BFLOAT16_AND_LONG)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_operator_sees_its_rounded_argument(family, dtype, shape, backend):
     samples = FAMILIES[family]
@@ -68,7 +70,7 @@ PRODUCERS = {
 }
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", BFLOAT16_AND_LONG)
 @pytest.mark.parametrize(
     ("backend", "shape"),
     [*(("xla", shape) for shape in ROWS), ("emulator", (4096, 10))],

@@ -1,6 +1,7 @@
 """JAX's debugging and strictness modes."""
 
 import contextlib
+import gc
 
 import chex
 import jax
@@ -34,6 +35,9 @@ def check(sample, actual, args, tolerance=1e-5):
 def test_x64_with_strict_promotion_and_leak_checks(sample):
     args = sample.arrays(Draw((2, 3), np.float16))
     with contextlib.ExitStack() as modes:
+        # Each leak check collects garbage, which would visit all that earlier tests have cached.
+        gc.freeze()
+        modes.callback(gc.unfreeze)
         modes.enter_context(jax.enable_x64())
         modes.enter_context(jax.numpy_dtype_promotion("strict"))
         modes.enter_context(jax.numpy_rank_promotion("raise"))

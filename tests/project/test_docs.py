@@ -15,6 +15,7 @@ ROOT = Path(__file__).parents[2]
 PUBLIC = {name: getattr(jax_aclnn, name) for name in jax_aclnn.__all__}
 PUBLIC["testing"] = jax_aclnn.testing.check_operator
 del PUBLIC["KernelCall"]  # a record, which the example of `trace` shows
+del PUBLIC["use_npu"]  # it needs a new process; tests/npu runs the manual's example
 
 
 def run_examples(text, name, namespace):
