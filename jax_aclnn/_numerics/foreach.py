@@ -48,6 +48,8 @@ def sub(x: Array, y: Array, alpha: Array) -> Array:
     return x - alpha * y
 
 
+# The derivative shares no division with the value, which XLA would store in float32 for both.
+@with_derivatives(lambda tangent, x: -end_of_loop(tangent / x) / x)
 def reciprocal(x: Array) -> Array:
     return divide(jnp.ones_like(x), x)
 

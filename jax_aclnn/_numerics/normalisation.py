@@ -9,7 +9,7 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_aclnn._numerics.arithmetic import at_most
+from jax_aclnn._numerics.arithmetic import at_least, at_most, polynomial
 from jax_aclnn._numerics.context import is_large_on_cpu
 from jax_aclnn._numerics.derivatives import with_derivatives
 from jax_aclnn._numerics.exponential import exp_neg
@@ -21,6 +21,7 @@ from jax_aclnn._numerics.rounding import to_float32
 _LONGEST_UNROLLED = 32
 # If the other classes together have less than this, subtracting from 1 would lose too many bits.
 _CONFIDENT = 1 / 16
+_EXPM1_SERIES = (1, 1 / 2, 1 / 6, 1 / 24, 1 / 120)
 
 
 def _has_many_long_rows(x: Array, axis: int) -> bool:
@@ -142,10 +143,27 @@ def log_softmax(x: Array, axis: int) -> Array:
 
 
 def log_softmax_vjp(x: Array, cotangent: Array, axis: int) -> Array:
-    """Transposing the JVP would give the same, with more sums."""
-    is_confident, rest = _split_probabilities(x, axis)
-    total = cotangent.sum(axis, jnp.float32, keepdims=True)
-    return (cotangent - jnp.where(is_confident, total, 0)) - rest * total
+    """A confident class takes its probability as 1 plus ``expm1(y)``, so that the 1 cancels."""
+    y, total = log_softmax(x, axis), _sum_along(cotangent, axis)
+    near_zero = at_least(y, -1)  # or a masked class would put a NaN into higher derivatives
+    below_one = near_zero * polynomial(_EXPM1_SERIES, near_zero)
+    return jnp.where(
+        y > -_CONFIDENT, (cotangent - total) - below_one * total, cotangent - exp_neg(-y) * total
+    )
+
+
+def _sum_along(x: Array, axis: int) -> Array:
+    """In float32, and spelled out for many short rows. JAX could not transpose that form."""
+    plain = functools.partial(jnp.sum, axis=axis, dtype=jnp.float32, keepdims=True)
+    if not is_large_on_cpu(x) or _has_many_long_rows(x, axis):
+        return plain(x)
+
+    @with_derivatives(lambda tangent, _: plain(tangent))
+    def unrolled(x: Array) -> Array:
+        columns = jnp.split(x, x.shape[axis], axis)
+        return computed_once(add_up([column.astype(jnp.float32) for column in columns]))
+
+    return unrolled(x)
 
 
 def _split_probabilities(x: Array, axis: int) -> tuple[Array, Array]:

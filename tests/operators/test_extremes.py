@@ -6,6 +6,7 @@ import mpmath
 import numpy as np
 import pytest
 from numpy import float32 as f32, inf, nan
+from scipy import special
 from table import assert_close
 
 import jax_aclnn as ja
@@ -175,3 +176,19 @@ def test_a_confident_class_cancels_nothing(lead, rows, classes):
     assert_close(
         np.array(program(x)), np.array([loss, -loss, -rest, rest, slope, rest, slope]), atol=0
     )
+
+
+@pytest.mark.usefixtures("on_xla")
+@pytest.mark.parametrize(("rows", "classes"), [(50, 3), (2**14, 3), (64, 600)])
+def test_two_derivatives_of_log_softmax_as_a_class_grows_confident(rows, classes):
+    x = np.zeros((rows, classes), f32)
+    x[:, 0], x[:, 1] = np.linspace(0, 12, rows), -inf
+    one_hot = np.tile(np.eye(classes, dtype=f32)[0], (rows, 1))
+
+    def gradient(x):
+        return jax.vjp(ja.log_softmax, x)[1](one_hot)[0]
+
+    first, second = jax.jit(lambda x: (gradient(x), jax.vjp(gradient, x)[1](one_hot)[0]))(x)
+    p = special.softmax(np.float64(x), 1)
+    assert_close(first, one_hot - p, atol=0)
+    assert_close(second, -p[:, :1] * (one_hot - p), atol=0)
