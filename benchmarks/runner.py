@@ -73,7 +73,7 @@ def _matches(pattern: str, case: Case) -> bool:
 def _rows(options: argparse.Namespace) -> Iterator[Row]:
     other = options.baseline and baseline.load(options.baseline)
     for case in options.cases.values():
-        other_form = other and baseline.form_of(case, other)
+        other_form = baseline.form_of(case, other) if other else None
         sizes = [case.only_size] if case.only_size else options.size
         modes = [mode for mode in case.modes if mode in options.mode]
         # torch.compile would spend minutes on each list of a thousand arrays.
