@@ -365,6 +365,69 @@ def test_leaky_relu_backward_rounds_the_slope(soc, expected):
     assert run("LeakyReluBackward", f16(1e4), f16(-1), 1e-8, False, out, soc=soc) == expected
 
 
+def elu(x, alpha=1, scale=1, input_scale=1, out=None, **machine):
+    return run("Elu", x, alpha, scale, input_scale, out or Out(x.shape, x.dtype.name), **machine)
+
+
+def elu_backward(g, x, alpha=1, scale=1, input_scale=1, is_result=False, out=None, **machine):
+    out = out or Out(g.shape, g.dtype.name)
+    return run("EluBackward", g, alpha, scale, input_scale, is_result, x, out, **machine)
+
+
+def test_elu_applies_its_three_scalars():
+    x, scalars = f32(-np.inf, -2, 0, 4), (2, 3, 0.5)
+    y = elu(x, *scalars)
+    assert_allclose(y, [-6, 6 / math.e - 6, 0, 12], rtol=1e-6)
+    for given, is_result in [(x, False), (y, True)]:
+        slopes = elu_backward(np.full_like(x, 5), given, *scalars, is_result)
+        assert_allclose(slopes, [0, 15 / math.e, 15, 15], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("soc", "release", "expected"),
+    [(A2, "9.1.0", 0), (ASCEND_950, "9.0.0", 0), (ASCEND_950, "9.1.0", -1e-8)],
+)
+def test_elu_cancels_near_zero(soc, release, expected):
+    assert_allclose(elu(f32(-1e-8), soc=soc, cann_release=release), [expected], rtol=1e-6)
+
+
+def test_elu_with_an_infinite_option_depends_on_the_release():
+    x = f32(-1, 0, 2)
+    assert_array_equal(elu(x, np.inf, cann_release="9.0.0"), [-np.inf, np.nan, 2])
+    assert_array_equal(elu(x, np.inf, cann_release="9.1.0"), [-np.inf, -np.inf, 2])
+    assert_array_equal(elu(x, 3, 2, np.inf, cann_release="9.1.0"), [-6, -6, 4])
+
+
+def test_elu_backward_ignores_nan_and_overflows_before_the_exponential():
+    slopes = elu_backward(f32(2, 2, 2), f32(np.nan, -10, -np.inf), 3e38)
+    assert_array_equal(slopes, [2, np.inf, np.nan])
+
+
+def test_what_the_elu_kernels_refuse():
+    x, deep, brain = f32(-1, 1), np.zeros((1,) * 9, np.float32), f32(1).astype("bfloat16")
+    assert elu(brain, soc="Ascend910B") == elu(np.ones(1)) == 1
+    assert elu_backward(f32(1), f32(0), -2) == -2
+    for call in [
+        lambda: elu(np.int32([1])),
+        lambda: elu(x, out=Out((2,), "int32")),
+        lambda: elu(x, out=Out((1, 2))),
+        lambda: elu(deep),
+        lambda: elu_backward(np.ones(1), np.ones(1)),
+        lambda: elu_backward(brain, brain, soc="Ascend910B"),
+        lambda: elu_backward(x, f16(-1, 1)),
+        lambda: elu_backward(x, f32(1)),
+        lambda: elu_backward(x, x, out=Out((2,), "int32")),
+        lambda: elu_backward(x, x, out=Out((1, 2))),
+        lambda: elu_backward(deep, deep),
+        lambda: elu_backward(x, x, -1, is_result=True),
+    ]:
+        with fails_with(161002):
+            call()
+    for call in [lambda: elu(x, soc="Ascend310B1"), lambda: elu_backward(x, x, soc="Ascend310B1")]:
+        with fails_with(561103):
+            call()
+
+
 def test_the_tails_of_silu_and_gelu():
     x = f16(-8, -1000)
     assert_allclose(run("Silu", x, Out((2,), "float16")), [-2.683e-3, -1000 / 65504], rtol=1e-3)

@@ -232,3 +232,42 @@ ACLNN_KERNEL(aclnnLeakyReluBackward, In gradOutput, In self, InScalar negativeSl
   const double slope = narrowed(given, promote({gradOutput, self}));
   elementwise(out, [=](double g, double x) { return x > 0 ? g : slope * g; }, gradOutput, self);
 }
+
+// What the AI Core lacks goes to the AI CPU, so every chip takes all four dtypes.
+ACLNN_KERNEL(aclnnElu, In self, InScalar alpha, InScalar scale, InScalar inputScale, Out out) {
+  missing_on(k310B);
+  check_dtypes({self}, {ACL_FLOAT, ACL_FLOAT16, ACL_BF16, ACL_DOUBLE});
+  check_can_cast(self.dtype, out);
+  check_max_rank({self});
+  const double depth = alpha.as<float>(), gain = scale.as<float>(), rate = inputScale.as<float>();
+  const bool is_recent = cann_release() >= Release::k9_1;
+  // From 9.1, an option that is not finite puts all of x <= 0 at the floor, even 0 itself.
+  if (is_recent && !(std::isfinite(depth) && std::isfinite(rate))) {
+    return elementwise(out, [=](double x) { return gain * (x <= 0 ? -depth : x); }, self);
+  }
+  // Subtracting 1 from a float32 exponential cancels. From 9.1 the 950 has a series near 0.
+  const double series_reach = is_recent && on(k950) ? 0.1 : 0;
+  const auto elu = [=, is_double = self.dtype == ACL_DOUBLE](double x) {
+    const double z = rate * x, power = is_double ? std::exp(z) : f32(std::exp(z));
+    const bool has_series = !is_double && std::abs(z) < series_reach;
+    return gain * (x > 0 ? x : depth * (has_series ? std::expm1(z) : power - 1));
+  };
+  elementwise(out, elu, self);
+}
+
+ACLNN_KERNEL(aclnnEluBackward, In gradOutput, InScalar alpha, InScalar scale, InScalar inputScale,
+             bool isResult, In selfOrResult, Out gradInput) {
+  check_activation({gradOutput, selfOrResult});
+  check_same_dtype({gradOutput, selfOrResult});
+  check_can_cast(gradOutput.dtype, gradInput);
+  check_shape(selfOrResult, gradOutput.shape);
+  require(!(isResult && alpha.as<float>() < 0), "with a negative alpha, self must be the input");
+  const double gain = scale.as<float>(), rate = inputScale.as<float>();
+  const double depth = f32(alpha.as<float>() * gain);
+  // NaN counts as positive. The cotangent meets alpha before the exponential, and can overflow.
+  const auto slope = [=](double g, double x) {
+    if (!(x <= 0)) return g * gain;
+    return isResult ? g * rate * (x + depth) : f32(g * rate * depth) * f32(std::exp(rate * x));
+  };
+  elementwise(gradInput, slope, gradOutput, selfOrResult);
+}
