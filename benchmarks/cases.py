@@ -65,6 +65,7 @@ _LOSSES = [
     _case("mse_loss_out", inputs.regression, lambda x, y: optax.squared_error(x, y).mean(0)),
     _case("l1_loss", inputs.regression, _mean_of(lambda x, y: jnp.abs(x - y))),
     _case("smooth_l1_loss", inputs.regression, _mean_of(optax.huber_loss)),
+    _case("huber_loss", inputs.regression, _mean_of(optax.huber_loss)),
     _case(
         "binary_cross_entropy_with_logits",
         inputs.logits_and_probabilities,
@@ -99,7 +100,7 @@ _ACTIVATIONS = [
     _case("gelu[tanh]", inputs.activations, jax.nn.gelu, approximate="tanh"),
     *(
         _case(name, inputs.activations, getattr(jax.nn, name))
-        for name in ("log_sigmoid", "softplus", "sigmoid", "silu", "mish", "leaky_relu")
+        for name in ("log_sigmoid", "softplus", "sigmoid", "silu", "mish", "leaky_relu", "elu")
     ),
     _case("softmax", inputs.activations, jax.nn.softmax),
     _case("log_softmax", inputs.activations, jax.nn.log_softmax),

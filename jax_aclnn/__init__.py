@@ -58,12 +58,14 @@ from jax_aclnn._operators.probability_losses import (
     kl_div as kl_div,
 )
 from jax_aclnn._operators.regression_losses import (
+    huber_loss as huber_loss,
     l1_loss as l1_loss,
     mse_loss as mse_loss,
     mse_loss_out as mse_loss_out,
     smooth_l1_loss as smooth_l1_loss,
 )
 from jax_aclnn._operators.smooth_activations import (
+    elu as elu,
     gelu as gelu,
     log_sigmoid as log_sigmoid,
     mish as mish,

@@ -34,6 +34,10 @@ def _smooth_l1_loss(x, target, reduction="mean", beta=1.0):
     return _reduce(np.where(d < beta, d**2 / np.float64(2 * beta), d - beta / 2), reduction)
 
 
+def _huber_loss(x, target, reduction="mean", delta=1.0):
+    return _reduce(special.huber(delta, x - target), reduction)
+
+
 def _times(a, b):
     return np.where(a == 0, 0, a * b)
 
@@ -113,6 +117,7 @@ REFERENCES = {
     "mse_loss_out": _mse_loss_out,
     "l1_loss": lambda x, target, reduction="mean": _reduce(abs(x - target), reduction),
     "smooth_l1_loss": _smooth_l1_loss,
+    "huber_loss": _huber_loss,
     "binary_cross_entropy_with_logits": _binary_cross_entropy,
     "kl_div": _kl_div,
     "nll_loss2d": _nll_loss,
@@ -122,6 +127,7 @@ REFERENCES = {
     "softshrink": lambda x, lambd=0.5: x - np.clip(x, -lambd, lambd),
     "softplus": _softplus,
     "leaky_relu": lambda x, negative_slope=0.01: np.where(x > 0, x, negative_slope * x),
+    "elu": lambda x, alpha=1.0: np.where(x > 0, x, alpha * np.expm1(np.minimum(x, 0))),
     "gelu": _gelu,
     "log_sigmoid": special.log_expit,
     "sigmoid": special.expit,

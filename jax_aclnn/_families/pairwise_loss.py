@@ -38,7 +38,7 @@ class PairwiseLoss(Operator):
         samples: The calls that `selftest` and the generic tests make. By default there is one.
         depends_on_difference: The loss is a function of ``x - target``, so the backward kernel
             gives the cotangent of ``target`` too.
-        degree: Scaling ``x`` and ``target`` scales the loss by this power, if there is one.
+        degree: Scaling all the formula's arguments scales the loss by this power, if any does.
         reduces_first_axis_only: The other axes are kept.
     """
 
@@ -133,12 +133,12 @@ class PairwiseLoss(Operator):
     def _mean_of_huge_losses(self, call: Call, operands: Mapping[str, Array]) -> Array:
         """Their sum overflows, and one of them may too, although the mean fits."""
         elements = BroadcastCall(self, call.with_operands(operands))
-        x, target, *rest = elements.arguments(FLOAT32)
+        values = elements.arguments(FLOAT32)
         if self._degree:
             scale = SHRINK ** (1 / self._degree)
-            losses = self._formula(x * scale, target * scale, *rest)
+            losses = self._formula(*(value * scale for value in values))
         else:
-            losses = self._formula(x, target, *rest) * SHRINK
+            losses = self._formula(*values) * SHRINK
         axes, divisor = self._reduction(call, elements)
         return mean_of(sum_over(losses, axes), divisor * SHRINK)
 

@@ -4,9 +4,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_aclnn._numerics import gaussian, special
-from jax_aclnn._numerics.arithmetic import clip_magnitude
+from jax_aclnn._numerics.arithmetic import at_most, clip_magnitude
 from jax_aclnn._numerics.derivatives import with_derivatives
-from jax_aclnn._numerics.exponential import UNDERFLOW
+from jax_aclnn._numerics.exponential import UNDERFLOW, exp_neg_abs, expm1
 
 log_sigmoid = special.log_sigmoid
 mish = special.mish
@@ -40,6 +40,14 @@ def leaky_relu_slope(x: Array, negative_slope: Array) -> Array:
 
 def leaky_relu(x: Array, negative_slope: Array) -> Array:
     return x * leaky_relu_slope(x, negative_slope)
+
+
+@with_derivatives(
+    lambda t, x, alpha: t * jnp.where(x > 0, 1, alpha * exp_neg_abs(x)),
+    lambda t, x, alpha: t * expm1(at_most(x, 0)),
+)
+def elu(x: Array, alpha: Array) -> Array:
+    return jnp.where(x > 0, x, alpha * expm1(x))
 
 
 def softplus(x: Array, beta: Array, threshold: Array) -> Array:

@@ -4,8 +4,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_aclnn._numerics import special
+from jax_aclnn._numerics.arithmetic import at_least, clip_magnitude
 from jax_aclnn._numerics.derivatives import with_derivatives
-from jax_aclnn._numerics.extremes import SHRINK
+from jax_aclnn._numerics.extremes import SHRINK, TINY
 from jax_aclnn._numerics.fusion import in_one_loop
 
 
@@ -42,6 +43,20 @@ def _smooth_l1(difference: Array, beta: Array) -> Array:
 
 def smooth_l1(x: Array, target: Array, beta: Array) -> Array:
     return _smooth_l1(x - target, beta)
+
+
+@with_derivatives(
+    lambda t, difference, delta: t * clip_magnitude(difference, delta),
+    lambda t, difference, delta: t * at_least(jnp.abs(difference) - delta, 0),
+)
+def _huber(difference: Array, delta: Array) -> Array:
+    # The rescue of a mean may scale `delta` to 0, which would make an infinite loss NaN.
+    slope = clip_magnitude(difference, at_least(delta, TINY))
+    return slope * (difference - 0.5 * slope)
+
+
+def huber(x: Array, target: Array, delta: Array) -> Array:
+    return _huber(x - target, delta)
 
 
 def _weighted(weight: Array, loss: Array) -> Array:

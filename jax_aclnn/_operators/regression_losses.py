@@ -16,6 +16,7 @@ from jax_aclnn._numerics import losses
 
 _PAIR = "aclTensor* target, int64_t reduction"
 _MSE_BACKWARD = KernelRule(backward_kernel("aclnnMseLossBackward", _PAIR, unlisted="910"))
+_SMOOTH_L1 = forward_kernel("aclnnSmoothL1Loss", f"{_PAIR}, float beta")
 
 
 MSE_LOSS = PairwiseLoss(
@@ -122,10 +123,7 @@ def _slope_at_unit_beta(run: Run, g: Array, x: Array, target: Array, beta: Array
 SMOOTH_L1_LOSS = PairwiseLoss(
     "smooth_l1_loss",
     losses.smooth_l1,
-    KernelRule(
-        forward_kernel("aclnnSmoothL1Loss", f"{_PAIR}, float beta"),
-        launch_with_array_option=_smooth_l1_at_unit_beta,
-    ),
+    KernelRule(_SMOOTH_L1, launch_with_array_option=_smooth_l1_at_unit_beta),
     KernelRule(
         backward_kernel("aclnnSmoothL1LossBackward", f"{_PAIR}, float beta"),
         _slope_at_unit_beta,
@@ -162,3 +160,72 @@ def smooth_l1_loss(
         [0.125 2.5  ]
     """
     return SMOOTH_L1_LOSS(x, target, reduction, beta)
+
+
+# CANN 9.1 has no Huber kernel, so the loss is `delta` times the smooth L1 loss at `beta = delta`.
+# That underflows if `delta` is huge. Capping `delta` here changes only losses that overflow anyway.
+_HIGHEST_DELTA = 2.0**80
+
+
+def _launch_huber(run: Run, x: Array, target: Array, delta: float) -> Array:
+    delta = min(delta, _HIGHEST_DELTA)
+    return delta * run(x, target, delta)
+
+
+def _huber_at_unit_beta(run: Run, x: Array, target: Array, delta: Array) -> Array:
+    delta = jnp.minimum(delta, _HIGHEST_DELTA)
+    return delta * _smooth_l1_at_unit_beta(run, x, target, delta)
+
+
+def _launch_huber_backward(run: Run, g: Array, x: Array, target: Array, delta: Array) -> Array:
+    """The slope is that of a squared error, so no kernel has to divide by ``delta``."""
+    return run(g, 0.5 * jnp.clip(x - target, -delta, delta), jnp.zeros_like(x))
+
+
+HUBER_LOSS = PairwiseLoss(
+    "huber_loss",
+    losses.huber,
+    # In half precision, the operations around both kernels would round a second time.
+    KernelRule(
+        _SMOOTH_L1,
+        _launch_huber,
+        launch_with_array_option=_huber_at_unit_beta,
+        widens=HALF_PRECISION,
+    ),
+    KernelRule(
+        _MSE_BACKWARD.kernel,
+        _launch_huber_backward,
+        launch_with_array_option=_launch_huber_backward,
+        widens=HALF_PRECISION,
+    ),
+    options=[
+        Real(
+            "delta",
+            1.0,
+            "a finite float32 above 0",
+            lambda delta: (delta >= FLOAT32_TINY) & (delta <= FLOAT32_MAX),
+        )
+    ],
+    samples=[Sample(), Sample(reduction="none", delta=2.5), Sample(reduction="sum", delta=0.3)],
+    depends_on_difference=True,
+    degree=2,
+)
+
+
+@register(HUBER_LOSS)
+def huber_loss(
+    x: ArrayLike, target: ArrayLike, reduction: ReductionName | int = "mean", delta: ArrayLike = 1.0
+) -> Array:
+    """With `d = |x - target|`: `d**2 / 2` where `d < delta`, else `delta * (d - delta / 2)`.
+
+    Args:
+        x: A float32, float16 or bfloat16 array.
+        target: An array that broadcasts with `x`. Integers take the dtype of `x`.
+        reduction: `"none"`, `"mean"` or `"sum"`.
+        delta: The steepest slope: a finite scalar above 0, which may be traced.
+
+    Examples:
+        >>> print(jax_aclnn.huber_loss(jnp.array([0.5, -3.0]), 0.0, "none", delta=2.0))
+        [0.125 4.   ]
+    """
+    return HUBER_LOSS(x, target, reduction, delta)

@@ -1,4 +1,4 @@
-"""Activations built on the logistic and the normal distribution."""
+"""Activations built on the exponential, the logistic and the normal distribution."""
 
 from __future__ import annotations
 
@@ -13,9 +13,11 @@ from jax_aclnn._core.options import FLOAT32_MAX, FLOAT32_TINY, Choice, Real
 from jax_aclnn._core.registry import register
 from jax_aclnn._core.samples import Sample
 from jax_aclnn._families.elementwise import Elementwise
-from jax_aclnn._families.kernel_rule import FLOAT16, KernelRule, Run, clamp, select
-from jax_aclnn._kernels.shorthand import backward_kernel, forward_kernel
+from jax_aclnn._families.kernel_rule import FLOAT16, HALF_PRECISION, KernelRule, Run, clamp, select
+from jax_aclnn._kernels.kernel import Kernel
+from jax_aclnn._kernels.shorthand import backward_kernel, chips_except, forward_kernel
 from jax_aclnn._numerics import activations
+from jax_aclnn._numerics.arithmetic import polynomial
 
 # Beyond this a gate is exactly 0 or 1. The kernels would multiply an infinite `x` by that 0.
 _SATURATED = 1e4
@@ -122,6 +124,61 @@ def softplus(x: ArrayLike, beta: ArrayLike = 1.0, threshold: ArrayLike = 20.0) -
         0.6931 100.0000
     """
     return SOFTPLUS(x, beta, threshold)
+
+
+_ELU_SCALARS = "aclScalar* alpha, aclScalar* scale, aclScalar* inputScale"
+
+
+def _launch_elu(run: Run, x: Array, alpha: Array) -> Array:
+    """The kernel's ``exp(x) - 1`` cancels near 0, so a series takes over there."""
+    series = x * polynomial([1, 1 / 2, 1 / 6, 1 / 24], x)
+    return select(x > 0, x, alpha * select(x > -0.1, series, run(x, 1.0, 1.0, 1.0)))
+
+
+def _launch_elu_backward(run: Run, g: Array, x: Array, alpha: Array | float) -> Array:
+    """The kernel gives NaN a slope of 1."""
+    return select(jnp.isnan(x), x, run(g, alpha, 1.0, 1.0, False, x))
+
+
+ELU = Elementwise(
+    "elu",
+    activations.elu,
+    KernelRule(
+        forward_kernel("aclnnElu", _ELU_SCALARS),
+        _launch_elu,
+        launch_with_array_option=_launch_elu,
+        widens=HALF_PRECISION,  # the series would round at each step
+    ),
+    KernelRule(
+        Kernel(
+            "aclnnEluBackward",
+            f"aclTensor* gradOutput, {_ELU_SCALARS}, bool isResult, aclTensor* selfOrResult, "
+            "out aclTensor* gradInput",
+            chips_except(),
+        ),
+        _launch_elu_backward,
+        launch_with_array_option=lambda run, g, x, alpha: select(
+            x > 0, g, alpha * _launch_elu_backward(run, g, x, 1.0)
+        ),
+    ),
+    options=[Real("alpha", 1.0, "a finite float32", lambda alpha: abs(alpha) <= FLOAT32_MAX)],
+    samples=[Sample(), Sample(alpha=0.3)],
+)
+
+
+@register(ELU)
+def elu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
+    """`x` where `x > 0`, and `alpha * (exp(x) - 1)` elsewhere, accurate near 0.
+
+    Args:
+        x: A float32, float16 or bfloat16 array.
+        alpha: A finite scalar, which may be traced. It is also the slope at 0.
+
+    Examples:
+        >>> print(*(f"{y:.4f}" for y in jax_aclnn.elu(jnp.array([-jnp.inf, -1.0, 2.0]))))
+        -1.0000 -0.6321 2.0000
+    """
+    return ELU(x, alpha)
 
 
 SILU = Elementwise(

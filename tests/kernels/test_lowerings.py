@@ -124,12 +124,28 @@ class TestRepairs:
         assert_close(getattr(ja, f"foreach_{name}")([x]), expected, 4e-6, 2e-7)
 
     @pytest.mark.parametrize("dtype", [np.float32, np.float16, jnp.bfloat16])
-    @pytest.mark.parametrize("name", ["silu", "mish", "gelu", "hardswish", "softplus"])
+    @pytest.mark.parametrize("name", ["silu", "mish", "gelu", "hardswish", "softplus", "elu"])
     def test_activations_over_the_whole_range(self, name, dtype):
         x = spanning(1e-3, float(jnp.finfo(dtype).max) / 1.01).astype(dtype)
         with np.errstate(all="ignore"):
             expected = table.REFERENCES[name](np.float64(x))
         assert_close(getattr(ja, name)(x), expected, table.TOLERANCES[x.dtype.name], 2e-7)
+
+    @pytest.mark.parametrize("alpha", [1.0, -1e30])
+    def test_elu_near_zero(self, alpha):
+        x = spanning(1e-30, 0.45)
+        assert_close(ja.elu(x, alpha), table.REFERENCES["elu"](np.float64(x), alpha), 4e-6, 0)
+
+    @pytest.mark.parametrize("delta", [1e-20, 1e-7, 0.3, 1e10, 1e30, 3e38])
+    def test_huber_loss_over_the_whole_range(self, delta):
+        def both(x, delta):
+            return value_and_gradient(ja.huber_loss)(x, 0.0, "none", delta)
+
+        x = spanning(1e-6, 3e38)
+        with np.errstate(over="ignore"):
+            losses = np.float32(table.REFERENCES["huber_loss"](np.float64(x), 0, "none", delta))
+        for actual in jax.jit(lambda x, traced: [both(x, delta), both(x, traced)])(x, delta):
+            assert_close(actual, (losses, (np.clip(x, -delta, delta),)), 4e-6, 0)
 
     @pytest.mark.parametrize("target", [0, 1e-9, 0.3, 1])
     def test_binary_cross_entropy_over_the_whole_range(self, target):

@@ -294,6 +294,10 @@ class TestOtherLosses:
     def test_smooth_l1_with_a_tiny_beta(self):
         check(jax.grad(ja.smooth_l1_loss)(f32(5e-8), 0, "sum", 1e-7), [0.5], rtol=2e-6)
 
+    def test_huber_in_float16(self):
+        x = np.full(1000, 100, np.float16)  # the smooth L1 losses would sum to infinity
+        check(ja.huber_loss(x, 0, "sum", 2.0**-10), np.float16(97.656))
+
     def test_l1_at_the_kink(self):
         check(jax.grad(ja.l1_loss)(f32(1, 2, 0, nan), 1.0, "sum"), [0, 1, -1, nan])
 

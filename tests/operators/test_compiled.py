@@ -58,6 +58,7 @@ ELEMENTWISE = {
         name: getattr(jax_aclnn, name)
         for name in ("log_sigmoid", "hardshrink", "sigmoid", "silu", "gelu", "mish", "softplus")
     },
+    "elu": jax_aclnn.elu,
     **{name: foreach(name) for name in ("acos", "erfc", "sinh", "sin")},
 }
 
@@ -79,6 +80,7 @@ PAIRWISE = [
     "mse_loss_out",
     "l1_loss",
     "smooth_l1_loss",
+    "huber_loss",
     "binary_cross_entropy_with_logits",
     "kl_div",
 ]

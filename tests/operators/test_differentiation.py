@@ -120,6 +120,8 @@ def test_control_flow(sample, backend):
         ("softplus(beta=2.5, threshold=6.0)", "beta"),
         ("leaky_relu(negative_slope=0.3)", "negative_slope"),
         ("smooth_l1_loss(reduction=none, beta=2.5)", "beta"),
+        ("elu(alpha=0.3)", "alpha"),
+        ("huber_loss(reduction=none, delta=2.5)", "delta"),
         ("binary_cross_entropy_with_logits(weight, reduction=none, pos_weight=2.5)", "pos_weight"),
         ("cross_entropy(weight, ignore_index=1, label_smoothing=0.25)", "label_smoothing"),
         ("foreach_add(alpha=0.3)", "alpha"),

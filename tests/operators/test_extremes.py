@@ -116,6 +116,12 @@ class TestOverflowAndUnderflow:
     def test_smooth_l1_with_a_huge_beta(self):
         assert_close(ja.smooth_l1_loss(f32(1e38), 0.0, beta=2e38), np.array(2.5e37))
 
+    @repeated
+    def test_a_mean_of_huber_losses_of_which_one_overflows(self, copies):
+        for first, delta, mean in [(1e38, 10, 2.5e38), (4e19, 1e30, 2e38), (inf, 1e-35, inf)]:
+            x = np.tile(f32([first, 0, 0, 0]), copies)
+            assert_close(ja.huber_loss(x, 0.0, delta=delta), np.array(mean), 1e-4)
+
 
 def test_smoothing_with_classes_masked_by_the_lowest_float(backend):
     loss = ja.cross_entropy(f32([1, 1, LOWEST, LOWEST]), 0, label_smoothing=0.1)

@@ -18,15 +18,19 @@ WITH_OPTION = {
     "hardshrink": ja.hardshrink,
     "softshrink": ja.softshrink,
     "leaky_relu": ja.leaky_relu,
+    "elu": ja.elu,
     "softplus beta": ja.softplus,
     "softplus threshold": lambda x, value: ja.softplus(x, threshold=value),
     "smooth_l1_loss": lambda x, value: ja.smooth_l1_loss(x, 0.0, "none", value),
+    "huber_loss": lambda x, value: ja.huber_loss(x, 0.0, "none", value),
     "cross_entropy": lambda x, value: ja.cross_entropy(x, 1, label_smoothing=value),
 }
 REFUSED = [
     *((name, nan) for name in WITH_OPTION),
     *(("softplus beta", value) for value in (0.0, 1e-60, inf, -inf)),
     *(("smooth_l1_loss", value) for value in (inf, 1e60)),
+    *(("elu", value) for value in (inf, -inf, 1e60)),
+    *(("huber_loss", value) for value in (0.0, -1.0, 1e-60, inf, 1e60)),
 ]
 ALLOWED = [
     *((name, value) for name in ("hardshrink", "softshrink") for value in (0.0, 3e38, inf)),
@@ -34,6 +38,8 @@ ALLOWED = [
     *(("softplus threshold", value) for value in (-inf, inf)),
     *(("softplus beta", value) for value in (-1.0, 1e-30, 1e30)),
     *(("smooth_l1_loss", value) for value in (0.0, 1e-30, 1e30)),
+    *(("elu", value) for value in (0.0, -1.0, 1e-30, 3e38, -3e38)),
+    *(("huber_loss", value) for value in (2e-38, 1e-30, 1e-7, 1e30, 3e38)),
     *(("cross_entropy", value) for value in (0.0, 1.0)),
 ]
 
