@@ -16,7 +16,6 @@ from jax_aclnn._numerics.reductions import MEAN
 ReductionName = Literal["none", "mean", "sum"]
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
-FLOAT32_TINY = float(np.finfo(np.float32).tiny)  # anything smaller is flushed to 0
 
 
 def check_static(owner: str, name: str, value: Any) -> None:

@@ -7,6 +7,8 @@ from jax_aclnn._numerics import gaussian, special
 from jax_aclnn._numerics.arithmetic import at_most, clip_magnitude
 from jax_aclnn._numerics.derivatives import with_derivatives
 from jax_aclnn._numerics.exponential import UNDERFLOW, exp_neg_abs, expm1
+from jax_aclnn._numerics.extremes import divide
+from jax_aclnn._numerics.fusion import end_of_loop
 
 log_sigmoid = special.log_sigmoid
 mish = special.mish
@@ -50,9 +52,24 @@ def elu(x: Array, alpha: Array) -> Array:
     return jnp.where(x > 0, x, alpha * expm1(x))
 
 
+def _is_linear(x: Array, beta: Array, threshold: Array) -> Array:
+    return beta * x > jnp.minimum(threshold, UNDERFLOW)  # the product may overflow
+
+
+def _softplus_x_rule(tangent: Array, x: Array, beta: Array, threshold: Array) -> Array:
+    return tangent * jnp.where(_is_linear(x, beta, threshold), 1, sigmoid(beta * x))
+
+
+def _softplus_beta_rule(tangent: Array, x: Array, beta: Array, threshold: Array) -> Array:
+    """The slope is even in ``beta * x``, and its terms do not cancel on the negative side."""
+    z = -jnp.abs(beta * x)
+    slope = divide(end_of_loop(divide(silu(z) - special.softplus(z), beta)), beta)
+    return tangent * jnp.where(_is_linear(x, beta, threshold), 0, slope)
+
+
+@with_derivatives(_softplus_x_rule, _softplus_beta_rule, None)
 def softplus(x: Array, beta: Array, threshold: Array) -> Array:
-    is_linear = beta * x > jnp.minimum(threshold, UNDERFLOW)  # the product may overflow
-    return jnp.where(is_linear, x, special.softplus(beta * jnp.where(is_linear, 0, x)) / beta)
+    return jnp.where(_is_linear(x, beta, threshold), x, divide(special.softplus(beta * x), beta))
 
 
 def gelu(x: Array, approximate: str) -> Array:

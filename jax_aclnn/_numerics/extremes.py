@@ -13,13 +13,13 @@ from jax_aclnn._numerics.context import can_branch, on_npu
 from jax_aclnn._numerics.derivatives import with_derivatives
 from jax_aclnn._numerics.fusion import end_of_loop
 
-TINY = float(np.finfo(np.float32).tiny)  # XLA flushes anything smaller to 0
+FLOAT32_TINY = float(np.finfo(np.float32).tiny)  # XLA flushes anything smaller to 0
 SHRINK = 2.0**-64  # no sum of finite numbers overflows after this, and it rounds nothing
 
 
 def is_out_of_range(x: Array) -> Array:
     """Whether an intermediate result may have overflowed or underflowed."""
-    return (jnp.abs(x) < TINY) | jnp.isinf(x)
+    return (jnp.abs(x) < FLOAT32_TINY) | jnp.isinf(x)
 
 
 def _true_divisor(divisor: Any, x: Array) -> Array:

@@ -6,7 +6,7 @@ from jax import Array
 from jax_aclnn._numerics import special
 from jax_aclnn._numerics.arithmetic import at_least, clip_magnitude
 from jax_aclnn._numerics.derivatives import with_derivatives
-from jax_aclnn._numerics.extremes import SHRINK, TINY
+from jax_aclnn._numerics.extremes import FLOAT32_TINY, divide
 from jax_aclnn._numerics.fusion import in_one_loop
 
 
@@ -19,9 +19,7 @@ def absolute_error(x: Array, target: Array) -> Array:
 
 
 def _over_beta(x: Array, beta: Array) -> Array:
-    """XLA multiplies by the reciprocal, and that of a huge ``beta`` would be flushed to 0."""
-    scale = jnp.where(beta > 1 / SHRINK, SHRINK, 1)
-    return x * scale / jnp.where(beta > 0, beta * scale, 1)
+    return divide(x, jnp.where(beta > 0, beta, 1))
 
 
 def smooth_l1_slope(difference: Array, beta: Array) -> Array:
@@ -51,7 +49,7 @@ def smooth_l1(x: Array, target: Array, beta: Array) -> Array:
 )
 def _huber(difference: Array, delta: Array) -> Array:
     # The rescue of a mean may scale `delta` to 0, which would make an infinite loss NaN.
-    slope = clip_magnitude(difference, at_least(delta, TINY))
+    slope = clip_magnitude(difference, at_least(delta, FLOAT32_TINY))
     return slope * (difference - 0.5 * slope)
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_aclnn._numerics.derivatives import with_derivatives
-from jax_aclnn._numerics.extremes import TINY, divide, rescued
+from jax_aclnn._numerics.extremes import FLOAT32_TINY, divide, rescued
 from jax_aclnn._numerics.reductions import sum_over
 from jax_aclnn._numerics.rounding import to_float32
 from jax_aclnn._numerics.special import magnitude
@@ -15,7 +15,7 @@ from jax_aclnn._numerics.special import magnitude
 Axes = tuple[int, ...]
 
 # In a smaller sum of powers, those that underflowed might have mattered.
-_LEAST_SAFE_SUM = TINY * 2.0**55
+_LEAST_SAFE_SUM = FLOAT32_TINY * 2.0**55
 
 
 def norm(x: Array, axes: Axes, order: float) -> Array:
@@ -69,7 +69,7 @@ def _factors(x: Array, axes: Axes, order: float) -> tuple[Array, Array]:
 
     def scale_of(x: Array) -> Array:
         scale = _extreme_magnitude(to_float32(x), axes, order)
-        return jnp.where((scale >= TINY) & (scale < math.inf), scale, 1)
+        return jnp.where((scale >= FLOAT32_TINY) & (scale < math.inf), scale, 1)
 
     def sum_at(scale: Array, x: Array) -> Array:
         return _sum_of_powers(divide(to_float32(x), lax.expand_dims(scale, axes)), axes, order)

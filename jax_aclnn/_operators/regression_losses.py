@@ -6,13 +6,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_aclnn._core.options import FLOAT32_MAX, FLOAT32_TINY, Real, ReductionName
+from jax_aclnn._core.options import FLOAT32_MAX, Real, ReductionName
 from jax_aclnn._core.registry import register
 from jax_aclnn._core.samples import Sample
 from jax_aclnn._families.kernel_rule import HALF_PRECISION, KernelRule, Run, clamp, select
 from jax_aclnn._families.pairwise_loss import PairwiseLoss
 from jax_aclnn._kernels.shorthand import backward_kernel, forward_kernel
 from jax_aclnn._numerics import losses
+from jax_aclnn._numerics.extremes import FLOAT32_TINY, divide
 
 _PAIR = "aclTensor* target, int64_t reduction"
 _MSE_BACKWARD = KernelRule(backward_kernel("aclnnMseLossBackward", _PAIR, unlisted="910"))
@@ -102,7 +103,7 @@ def l1_loss(x: ArrayLike, target: ArrayLike, reduction: ReductionName | int = "m
 
 
 def _in_units_of(beta: Array, x: Array, target: Array) -> Array:
-    return (x - target) / jnp.maximum(beta, FLOAT32_TINY)
+    return divide(x - target, jnp.maximum(beta, FLOAT32_TINY))
 
 
 def _smooth_l1_at_unit_beta(run: Run, x: Array, target: Array, beta: Array) -> Array:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_aclnn._core.options import FLOAT32_MAX, FLOAT32_TINY, Choice, Real
+from jax_aclnn._core.options import FLOAT32_MAX, Choice, Real
 from jax_aclnn._core.registry import register
 from jax_aclnn._core.samples import Sample
 from jax_aclnn._families.elementwise import Elementwise
@@ -18,6 +18,7 @@ from jax_aclnn._kernels.kernel import Kernel
 from jax_aclnn._kernels.shorthand import backward_kernel, chips_except, forward_kernel
 from jax_aclnn._numerics import activations
 from jax_aclnn._numerics.arithmetic import polynomial
+from jax_aclnn._numerics.extremes import FLOAT32_TINY, divide
 
 # Beyond this a gate is exactly 0 or 1. The kernels would multiply an infinite `x` by that 0.
 _SATURATED = 1e4
@@ -71,7 +72,7 @@ _HIGHEST_THRESHOLD = 20.0
 
 def _softplus_at_unit_beta(run: Run, x: Array, beta: Array, threshold: Array) -> Array:
     is_linear = beta * x > jnp.minimum(threshold, _HIGHEST_THRESHOLD)
-    return select(is_linear, x, run(beta * x, 1.0, _HIGHEST_THRESHOLD) / beta)
+    return select(is_linear, x, divide(run(beta * x, 1.0, _HIGHEST_THRESHOLD), beta))
 
 
 def _launch_softplus(run: Run, x: Array, beta: Array, threshold: Array) -> Array:

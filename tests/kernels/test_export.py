@@ -100,7 +100,7 @@ args = pickle.loads(pathlib.Path(sys.argv[2]).read_bytes())
 pathlib.Path(sys.argv[2]).write_bytes(pickle.dumps(jax.device_get(loaded.call(*args))))
 """
 
-# Written by `python tests/test_export.py` under JAX 0.8.1. Never write a stored version again.
+# Written by running this file under JAX 0.8.1. Never write a stored version again.
 STORED_SAMPLES = [
     "mse_loss()",
     "smooth_l1_loss()",

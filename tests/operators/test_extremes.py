@@ -113,14 +113,25 @@ class TestOverflowAndUnderflow:
     def test_softplus_where_the_product_overflows(self):
         assert ja.softplus(f32(1e30), 1e30, inf) == f32(1e30)
 
-    def test_smooth_l1_with_a_huge_beta(self):
-        assert_close(ja.smooth_l1_loss(f32(1e38), 0.0, beta=2e38), np.array(2.5e37))
-
     @repeated
     def test_a_mean_of_huber_losses_of_which_one_overflows(self, copies):
         for first, delta, mean in [(1e38, 10, 2.5e38), (4e19, 1e30, 2e38), (inf, 1e-35, inf)]:
             x = np.tile(f32([first, 0, 0, 0]), copies)
             assert_close(ja.huber_loss(x, 0.0, delta=delta), np.array(mean), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("function", "x", "value", "slope"),
+    [
+        (lambda x, beta: ja.smooth_l1_loss(x, 0.0, "sum", beta), 1e38, 2.5e37, 0.5),
+        (lambda x, beta: ja.softplus(x, beta).sum(), 5e-38, 5.0000227e-38, 0.9999546),
+    ],
+)
+def test_a_beta_whose_reciprocal_underflows(function, x, value, slope, backend):
+    both, x = jax.value_and_grad(function), f32([x, 0])
+    eager, static = both(x, 2e38), jax.jit(lambda x: both(x, 2e38))(x)
+    for y, gradient in (eager, static, jax.jit(both)(x, 2e38)):
+        assert_close((y, gradient[0]), (np.array(value), np.array(slope)), atol=0)
 
 
 def test_smoothing_with_classes_masked_by_the_lowest_float(backend):
