@@ -41,9 +41,11 @@ def _check_dtypes(main: Function) -> None:
 
     def check(variables: list[Var], allowed: tuple[object, ...], source: str) -> None:
         for dtype in (var.type.dtype for var in variables if var.type.dtype not in allowed):
+            x64 = " With x64 on, a Python float that is passed to a program is a float64 too."
             raise UnimplementedError(
                 f"The npu platform has no {dtype}. It has bool, integers of 8 to 64 bits, float16, "
-                f"bfloat16 and float32. Convert to one of them.{called_from(source)}"
+                f"bfloat16 and float32. Convert to one of them.{x64 * (dtype == 'float64')}"
+                f"{called_from(source)}"
             )
 
     for op in operations:

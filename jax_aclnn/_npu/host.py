@@ -12,6 +12,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func
 
 from jax_aclnn._npu import builder, private_jax
+from jax_aclnn._npu.attributes import by_name
 from jax_aclnn._npu.copies import whole
 from jax_aclnn._npu.errors import UnimplementedError, called_from
 from jax_aclnn._npu.graph import Operation
@@ -88,8 +89,10 @@ def _as_module(op: Any) -> str:
 
 def _clone_callees(op: Any, functions: Any, cloned: set[str]) -> None:
     for inner in _nested(op):
-        for key in ("callee", "decomposition"):
-            if key in inner.attributes and (name := inner.attributes[key].value) not in cloned:
+        attributes = by_name(inner.attributes)
+        callees = [attributes[key] for key in ("callee", "decomposition") if key in attributes]
+        for callee in (*callees, *attributes.get("called_computations", ())):
+            if (name := callee.value) not in cloned:
                 cloned.add(name)
                 _clone_callees(functions[name].operation.clone().operation, functions, cloned)
 

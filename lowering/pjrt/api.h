@@ -632,6 +632,11 @@ struct Buffer_UnsafePointer {
   Array* buffer;
   uintptr_t buffer_pointer;
 };
+struct Buffer_IncreaseExternalReferenceCount {
+  static constexpr int kSlot = 74;
+  Head head;
+  Array* buffer;
+};
 struct Buffer_CopyToMemory {
   static constexpr int kSlot = 92;
   Head head;

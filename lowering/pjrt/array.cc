@@ -225,6 +225,11 @@ void AddArrayFunctions(Table& table) {
   table.Set(+[](Buffer_UnsafePointer& call) {
     call.buffer_pointer = reinterpret_cast<uintptr_t>(call.buffer->memory()->data);
   });
+  table.Set(+[](Buffer_IncreaseExternalReferenceCount&) {
+    throw Status(kUnimplemented,
+                 "The npu platform does not lend an array's memory to other libraries, as DLPack "
+                 "would. Copy it to the host with numpy.asarray.");
+  });
 }
 
 }  // namespace jax_aclnn::pjrt

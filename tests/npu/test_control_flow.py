@@ -140,7 +140,8 @@ def test_shard_map_over_one_device():
     mesh = jax.make_mesh((1,), ("i",), (jax.sharding.AxisType.Auto,), devices=jax.devices()[:1])
 
     def body(x):
-        return lax.psum(x + lax.axis_index("i"), "i")
+        sent = lax.ppermute(x, "i", [(0, 0)]) + lax.ppermute(x, "i", [])
+        return lax.psum(sent + lax.axis_index("i"), "i")
 
     mapped = jax.jit(jax.shard_map(body, mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P()))
     assert mapped(np.float32([1, 2])).tolist() == [1, 2]
@@ -154,3 +155,23 @@ def test_a_long_loop_holds_no_more_memory_than_a_short_one():
         return device.memory_stats()["pool_bytes"]
 
     assert pool_after(3) >= pool_after(300) - 1024
+
+
+@pytest.mark.parametrize("steps", [0, 4])
+def test_what_no_step_changes_is_computed_once(steps):
+    def function(x, steps):
+        def inner(j, total):
+            return total + jnp.abs(x).T.reshape(-1)[j] + x.max(0)[j]
+
+        def outer(i, carry):
+            # This array is the same for every step, and each step updates it.
+            return lax.fori_loop(0, 3, inner, carry[0]), (2 * x).at[i].set(carry[1][0] + 1)
+
+        return lax.fori_loop(0, steps, outer, (np.float32(0), x))
+
+    arguments = array((4, 3)), np.int32(steps)
+    check(function, *arguments)
+    launches = jax_aclnn.explain(function, *arguments).launches
+    once = {launch.kernel for launch in launches if not launch.in_loop}
+    repeated = {launch.kernel for launch in launches if launch.in_loop}
+    assert {"aclnnAbs", "aclnnAmax", "aclnnMul"} <= once - repeated

@@ -156,3 +156,16 @@ def test_deterministic_covers_programs_that_were_compiled_before():
         with jax_aclnn.deterministic(enabled), jax_aclnn.trace() as calls:
             assert add(np.zeros(3), np.int32([0, 0])).tolist() == [2, 0, 0]
         assert {call.deterministic for call in calls} == {enabled}
+
+
+def test_dlpack_is_refused_by_name():
+    with pytest.raises((RuntimeError, BufferError), match=r"(?i)dlpack"):
+        np.from_dlpack(jnp.ones(3))
+
+
+@pytest.mark.usefixtures("x64")
+def test_the_refusal_of_a_python_float_names_x64():
+    x = jnp.ones(3, jnp.float32)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="With x64 on, a Python float"):
+        x * 2.0
+    assert (x * np.float32(2)).tolist() == [2, 2, 2]

@@ -89,3 +89,22 @@ def test_a_custom_call_that_nobody_registered():
     call = jax.ffi.ffi_call("no_such_target", jax.ShapeDtypeStruct((1,), np.float32))
     with pytest.raises(jax.errors.JaxRuntimeError, match="no FFI handler for no_such_target"):
         jax.jit(call)(np.float32([1]))
+
+
+@quietly
+@pytest.mark.usefixtures("host_operations")
+def test_a_custom_call_that_names_a_function():
+    x = np.random.default_rng(0).permutation(42).reshape(6, 7).astype(np.float32)
+    values, indices = on_npu(lambda x: lax.approx_max_k(x, 2), x)
+    np.testing.assert_array_equal(indices, np.argsort(-x)[:, :2])
+    np.testing.assert_array_equal(values, -np.sort(-x)[:, :2])
+
+
+@quietly
+@pytest.mark.usefixtures("host_operations")
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_under_a_mesh_of_one_device(kind):
+    mesh, x = jax.make_mesh((1,), ("i",), (kind,), devices=jax.devices()[:1]), array((2, 5))
+    placed = jax.device_put(x, jax.NamedSharding(mesh, jax.P("i")))
+    peaks = jax.jit(lambda x: lax.cummax(x, 1))(placed)
+    np.testing.assert_array_equal(peaks, np.maximum.accumulate(x, 1))

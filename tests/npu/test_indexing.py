@@ -20,6 +20,7 @@ from hypothesis import given, strategies as st
 from jax import lax
 
 import jax_aclnn
+from jax_aclnn._npu.rules.scatter import FEW_UPDATES
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -177,3 +178,18 @@ def test_donation_never_changes_another_array_that_shares_the_memory():
 def test_a_constant_is_never_updated_in_place():
     function = jax.jit(lambda i: jnp.asarray([1, 2, 3]).at[i].add(10))
     assert [on_npu(function, i).tolist() for i in (0, 2)] == [[11, 2, 3], [1, 2, 13]]
+
+
+@pytest.mark.parametrize("name", ["add", "subtract"])
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16])
+@pytest.mark.parametrize("rows", [5 * FEW_UPDATES, 5 * FEW_UPDATES + 1])
+def test_sums_into_narrow_integers(rows, dtype, name):
+    indices = np.int32([3, 0, 3, rows, 3])
+    arguments = array((rows, 4), dtype), indices, array((5, 4), dtype, 1)
+    check(lambda x, i, update: getattr(x.at[i], name)(update), *arguments)
+
+
+def test_a_few_sums_into_narrow_integers_copy_nothing():
+    x = jax.ShapeDtypeStruct((4096, 4096), np.uint8)
+    count = jax.jit(lambda x, i: x.at[i].add(1), donate_argnums=0)
+    assert jax_aclnn.explain(count, x, np.int32([1, 2, 2])).peak_bytes < 1.1 * x.size

@@ -60,7 +60,8 @@ def _keep_on_host(op: Operation, initial: list[Value]) -> set[int]:
     needed = _over_all_steps(_inputs_of_results(condition)[0], next_carries) or set()
     for position, value in enumerate(initial):
         initial[position] = fetch(value) if position in needed else value
-    for var in (var for inner in op.regions for o in inner.body for var in o.operands):
+    operands = [var for region in op.regions for inner in region.body for var in inner.operands]
+    for var in (*operands, *condition.results, *body.results):
         if var in needed:
             values[var] = fetch(values[var])
 
@@ -144,3 +145,9 @@ def _position_among_devices(op: Operation) -> Value:
 @rule("sharding_constraint", "all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 def _unchanged_on_one_device(op: Operation, *operands: Value) -> Sequence[Value]:
     return operands
+
+
+@rule("collective_permute")
+def _permute_on_one_device(op: Operation, x: Value) -> Value:
+    """A device that nobody sends to gets zeros."""
+    return x if op["source_target_pairs"].size else full(x.shape, 0, x.dtype)

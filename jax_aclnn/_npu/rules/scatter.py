@@ -1,6 +1,7 @@
 """Scatters. A window that is not wholly inside the array is dropped, as on the CPU."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from jax_aclnn._kernels import tensor_kernels as kernels
@@ -8,8 +9,9 @@ from jax_aclnn._npu import builder, dtypes
 from jax_aclnn._npu.copies import reshape, writable
 from jax_aclnn._npu.errors import NoKernelError
 from jax_aclnn._npu.evaluate import combiner_name, evaluate, require_elementwise, rule
-from jax_aclnn._npu.graph import Function, Operation
+from jax_aclnn._npu.graph import Operation
 from jax_aclnn._npu.rules.arithmetic import (
+    add,
     bitwise_and,
     equal,
     less,
@@ -26,7 +28,9 @@ from jax_aclnn._npu.rules.shapes import concatenate
 from jax_aclnn._npu.rules.sort import argsort
 from jax_aclnn._npu.values import Value, broadcast_to, full, move_axes_last, slice_axis
 
-_ASSOCIATIVE = ("multiply", "minimum", "maximum", "and", "or", "xor")
+_ASSOCIATIVE = ("add", "multiply", "minimum", "maximum", "and", "or", "xor")
+# Updates are few if the array has more than this many elements for each of theirs.
+FEW_UPDATES = 16
 
 
 class _Updates(NamedTuple):
@@ -49,11 +53,17 @@ def _scatter(op: Operation, *operands: Value) -> Value:
     combiner = combiner_name(body)
     if update.size == 0:
         return x
-    if combiner in ("add", "subtract"):
+    if combiner == "subtract":
+        combiner, update = "add", negate(update)
+    # The kernel adds no narrow integers, and widening all of ``x`` is too much for a few updates.
+    is_narrow = x.dtype.kind in "iu" and x.dtype.itemsize < 4
+    if combiner == "add" and not (is_narrow and update.size * FEW_UPDATES < x.size):
         result = writable(as_wrapping(x))
-        update = as_wrapping(update if combiner == "add" else negate(update))
-        _add(_locate(op, result, indices, update))
+        _add(_locate(op, result, indices, as_wrapping(update)))
         return from_wrapping(result, x.dtype)
+
+    def combine(old: Value, new: Value) -> Value:
+        return add(old, new) if combiner == "add" else evaluate(body, [old, new])[0]
 
     result = writable(x)
     updates = _locate(op, result, indices, update)
@@ -62,8 +72,8 @@ def _scatter(op: Operation, *operands: Value) -> Value:
         if not op.attributes.get("unique_indices") and updates.indices.size > 1:
             if combiner not in _ASSOCIATIVE:
                 raise NoKernelError
-            updates = _merge_duplicates(updates, body)
-        [rows] = evaluate(body, [select_rows(updates.table, updates.indices), updates.rows])
+            updates = _merge_duplicates(updates, combine)
+        rows = combine(select_rows(updates.table, updates.indices), updates.rows)
         updates = updates._replace(rows=broadcast_to(rows, updates.rows.shape))
     _overwrite(updates)
     return result
@@ -114,7 +124,7 @@ def _overwrite(updates: _Updates) -> None:
     write_rows(table, index, rows)
 
 
-def _merge_duplicates(updates: _Updates, body: Function) -> _Updates:
+def _merge_duplicates(updates: _Updates, combine: Callable[[Value, Value], Value]) -> _Updates:
     """Sort by index, and combine each run of equal ones into its last row. Only that is valid."""
     table, index, is_valid, rows = updates
     count, keys = index.size, select(is_valid, index, -1)
@@ -124,7 +134,7 @@ def _merge_duplicates(updates: _Updates, body: Function) -> _Updates:
     while distance < count:
         earlier, later = slice_axis(rows, 0, 0, -distance), slice_axis(rows, 0, distance)
         same = equal(slice_axis(keys, 0, 0, -distance), slice_axis(keys, 0, distance))
-        combined = select(reshape(same, (-1, 1)), *evaluate(body, [earlier, later]), later)
+        combined = select(reshape(same, (-1, 1)), combine(earlier, later), later)
         rows = concatenate([slice_axis(rows, 0, 0, distance), combined], 0)
         distance *= 2
     following = concatenate([slice_axis(keys, 0, 1), full((1,), -1, keys.dtype)], 0)
