@@ -1,5 +1,6 @@
 """Losses over class labels. The scores have the shape ``(C,)`` or ``(N, C, ...)``."""
 
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -22,7 +23,7 @@ from jax_aclnn._families.kernel_rule import select
 from jax_aclnn._kernels.launcher import Launcher
 from jax_aclnn._numerics import normalisation
 from jax_aclnn._numerics.context import can_branch
-from jax_aclnn._numerics.extremes import SHRINK, rescued
+from jax_aclnn._numerics.extremes import SHRINK, divide, is_out_of_range, rescued
 from jax_aclnn._numerics.labels import (
     SKIPPED,
     Labels,
@@ -31,7 +32,7 @@ from jax_aclnn._numerics.labels import (
     sum_over_labels,
     total_weight,
 )
-from jax_aclnn._numerics.reductions import MEAN, NONE, element_count
+from jax_aclnn._numerics.reductions import MEAN, NONE, SUM, element_count
 from jax_aclnn._numerics.rounding import to_float32
 
 _KERNEL_LABELS = tuple(map(np.dtype, ("int32", "int64", "uint8")))
@@ -159,18 +160,16 @@ class ClassLoss(Operator):
         return _results(call, loss, total) + residuals * with_residuals
 
     def formula(self, call: Call, with_residuals: bool = False) -> list[Array]:
-        def mean_of_huge_losses(operands: Mapping[str, Array], total: Array) -> Array:
-            """Their sum overflows, as with two labels that are masked by the lowest float."""
-            losses = self._loss(call.with_operands(operands), NONE) * SHRINK
-            summed = sum_over_labels(losses, len(call.batch), _classes(call))
-            return summed / (_with_all_batch_axes(call, total) * SHRINK)
-
         own = call.restricted_to(("target", "weight"))
         labels = classify(own.broadcast_to_batch("target"), _classes(call), call["ignore_index"])
         total = total_weight(labels, _class_weights(own), len(own.batch))
-        loss = self._loss(call, call["reduction"])
+        loss = self._loss(call, _class_weights(call), call["reduction"])
         if call["reduction"] == MEAN and can_branch():
-            loss = rescued(loss, jnp.isinf(loss), mean_of_huge_losses, call.operands, total)
+            is_lost = jnp.isinf(loss)
+            if "weight" in call.operands:
+                is_lost = is_out_of_range(loss) & (_with_all_batch_axes(call, total) != 0)
+            careful = functools.partial(self._careful_mean, call)
+            loss = rescued(loss, is_lost, careful, call.operands, total)
         results = _results(call, loss, total)
         if not with_residuals:
             return results
@@ -180,12 +179,22 @@ class ClassLoss(Operator):
         )
         return [*results, *labels, weights, *scores]
 
-    def _loss(self, call: Call, reduction: int) -> Array:
+    def _careful_mean(self, call: Call, operands: Mapping[str, Array], total: Array) -> Array:
+        """For a sum that overflows, as with two labels that are masked by the lowest float."""
+        call, total = call.with_operands(operands), _with_all_batch_axes(call, total)
+        if (weight := _class_weights(call)) is None:
+            shares = self._loss(call, None, NONE) * SHRINK
+            return sum_over_labels(shares, len(call.batch), _classes(call)) / (total * SHRINK)
+        # A loss times its weight can leave the range too, so divide the weights first.
+        weight, total = jnp.broadcast_arrays(weight.astype(FLOAT32), total[..., None])
+        return self._loss(call, divide(weight, total), SUM)
+
+    def _loss(self, call: Call, weight: Array | None, reduction: int) -> Array:
         smoothing = {"label_smoothing": _smoothing(call)} if self._log_softmax else {}
         return self._formula(
             _scores(call),
             call.broadcast_to_batch("target"),
-            _class_weights(call),
+            weight,
             axis=_axis(call),
             batch_rank=len(call.batch),
             reduction=reduction,

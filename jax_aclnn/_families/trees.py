@@ -60,9 +60,12 @@ def _common_structure(owner: str, trees: Mapping[str, Any]) -> Any:
 
 
 def _as_member(owner: str, name: str, leaf: Any) -> Array:
-    if not arguments.is_array_like(leaf := arguments.unwrapped(leaf)):
+    leaf = arguments.unwrapped(leaf)
+    is_key = isinstance(leaf, Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    if is_key or not arguments.is_array_like(leaf):
+        kind = "random key" if is_key else type(leaf).__name__
         raise AclnnTypeError(
-            f"{owner}: {name} is a {type(leaf).__name__}, but every leaf must be an array. Replace "
+            f"{owner}: {name} is a {kind}, but every leaf must be an array of numbers. Replace "
             "the others with None, as equinox.filter(tree, equinox.is_inexact_array) does."
         )
     return arguments.as_float(owner, name, leaf)

@@ -32,7 +32,13 @@ def _true_divisor(divisor: Any, x: Array) -> Array:
     if on_npu():
         return divisor
     opaque = with_derivatives(lambda tangent, _, x: jnp.broadcast_to(tangent, x.shape), None)
-    return opaque(lambda y, x: jnp.where(jnp.isnan(x), lax.optimization_barrier(y), y))(divisor, x)
+    return opaque(lambda y, x: jnp.where(_varies(x), lax.optimization_barrier(y), y))(divisor, x)
+
+
+def _varies(x: Array) -> Array:
+    """Booleans in the shape of ``x`` that XLA cannot tell are all alike, even for a constant."""
+    is_first = x.ndim > 0 and lax.broadcasted_iota(jnp.int32, x.shape, 0) == 0
+    return jnp.isnan(x) | is_first
 
 
 def _divisor_rule(tangent: Array, x: Array, y: Array) -> Array:

@@ -9,7 +9,7 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_aclnn._numerics.arithmetic import at_least, at_most, polynomial
+from jax_aclnn._numerics.arithmetic import at_most, polynomial
 from jax_aclnn._numerics.context import is_large_on_cpu
 from jax_aclnn._numerics.derivatives import with_derivatives
 from jax_aclnn._numerics.exponential import exp_neg
@@ -145,11 +145,15 @@ def log_softmax(x: Array, axis: int) -> Array:
 def log_softmax_vjp(x: Array, cotangent: Array, axis: int) -> Array:
     """A confident class takes its probability as 1 plus ``expm1(y)``, so that the 1 cancels."""
     y, total = log_softmax(x, axis), _sum_along(cotangent, axis)
-    near_zero = at_least(y, -1)  # or a masked class would put a NaN into higher derivatives
-    below_one = near_zero * polynomial(_EXPM1_SERIES, near_zero)
+    below_one = _expm1_near_zero(y)
     return jnp.where(
         y > -_CONFIDENT, (cotangent - total) - below_one * total, cotangent - exp_neg(-y) * total
     )
+
+
+@with_derivatives(lambda tangent, y: tangent * exp_neg(-y))
+def _expm1_near_zero(y: Array) -> Array:
+    return y * polynomial(_EXPM1_SERIES, y)
 
 
 def _sum_along(x: Array, axis: int) -> Array:

@@ -110,6 +110,14 @@ class TestOverflowAndUnderflow:
         for loss in (ja.nll_loss, ja.cross_entropy):
             assert_close(loss(masked, labels), np.array(3e38), 1e-4)
 
+    def test_means_whose_weighted_losses_leave_the_range(self):
+        masked, labels = f32([[1, 1, LOWEST, LOWEST]]), np.int32([0])
+        loss = ja.cross_entropy(masked, labels, np.full(4, 4, f32), label_smoothing=0.1)
+        assert_close(loss, np.array(-0.05 * LOWEST))
+        weights, x = f32([[1e-20, 1], [1, 1], [0, 1]]), f32([[-1e-20, -2]])
+        losses = jax.vmap(ja.nll_loss, (None, None, 0))(x, labels, weights)
+        assert_close(losses, np.array([1e-20, 1e-20, nan]), atol=0)
+
     def test_softplus_where_the_product_overflows(self):
         assert ja.softplus(f32(1e30), 1e30, inf) == f32(1e30)
 
@@ -146,6 +154,8 @@ def test_division_is_not_by_a_reciprocal(divisor, backend):
         ja.foreach_div([x], divisor),
         ja.foreach_div([x], [f32(divisor)]),
         jax.jit(lambda x: ja.foreach_div([x], divisor))(x),
+        jax.jit(lambda: ja.foreach_div([jnp.full(100, divisor)], divisor))(),
+        jax.jit(lambda y: ja.foreach_div([jnp.full(100, divisor)], y))(divisor),
         jax.jit(lambda x: ja.foreach_addcdiv([0 * x], [x], [jnp.full_like(x, divisor)]))(x),
     ):
         np.testing.assert_array_equal(quotients, np.ones((1, 100)))

@@ -91,6 +91,12 @@ def test_a_function_among_the_leaves():
     assert_close(ja.foreach_neg(arrays).layers[0].bias, -model.layers[0].bias)
 
 
+def test_a_random_key_among_the_leaves():
+    state = [jnp.asarray(X), jax.random.key(0)]
+    hint = re.search(r"equinox\.filter\(.*\)", message_of(ja.foreach_neg, state))[0]
+    assert_close(ja.foreach_neg(eval(hint, {"equinox": equinox, "tree": state})), [-X, None])
+
+
 def test_a_pytree_mismatch_shows_both_structures_and_no_tiling_error():
     message = message_of(ja.foreach_add, {"w": X}, {"v": X})
     assert "{'v': *}" in message and "{'w': *}" in message and "TILING" not in message
