@@ -32,7 +32,7 @@ def _true_divisor(divisor: Any, x: Array) -> Array:
     if on_npu():
         return divisor
     opaque = with_derivatives(lambda tangent, _, x: jnp.broadcast_to(tangent, x.shape), None)
-    return opaque(lambda y, x: jnp.where(_varies(x), lax.optimization_barrier(y), y))(divisor, x)
+    return opaque(lambda y, x: jnp.where(_varies(x), end_of_loop(y), y))(divisor, x)
 
 
 def _varies(x: Array) -> Array:
