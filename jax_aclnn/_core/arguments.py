@@ -1,6 +1,5 @@
 """Convert and check array arguments. Each error names the function, the argument and the fix."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,23 +16,27 @@ FLOATS = (FLOAT32, np.dtype("float16"), np.dtype(jnp.bfloat16))
 _ARRAY_LIKE = (Array, np.ndarray, np.generic, bool, int, float, complex)
 
 
-@functools.cache
-def _is_concrete_type(cls: type) -> bool:
-    return issubclass(cls, (*_ARRAY_LIKE, type(None))) and not issubclass(cls, jax.core.Tracer)
+# The types that `are_concrete` has passed, whatever their value. An eager call tests only this.
+_concrete_types: set[type] = {type(None)}
 
 
-def is_concrete(value: Any) -> bool:
-    """Whether it is not traced, and `jax.jit` takes it as it is."""
-    cls = value.__class__
-    return -(2**31) <= value < 2**31 if cls is int else _is_concrete_type(cls)
+def are_concrete(values: Sequence[Any]) -> bool:
+    """Whether none is traced, and `jax.jit` takes each as it is."""
+    return _concrete_types.issuperset(map(type, values)) or all(map(_is_concrete, values))
+
+
+def _is_concrete(value: Any) -> bool:
+    if (cls := type(value)) is int:
+        return -(2**31) <= value < 2**31
+    if issubclass(cls, _ARRAY_LIKE) and not issubclass(cls, jax.core.Tracer):
+        _concrete_types.add(cls)
+    return cls in _concrete_types
 
 
 def can_jit_take(leaves: Sequence[Any]) -> bool:
-    """Whether each is a tracer or `is_concrete`. Only types are compared, as there may be many."""
-    classes = set(map(type, leaves))
-    if int in classes and not all(is_concrete(x) for x in leaves if x.__class__ is int):
-        return False
-    return all(_is_concrete_type(cls) or issubclass(cls, jax.core.Tracer) for cls in classes)
+    return are_concrete(leaves) or all(
+        isinstance(leaf, jax.core.Tracer) or _is_concrete(leaf) for leaf in leaves
+    )
 
 
 def unwrapped(value: Any) -> Any:
@@ -61,7 +64,7 @@ def as_array(owner: str, name: str, value: Any) -> Array:
             f"{owner}: {name} is a {type(value).__name__}, but must be a JAX or NumPy array or a "
             f"Python scalar.{hint}"
         )
-    is_past_int32 = isinstance(value, int) and not is_concrete(value)
+    is_past_int32 = isinstance(value, int) and not _is_concrete(value)
     return jnp.asarray(float(value) if is_past_int32 else value)
 
 

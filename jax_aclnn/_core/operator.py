@@ -1,6 +1,7 @@
 """The base class of the families."""
 
 import abc
+import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -19,6 +20,8 @@ from jax_aclnn._kernels.launcher import Launcher
 from jax_aclnn._kernels.probe import has_live_npu
 from jax_aclnn._numerics.derivatives import varying_like
 from jax_aclnn._settings import Settings
+
+_PLAIN_TYPES = frozenset({float, int, str, bool})
 
 
 class Operator(abc.ABC):
@@ -53,26 +56,33 @@ class Operator(abc.ABC):
         self.samples = tuple(samples)
         self.primitive = OperatorPrimitive(self)
         self._bind_jitted = jax.jit(self._bind_eager_call, static_argnums=0)
+        self._split_options = functools.lru_cache(typed=True)(self._static_and_traced)
 
     # From a user's arguments to the primitive.
 
     def __call__(self, *values: Any) -> Any:
         """The body of the public function, which passes the tensors and then the options."""
-        tensors = values[: len(self.tensors)]
-        options = [
-            option.parse(self.name, value)
-            for option, value in zip(self.options, values[len(tensors) :], strict=True)
-        ]
-        if not all(map(arguments.is_concrete, tensors)) or _has_tracer(options):
-            return self._bind_checking_traced_options(tensors, options)
-        # One cached `jit` makes an eager call cheap. It traces the real options, so that a new
-        # value compiles nothing.
+        count = len(self.tensors)
+        tensors, options = values[:count], values[count:]
+        if not _PLAIN_TYPES.issuperset(map(type, options)):
+            options = self._parse_options(options)  # which makes a concrete array a Python number
+        if _PLAIN_TYPES.issuperset(map(type, options)) and arguments.are_concrete(tensors):
+            static, traced = self._split_options(*options)
+            return self._bind_jitted(static, *tensors, *traced)
+        return self._bind_checking_traced_options(tensors, list(self._parse_options(options)))
+
+    def _parse_options(self, values: Sequence[Any]) -> tuple[Any, ...]:
+        pairs = zip(self.options, values, strict=True)
+        return tuple(option.parse(self.name, value) for option, value in pairs)
+
+    def _static_and_traced(self, *values: Any) -> tuple[tuple[Any, ...], tuple[float, ...]]:
+        """An eager call is one cached `jit`. A real option is traced, so it compiles only once."""
         static, traced = [], []
-        for option, value in zip(self.options, options, strict=True):
+        for option, value in zip(self.options, self._parse_options(values), strict=True):
             is_traced = isinstance(option, Real) and self._should_trace(option, value)
             static.append(None if is_traced else value)
             traced += [value] * is_traced
-        return self._bind_jitted(tuple(static), *tensors, *traced)
+        return tuple(static), tuple(traced)
 
     def _bind_eager_call(self, static: tuple[Any, ...], *values: Any) -> Any:
         traced = (jnp.asarray(value, jnp.float32) for value in values[len(self.tensors) :])
@@ -207,10 +217,6 @@ class Operator(abc.ABC):
     ) -> dict[str, Array]:
         """Those cotangents of the operands ``wrt`` that the backward kernels give."""
         return {}
-
-
-def _has_tracer(options: Sequence[Any]) -> bool:
-    return not {float, int, str, bool}.issuperset(map(type, options))
 
 
 def _nan_unless(is_allowed: Array, result: Array) -> Array:

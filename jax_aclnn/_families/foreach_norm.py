@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jax_aclnn._core import arguments
@@ -26,7 +27,10 @@ MOST_ELEMENTS = 200_000_000
 
 def parse_order(owner: str, value: Any) -> float:
     check_static(owner, "ord", value)
-    if not arguments.is_array_like(value) or jnp.ndim(value) or math.isnan(value):
+    is_scalar = type(value) in (int, float) or (
+        arguments.is_array_like(value) and not np.ndim(value)
+    )
+    if not is_scalar or math.isnan(value):
         raise AclnnValueError(f"{owner}: ord is {value!r}, but must be a number, such as 2.")
     return float(value)
 

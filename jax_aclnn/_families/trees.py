@@ -26,7 +26,7 @@ def jit_over_trees(function: Function, static_argnames: Sequence[str] = ()) -> F
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        leaves = jax.tree.leaves((args, kwargs))
+        leaves = jax.tree_util.tree_leaves((args, kwargs) if kwargs else args)
         return (jitted if arguments.can_jit_take(leaves) else function)(*args, **kwargs)
 
     return cast(Function, call)
