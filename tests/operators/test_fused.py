@@ -122,8 +122,9 @@ def test_normalising_matches_float64_with_its_gradients(shape, dtype, backend):
     assert_close(program(x, g), expected, 2 * table.TOLERANCES[x.dtype.name], 2e-5)
 
 
-def test_sharded_rows_sum_to_one():
-    mesh = jax.make_mesh((4,), ("rows",), devices=jax.devices("cpu"))
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_sharded_rows_sum_to_one(kind):
+    mesh = jax.make_mesh((4,), ("rows",), (kind,), devices=jax.devices("cpu"))
     x = np.random.default_rng(0).normal(size=(4096, 40)).astype(jnp.bfloat16)
     p = jax.jit(lambda x: ja.softmax(x * 100))(
         jax.device_put(x, jax.NamedSharding(mesh, jax.P("rows")))

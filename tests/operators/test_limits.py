@@ -108,9 +108,17 @@ def test_the_gradient_of_an_empty_array_inside_shard_map(kind, backend):
     )
     placed = jax.tree.map(lambda x, s: jax.device_put(x, jax.NamedSharding(mesh, s)), calls, specs)
     assert_close(jax.jit(sharded)(placed), [jax.tree.map(np.zeros_like, a[0]) for a in calls])
-    one = jax.shard_map(
-        jax.grad(lambda x: ja.silu(x).sum()), mesh=mesh, in_specs=P("rows"), out_specs=P("rows")
+
+
+@pytest.mark.skipif(
+    jax.__version_info__ < (0, 9), reason="JAX itself fails there, even for jnp.sin"
+)
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_the_same_without_jit(kind, backend):
+    mesh = jax.make_mesh((4,), ("rows",), (kind,), devices=jax.devices("cpu"))
+    gradient = jax.grad(lambda x: ja.silu(x).sum())
+    x = jax.device_put(np.zeros((0, 3), np.float32), jax.NamedSharding(mesh, P("rows")))
+    assert jax.shard_map(gradient, mesh=mesh, in_specs=P("rows"), out_specs=P("rows"))(x).shape == (
+        0,
+        3,
     )
-    assert one(
-        jax.device_put(np.zeros((0, 3), np.float32), jax.NamedSharding(mesh, P("rows")))
-    ).shape == (0, 3)
