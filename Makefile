@@ -14,11 +14,12 @@ install = $(BIN)/pip install --quiet $(PIN) $(if $(WHEEL),'$(WHEEL)$(1)',--edita
 # -P keeps this folder off the path, so that a WHEEL is tested and not the sources here.
 RUN := $(BIN)/python -P
 PYTEST := $(RUN) -m pytest --numprocesses auto --dist loadfile
-# JAX chooses its platform once, so the npu platform's tests need processes of their own. Status 5
-# means that ARGS picked none of them.
+# Status 5 means that no test ran, which is fine only if ARGS picks some of the other suite.
+ALLOW_NONE_PICKED = $(if $(ARGS),|| test $$? = 5)
+# JAX chooses its platform once, so the npu platform's tests need processes of their own.
 define both_suites
-$(PYTEST) -m '$(1)' $(ARGS) || test $$? = 5
-$(PYTEST) -m '$(1)' --override-ini testpaths=tests/npu $(ARGS) || test $$? = 5
+$(PYTEST) -m '$(1)' $(ARGS) $(ALLOW_NONE_PICKED)
+$(PYTEST) -m '$(1)' --override-ini testpaths=tests/npu $(ARGS) $(ALLOW_NONE_PICKED)
 endef
 
 .PHONY: demo test test-long test-torch lint bench accuracy notebooks run-notebooks docs
