@@ -64,12 +64,13 @@ class Operator(abc.ABC):
         """The body of the public function, which passes the tensors and then the options."""
         count = len(self.tensors)
         tensors, options = values[:count], values[count:]
-        if not _PLAIN_TYPES.issuperset(map(type, options)):
+        is_eager = arguments.are_concrete(tensors)
+        if not (is_eager and _PLAIN_TYPES.issuperset(map(type, options))):
             options = self._parse_options(options)  # which makes a concrete array a Python number
-        if _PLAIN_TYPES.issuperset(map(type, options)) and arguments.are_concrete(tensors):
-            static, traced = self._split_options(*options)
-            return self._bind_jitted(static, *tensors, *traced)
-        return self._bind_checking_traced_options(tensors, list(self._parse_options(options)))
+            if not (is_eager and _PLAIN_TYPES.issuperset(map(type, options))):
+                return self._bind_checking_traced_options(tensors, list(options))
+        static, traced = self._split_options(*options)
+        return self._bind_jitted(static, *tensors, *traced)
 
     def _parse_options(self, values: Sequence[Any]) -> tuple[Any, ...]:
         pairs = zip(self.options, values, strict=True)

@@ -36,6 +36,13 @@ class Operation:
         inner = (operation for region in self.regions for operation in region.body)
         return bool(self.attributes.get("has_side_effect")) or any(o.has_effects for o in inner)
 
+    def read_in_regions(self) -> Iterator[Var]:
+        """Every variable that its regions use or return, their own and outer ones alike."""
+        for region in self.regions:
+            for inner in region.walk():
+                yield from inner.operands
+            yield from region.results
+
 
 @dataclasses.dataclass(eq=False)
 class Function:

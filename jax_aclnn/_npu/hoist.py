@@ -30,7 +30,7 @@ def _take_invariants(loop: Operation, region: Function) -> list[Operation]:
     for op in region.body:
         operands = [initial_values.get(var, var) for var in op.operands]
         is_movable = op.name not in _STAYS and not op.has_effects
-        if is_movable and inside.isdisjoint([*operands, *_read_in_regions(op)]):
+        if is_movable and inside.isdisjoint([*operands, *op.read_in_regions()]):
             op.operands = operands
             hoisted.append(op)
         else:
@@ -38,8 +38,3 @@ def _take_invariants(loop: Operation, region: Function) -> list[Operation]:
             kept.append(op)
     region.body = kept
     return hoisted
-
-
-def _read_in_regions(op: Operation) -> list[Var]:
-    operands = [var for region in op.regions for inner in region.walk() for var in inner.operands]
-    return operands + [var for region in op.regions for var in region.results]

@@ -7,8 +7,7 @@ from jax_aclnn._numerics import gaussian, special
 from jax_aclnn._numerics.arithmetic import at_most, clip_magnitude
 from jax_aclnn._numerics.derivatives import with_derivatives
 from jax_aclnn._numerics.exponential import UNDERFLOW, exp_neg_abs, expm1
-from jax_aclnn._numerics.extremes import divide
-from jax_aclnn._numerics.fusion import end_of_loop
+from jax_aclnn._numerics.extremes import divide, divide_twice
 
 log_sigmoid = special.log_sigmoid
 mish = special.mish
@@ -63,7 +62,7 @@ def _softplus_x_rule(tangent: Array, x: Array, beta: Array, threshold: Array) ->
 def _softplus_beta_rule(tangent: Array, x: Array, beta: Array, threshold: Array) -> Array:
     """The slope is even in ``beta * x``, and its terms do not cancel on the negative side."""
     z = -jnp.abs(beta * x)
-    slope = divide(end_of_loop(divide(silu(z) - special.softplus(z), beta)), beta)
+    slope = divide_twice(silu(z) - special.softplus(z), beta)
     return tangent * jnp.where(_is_linear(x, beta, threshold), 0, slope)
 
 

@@ -41,11 +41,12 @@ def _varies(x: Array) -> Array:
     return jnp.isnan(x) | is_first
 
 
-def _divisor_rule(tangent: Array, x: Array, y: Array) -> Array:
-    return tangent * -divide(end_of_loop(divide(x, y)), y)  # or XLA would square ``y``
+def divide_twice(x: Array, y: Array) -> Array:
+    """``x / y / y``, which XLA would turn into a division by a square that may be out of range."""
+    return divide(end_of_loop(divide(x, y)), y)
 
 
-@with_derivatives(lambda tangent, x, y: tangent / _true_divisor(y, x), _divisor_rule)
+@with_derivatives(lambda t, x, y: t / _true_divisor(y, x), lambda t, x, y: t * -divide_twice(x, y))
 def divide(x: Array, y: Any) -> Array:
     """The correctly rounded ``x / y``, where ``y`` broadcasts to ``x``."""
     return x / _true_divisor(y, x)

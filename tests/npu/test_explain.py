@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from against_cpu import array
+from project import test_docs
 
 import jax_aclnn
 from jax_aclnn._kernels import tensor_kernels
@@ -97,12 +98,7 @@ def test_the_xla_backend_explains_the_formula():
 
 
 def test_the_manuals_examples_print_what_it_shows(capsys):
-    text, namespace = (DOCS / "npu.md").read_text(), {}
-    blocks = re.findall(r"```python\n(.*?)```\n\n```text\n(.*?)```", text, re.DOTALL)
-    assert blocks
-    for code, printed in blocks:
-        exec(code, namespace)
-        assert capsys.readouterr().out == printed
+    test_docs.test_page("docs/npu.md", capsys)
 
 
 def test_the_manual_lists_every_assumption_and_rule():

@@ -60,8 +60,7 @@ def _keep_on_host(op: Operation, initial: list[Value]) -> set[int]:
     needed = _over_all_steps(_inputs_of_results(condition)[0], next_carries) or set()
     for position, value in enumerate(initial):
         initial[position] = fetch(value) if position in needed else value
-    operands = [var for region in op.regions for inner in region.body for var in inner.operands]
-    for var in (*operands, *condition.results, *body.results):
+    for var in op.read_in_regions():
         if var in needed:
             values[var] = fetch(values[var])
 
