@@ -36,7 +36,8 @@ enum DataType : int {
   kBfloat16 = 27,
 };
 
-constexpr int kFormatNd = 2;
+enum Format : int { kFormatNchw = 0, kFormatNd = 2, kFormatNcdhw = 30, kFormatNcl = 47 };
+
 constexpr int kHostToDevice = 1;
 constexpr int kDeviceToHost = 2;
 constexpr int kDeviceToDevice = 3;

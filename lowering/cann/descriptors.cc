@@ -23,9 +23,10 @@ Handle* Descriptors::Own(Handle* handle, const char* creator, const char* destro
                                    "aclDestroy" #Type, members)
 
 aclTensor* Descriptors::Tensor(void* data, acl::DataType dtype, const Ints& shape,
-                               const Ints& strides, int64_t offset, const Ints& storage) {
+                               const Ints& strides, int64_t offset, acl::Format format,
+                               const Ints& storage) {
   return JAX_ACLNN_CREATE(Tensor, 0, shape.data(), shape.size(), dtype, strides.data(), offset,
-                          acl::kFormatNd, storage.data(), storage.size(), data);
+                          format, storage.data(), storage.size(), data);
 }
 
 aclScalar* Descriptors::Scalar(const void* value, acl::DataType dtype) {

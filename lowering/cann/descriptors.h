@@ -17,7 +17,7 @@ class Descriptors {
 
   // The strides and the offset count elements. `storage` is the shape of all that `data` holds.
   aclTensor* Tensor(void* data, acl::DataType dtype, const Ints& shape, const Ints& strides,
-                    int64_t offset, const Ints& storage);
+                    int64_t offset, acl::Format format, const Ints& storage);
   aclScalar* Scalar(const void* value, acl::DataType dtype);
   aclIntArray* IntArray(const Ints& values);
   aclBoolArray* BoolArray(const std::vector<bool>& values);

@@ -37,7 +37,12 @@ enum aclDataType : int {
   ACL_COMPLEX128 = 17,
   ACL_BF16 = 27,
 };
-enum aclFormat : int { ACL_FORMAT_ND = 2 };
+enum aclFormat : int {
+  ACL_FORMAT_NCHW = 0,
+  ACL_FORMAT_ND = 2,
+  ACL_FORMAT_NCDHW = 30,
+  ACL_FORMAT_NCL = 47,
+};
 enum aclrtMemcpyKind : int {
   ACL_MEMCPY_HOST_TO_HOST = 0,
   ACL_MEMCPY_HOST_TO_DEVICE = 1,

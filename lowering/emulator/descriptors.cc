@@ -95,9 +95,12 @@ aclTensor* aclCreateTensor(const int64_t* viewDims, uint64_t viewDimsNum, aclDat
                            const int64_t* storageDims, uint64_t storageDimsNum, void* tensorData) {
   return create<aclTensor>(__func__, Kind::kTensor, [&](Descriptor& descriptor) {
     check_known(dataType);
-    require(format == ACL_FORMAT_ND, "only ACL_FORMAT_ND is emulated");
+    require(format == ACL_FORMAT_ND || format == ACL_FORMAT_NCL || format == ACL_FORMAT_NCHW ||
+                format == ACL_FORMAT_NCDHW,
+            "only the formats ND, NCL, NCHW and NCDHW are emulated");
     Tensor& tensor = descriptor.tensor;
     tensor.dtype = dataType;
+    tensor.format = format;
     tensor.shape = copy_array<int64_t>(viewDims, viewDimsNum, "viewDims");
     require(approximate_count(tensor.shape) < kMostElements, "the shape is too large");
     if (stride) tensor.strides.assign(stride, stride + viewDimsNum);

@@ -34,6 +34,13 @@ class Out:
     dtype: str = "float32"
 
 
+@dataclasses.dataclass
+class Labelled:
+    """An array or an `Out`, with the format NCL, NCHW or NCDHW that suits its rank."""
+
+    tensor: object
+
+
 class StatusError(Exception):
     pass
 
@@ -65,7 +72,9 @@ class Call(contextlib.ExitStack):
             self.callback(cann, "aclrtFree", memory)
         return memory
 
-    def tensor(self, value):
+    def tensor(self, value, acl_format=2):
+        if isinstance(value, Labelled):
+            return self.tensor(value.tensor, {3: 47, 4: 0, 5: 30}[len(value.tensor.shape)])
         dtype, rank = jnp.dtype(value.dtype), SIZE(len(value.shape))
         size = math.prod(value.shape) * dtype.itemsize
         memory = self.allocate(size)
@@ -76,12 +85,14 @@ class Call(contextlib.ExitStack):
             data = bytes(size) if isinstance(value, Out) else value.tobytes()
             cann("jax_aclnn_emulator_write", memory, data, SIZE(size))
         dims = (ctypes.c_int64 * rank.value)(*value.shape)
-        layout = (dims, rank, DTYPES[dtype.name], None, SIZE(0), 2, dims, rank)
+        layout = (dims, rank, DTYPES[dtype.name], None, SIZE(0), acl_format, dims, rank)
         return cann("aclCreateTensor", *layout, memory, returns=POINTER)
 
     def argument(self, c_type, value):
         if c_type in NUMBERS:
             return NUMBERS[c_type](value)
+        if value is None:
+            return POINTER()
         kind = c_type.removeprefix("const ").removeprefix("acl").removesuffix("*")
         if kind == "Tensor":
             handle = self.tensor(value)
@@ -93,6 +104,8 @@ class Call(contextlib.ExitStack):
         elif kind == "IntArray":
             members = (ctypes.c_int64 * len(value))(*value)
             handle = cann("aclCreateIntArray", members, SIZE(len(value)), returns=POINTER)
+        elif kind == "BoolArray":
+            handle = cann("aclCreateBoolArray", bytes(value), SIZE(len(value)), returns=POINTER)
         else:
             members = (POINTER * len(value))(*map(self.tensor, value))
             handle = cann("aclCreateTensorList", members, SIZE(len(value)), returns=POINTER)

@@ -43,6 +43,7 @@ Array<T> round_to(aclDataType dtype, Array<T> values) {
 struct Tensor {
   std::string name;
   aclDataType dtype = ACL_DT_UNDEFINED;
+  aclFormat format = ACL_FORMAT_ND;  // a label for the axes, which does not change their order
   Shape shape;
   Shape strides;          // in elements; empty when dense
   uintptr_t address = 0;  // of the first element
