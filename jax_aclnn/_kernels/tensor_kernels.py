@@ -64,6 +64,9 @@ FUNCTIONS = {
     "acosh": _unary("Acosh"),
     "atanh": _unary("Atanh"),
     "erf": _unary("Erf"),
+    "erfc": _unary("Erfc"),
+    "erf_inv": _unary("Erfinv"),
+    "logistic": _unary("Sigmoid"),
     "floor": _unary("Floor"),
     "ceil": _unary("Ceil"),
     "round_nearest_even": _unary("Round"),
@@ -95,3 +98,33 @@ SORT = _kernel(
 
 MATMUL = _kernel("Mm", _SELF, "aclTensor* mat2", _OUT, "int8_t cubeMathType")
 BATCH_MATMUL = _kernel("BatchMatMul", _SELF, "aclTensor* mat2", _OUT, "int8_t cubeMathType")
+
+_GEOMETRY = (
+    *("aclIntArray* stride", "aclIntArray* padding", "aclIntArray* dilation", "bool transposed"),
+    "aclIntArray* outputPadding",
+)
+CONVOLUTION = _kernel(
+    "Convolution",
+    *("aclTensor* input", "aclTensor* weight", "aclTensor* bias", *_GEOMETRY, "int64_t groups"),
+    *("out aclTensor* output", "int8_t cubeMathType"),
+)
+CONVOLUTION_BACKWARD = _kernel(
+    "ConvolutionBackward",
+    *("aclTensor* gradOutput", "aclTensor* input", "aclTensor* weight", "aclIntArray* biasSizes"),
+    *(*_GEOMETRY, "int groups", "aclBoolArray* outputMask", "int8_t cubeMathType"),
+    *("out aclTensor* gradInput", "out aclTensor* gradWeight", "out aclTensor* gradBias"),
+)
+
+_WINDOW = "aclIntArray* kernelSize", "aclIntArray* stride", "aclIntArray* padding"
+_MAX_WINDOW = (*_WINDOW, "aclIntArray* dilation", "bool ceilMode")
+MAX_POOL = _kernel("MaxPool2dWithIndices", _SELF, *_MAX_WINDOW, _OUT, "out aclTensor* indices")
+MAX_POOL_BACKWARD = _kernel(
+    "MaxPool2dWithIndicesBackward",
+    *("aclTensor* gradOutput", _SELF, "aclTensor* indices", *_MAX_WINDOW),
+    "out aclTensor* gradInput",
+)
+AVERAGE_POOL = _kernel(
+    "AvgPool2d",
+    *(_SELF, *_WINDOW, "bool ceilMode", "bool countIncludePad", "int64_t divisorOverride"),
+    *("int8_t cubeMathType", _OUT),
+)

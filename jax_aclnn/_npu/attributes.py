@@ -32,6 +32,7 @@ _OTHER_ARRAYS = {
     ir.DenseF64ArrayAttr: np.float64,
 }
 _RECORDS = {
+    "#stablehlo.conv<": stablehlo.ConvDimensionNumbers,
     "#stablehlo.dot<": stablehlo.DotDimensionNumbers,
     "#stablehlo.gather<": stablehlo.GatherDimensionNumbers,
     "#stablehlo.scatter<": stablehlo.ScatterDimensionNumbers,

@@ -83,7 +83,8 @@ def _compile(artifact: bytes, options: bytes) -> bytes:
     if operations := [op for op, _ in walk(program.body) if isinstance(op, HostOperation)]:
         prepared = [(operation, _prepare(operation)) for operation in operations]
         for operation in operations:
-            host.announce(operation)
+            if not operation.is_callback:
+                host.announce(operation)
         _host_operations[number := next(_program_numbers)] = prepared
     return serialize(program, number, device, assignment)
 

@@ -5,6 +5,7 @@ from jax_aclnn._npu.copies import whole
 from jax_aclnn._npu.errors import UnimplementedError, called_from
 from jax_aclnn._npu.evaluate import evaluate
 from jax_aclnn._npu.graph import Function, Module, Var
+from jax_aclnn._npu.host import name_of
 from jax_aclnn._npu.memory import plan_memory
 from jax_aclnn._npu.program import TOKEN, Program
 from jax_aclnn._npu.read import read
@@ -34,8 +35,9 @@ def _select_kernels(module: Module) -> Program:
 def _check_dtypes(main: Function) -> None:
     supported = (*dtypes.SUPPORTED, TOKEN.dtype)
     operations = list(main.walk())
-    # An FFT is a host operation, and so is all that follows it until the numbers are real again.
-    inside = (*supported, "complex64") if any(op.name == "fft" for op in operations) else supported
+    # These are host operations, and so is all that follows until the numbers are real again.
+    has_complex = any(name_of(op) in ("fft", "eig") for op in operations)
+    inside = (*supported, "complex64") if has_complex else supported
     # With x64 on, JAX writes a Python float as a float64 constant that it converts at once.
     constants = {op.results[0] for op in operations if op.name == "constant"}
 

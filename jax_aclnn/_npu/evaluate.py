@@ -17,7 +17,7 @@ RULES: dict[str, Callable[..., Any]] = {}
 ELEMENTWISE: set[str] = set()
 
 # These only pass their operands on, so they take any dtype.
-_TYPE_BLIND = ("constant", "while", "case", "optimization_barrier")
+_TYPE_BLIND = ("constant", "while", "case", "optimization_barrier", "custom_call")
 
 
 def rule(*names: str, is_elementwise: bool = False) -> Callable[[Rule], Rule]:
@@ -53,18 +53,3 @@ def _apply(op: Operation, operands: list[Value]) -> list[Value]:
     except NoKernelError:
         return run_on_host(op, *operands)
     return [results] if isinstance(results, Value) else list(results)
-
-
-def require_elementwise(function: Function) -> None:
-    """Give up on the operation unless this function of scalars can be run on whole arrays."""
-    if not all(op.name in ELEMENTWISE and op.type.shape == () for op in function.body):
-        raise NoKernelError
-
-
-def combiner_name(function: Function) -> str | None:
-    """The name of the operation, if the function is just one of its two parameters."""
-    if len(function.body) != 1 or len(function.parameters) != 2:
-        return None
-    [op] = function.body
-    is_plain = op.operands == function.parameters and op.results == function.results
-    return op.name if is_plain else None

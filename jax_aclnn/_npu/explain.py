@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend.mlir.dialects import stablehlo
 
 from jax_aclnn import _settings
-from jax_aclnn._npu import private_jax
+from jax_aclnn._npu import overrides, private_jax
 from jax_aclnn._npu.compiler import compile_stablehlo
 from jax_aclnn._npu.memory import peak_bytes
 from jax_aclnn._npu.program import Fetch, ForeignCall, HostOperation, Launch, Register, Tensor, walk
@@ -42,7 +42,7 @@ class PlannedLaunch:
 
 @dataclasses.dataclass(frozen=True)
 class Wait:
-    """A place where the host waits for the device: a host operation, or a `"predicate"`."""
+    """Where the host waits for the device: a host operation, `"callback"` or `"predicate"`."""
 
     name: str
     source: str
@@ -57,7 +57,8 @@ class Report:
         name: The program's name.
         launches: In the order in which they run.
         host_operations: The operations that have no kernel, and so run on the CPU.
-        synchronisations: Those, and each read of a value that decides a loop or a branch.
+        synchronisations: Those, Python callbacks, and each read of a value that decides a loop or
+            a branch.
         peak_bytes: The most that arguments, constants, temporaries and results hold at once. The
             kernels' workspaces and the allocator's rounding are not known until it runs.
     """
@@ -133,7 +134,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
         >>> report.host_operations
         []
     """
-    private_jax.allow_donation("npu")
+    overrides.install()
     jitted: Any = function if isinstance(function, jax.stages.Wrapped) else jax.jit(function)
     # Which library would run the kernels makes no difference here.
     with _settings.backend("xla" if _settings.current().backend == "xla" else "auto"):
@@ -150,9 +151,9 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
             case ForeignCall(target, _, _, operands, results, source):
                 described = {"in": _describe("in", operands), "out": _describe("out", results)}
                 launches.append(PlannedLaunch(target, described, source, in_loop))
-            case HostOperation(name, _, _, _, source):
-                host_operations.append(Wait(name, source, in_loop))
-                waits.append(host_operations[-1])
+            case HostOperation(name, _, _, _, source, is_callback):
+                waits.append(Wait(name, source, in_loop))
+                host_operations += [] if is_callback else waits[-1:]
             case Fetch(_, _, _, source):
                 waits.append(Wait("predicate", source, in_loop))
     return Report(program.name, launches, host_operations, waits, peak_bytes(program))

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -20,6 +21,11 @@ from jax_aclnn._npu.program import HostOperation
 from jax_aclnn._npu.values import Value
 
 POLICY_VARIABLE = "JAX_ACLNN_HOST_OPERATIONS"
+
+_LAPACK_NAMES = {
+    "syevd": "eigh", "geev": "eig", "gesdd": "svd", "gesvd": "svd", "geqrf": "qr", "geqp3": "qr",
+    "orgqr": "qr", "gees": "schur", "gehrd": "hessenberg", "sytrd": "tridiagonal",
+}  # fmt: skip
 
 
 def policy() -> str:
@@ -50,13 +56,29 @@ def _warn_once(name: str, source: str) -> None:
 
 
 def run_on_host(op: Operation, *operands: Value) -> list[Value]:
+    prepare = functools.partial(_compile_for_cpu, _as_module(op.original))
+    return call_python(op, name_of(op), prepare, operands)
+
+
+def call_python(
+    op: Operation,
+    name: str,
+    prepare: Callable[[], Callable[..., Sequence[np.ndarray]]],
+    operands: Sequence[Value],
+    is_callback: bool = False,
+) -> list[Value]:
     inputs = tuple(builder.tensor_of(whole(x)) for x in operands)
     results = [builder.allocate(result.type) for result in op.results]
-    name = op.attributes.get("call_target_name", op.original.name.partition(".")[2])
-    prepare = functools.partial(_compile_for_cpu, _as_module(op.original))
     outputs = tuple(map(builder.tensor_of, results))
-    builder.emit(HostOperation(name, prepare, inputs, outputs, op.source))
+    builder.emit(HostOperation(name, prepare, inputs, outputs, op.source, is_callback))
     return results
+
+
+def name_of(op: Operation) -> str:
+    """The name that a user of JAX would know."""
+    name = op.attributes.get("call_target_name", op.original.name.partition(".")[2])
+    routine = re.fullmatch(r"lapack_\w(\w+)_ffi", name)
+    return _LAPACK_NAMES.get(routine[1], name) if routine else name
 
 
 def _nested(op: Any) -> Iterator[Any]:

@@ -10,7 +10,7 @@ import jax.extend.backend
 from jax_aclnn import _settings
 from jax_aclnn._kernels import probe
 from jax_aclnn._native import handler, library
-from jax_aclnn._npu import callbacks, private_jax
+from jax_aclnn._npu import callbacks, overrides, private_jax
 from jax_aclnn._npu.rules.custom_calls import FFI_HANDLERS
 
 OVERRIDE_VARIABLE = "JAX_ACLNN_ALLOW_UNCHECKED"
@@ -97,7 +97,7 @@ def make_client(runtime: str | None) -> Any:
     runtime = runtime or _chosen_runtime(emulate=False)
     check_machine(runtime)
     callbacks.connect()
-    private_jax.allow_donation("npu")
+    overrides.install()
     private_jax.receive_ffi_targets("npu", FFI_HANDLERS.__setitem__)
     # jaxlib knows a plugin by this name, and another may have taken "npu".
     return private_jax.make_plugin_client(

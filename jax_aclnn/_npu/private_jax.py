@@ -1,13 +1,14 @@
 """Every name of JAX's and jaxlib's that is not public, each with the reason why we need it."""
 
 import ctypes
+import dataclasses
 import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jax._src import xla_bridge
+from jax._src import checkify, xla_bridge  # noqa: F401 (checkify registers its primitive)
 from jax._src.interpreters import mlir
 from jaxlib import _jax, xla_client
 
@@ -26,6 +27,37 @@ def allow_donation(platform: str) -> None:
     """JAX marks donated arguments only for the platforms in a fixed list."""
     if platform not in mlir._platforms_with_donation:
         mlir._platforms_with_donation.append(platform)
+
+
+def set_lowering(platform: str, primitive_name: str, rule: Callable[..., Any]) -> None:
+    """The rule gets the primitive first. Another plugin's rule stays.
+
+    Several primitives have no public name, and JAX refuses a platform that was not asked for.
+    """
+    known = [*mlir._lowerings, *mlir._platform_specific_lowerings["cpu"]]
+    primitive = next(each for each in known if each.name == primitive_name)
+    entry = dataclasses.replace(_cpu_entry(primitive), rule=functools.partial(rule, primitive))
+    mlir._platform_specific_lowerings[platform].setdefault(primitive, entry)
+
+
+def _cpu_entry(primitive: Any) -> Any:
+    return mlir._platform_specific_lowerings["cpu"].get(primitive) or mlir._lowerings[primitive]
+
+
+def default_lowering(primitive: Any) -> Callable[..., Any]:
+    """JAX has no public way to read a rule."""
+    return mlir._lowerings[primitive].rule
+
+
+def lower_as_on_cpu(
+    primitive: Any, ctx: Any, operands: Any, params: Any, **module_fields: Any
+) -> Any:
+    """JAX's rules for LAPACK and for callbacks refuse a platform that they do not know."""
+    module_context = ctx.module_context.replace(platforms=("cpu",), backend=None, **module_fields)
+    on_cpu = ctx.replace(module_context=module_context, platforms=None)
+    results = _cpu_entry(primitive).rule(on_cpu, *operands, **params)
+    ctx.tokens_out = on_cpu.tokens_out
+    return results
 
 
 def make_plugin_client(name: str, library: Path, options: dict[str, Any]) -> Any:

@@ -166,7 +166,7 @@ class HostOperation(NamedTuple):
     """Wait, copy the operands to the host, call Python, and copy its results back.
 
     Each tensor is a whole slot, and the results are already allocated. ``prepare`` returns the
-    function, which takes and gives NumPy arrays.
+    function, which takes and gives NumPy arrays. A callback is one that the user asked for.
     """
 
     name: str
@@ -174,6 +174,7 @@ class HostOperation(NamedTuple):
     operands: tuple[Tensor, ...]
     results: tuple[Tensor, ...]
     source: str
+    is_callback: bool = False
 
 
 class ForeignCall(NamedTuple):

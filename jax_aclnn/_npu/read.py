@@ -9,6 +9,7 @@ from jax.extend.mlir.dialects import chlo, sdy, stablehlo
 
 from jax_aclnn._npu.attributes import by_name, read_attribute, read_complex_constant, read_type
 from jax_aclnn._npu.graph import Function, Module, Operation, Var
+from jax_aclnn._npu.overrides import COMPOSITE_PREFIX
 from jax_aclnn._npu.sources import source_line
 
 _RETURNS = ("func.return", "stablehlo.return", "sdy.return")
@@ -87,7 +88,8 @@ class _Reader:
         """CHLO's operations arrive as composites, or from JAX 0.8 as custom calls."""
         name = op.name.partition(".")[2]
         if name == "composite":
-            whole = op.attributes["name"].value.partition("chlo.")[2]
+            prefix, dot, whole = op.attributes["name"].value.partition(".")
+            whole = whole if prefix + dot in ("chlo.", COMPOSITE_PREFIX) else ""
         elif name == "custom_call":
             whole = op.attributes["call_target_name"].value.partition("mhlo.")[2]
         else:

@@ -140,6 +140,11 @@ def move_axes_last(x: Value, axes: Sequence[int]) -> Value:
     return transpose(x, [*(axis for axis in range(x.ndim) if axis not in axes), *axes])
 
 
+def untranspose(x: Value, permutation: Sequence[int]) -> Value:
+    """The inverse of `transpose`."""
+    return transpose(x, sorted(range(x.ndim), key=permutation.__getitem__))
+
+
 def slice_axis(x: Value, axis: int, start: int, stop: int | None = None, step: int = 1) -> Value:
     chosen = range(x.shape[axis])[start:stop:step]
     shape, strides = list(x.shape), list(x.strides)

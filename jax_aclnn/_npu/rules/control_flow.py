@@ -1,13 +1,14 @@
 """Loops and branches. The host decides them, so it keeps the integers that they depend on."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from jax_aclnn._npu import builder, dtypes
 from jax_aclnn._npu.builder import emit, host_operand, slot_of
 from jax_aclnn._npu.copies import alias, fetch, whole
 from jax_aclnn._npu.evaluate import evaluate, rule
 from jax_aclnn._npu.graph import Function, Operation, Var
-from jax_aclnn._npu.program import Case, Compute, Register, Share, While
+from jax_aclnn._npu.loops import assign
+from jax_aclnn._npu.program import Case, Register, Share, While
 from jax_aclnn._npu.values import Value, empty, filling, full
 
 # The operations whose rules give a register, if their operands are registers.
@@ -85,28 +86,14 @@ def _while(op: Operation, *operands: Value) -> list[Value]:
             carries[i] = filling(state.new_slot(initial[i].type.nbytes), initial[i].type)
             state.loop_carried.add(slot_of(carries[i]))
 
-    _assign((carries[i], initial[i]) for i in changing)
+    assign((carries[i], initial[i]) for i in changing)
     with state.block() as test:
         predicate = host_operand(fetch(*evaluate(condition, carries)))
     with state.block() as step:
         results = evaluate(body, carries)
-        _assign((carries[i], results[i]) for i in changing)
+        assign((carries[i], results[i]) for i in changing)
     emit(While(test, predicate, step))
     return carries
-
-
-def _assign(pairs: Iterable[tuple[Value, Value]]) -> None:
-    """Set each target to its value, all at once: one's value may be another target."""
-    state = builder.current()
-    assignments: list[Compute | Share] = []
-    for target, value in pairs:
-        if isinstance(target.storage, Register):
-            spare = state.new_register()
-            emit(Compute(spare, "copy", (host_operand(fetch(value)),), target.dtype))
-            assignments.append(Compute(target.storage, "copy", (spare,), target.dtype))
-        else:
-            assignments.append(Share(slot_of(target), slot_of(alias(value))))
-    state.instructions += assignments
 
 
 @rule("case")

@@ -71,7 +71,7 @@ def _to_integer(x: Value, dtype: np.dtype) -> Value:
     return result if dtype.itemsize < 4 else select(less_equal(too_large, x), high, result)
 
 
-@rule("bitcast_convert")
+@rule("bitcast_convert", is_elementwise=True)
 def _bitcast_convert(op: Operation, x: Value) -> Value:
     if x.dtype.itemsize == op.type.dtype.itemsize:
         return retag(x, op.type.dtype)

@@ -1,14 +1,16 @@
-"""Custom calls: our operators' kernels, other people's FFI handlers, and JAX's annotations."""
+"""Custom calls: our operators' kernels, other people's FFI handlers, callbacks and annotations."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jax_aclnn._kernels import decoding
-from jax_aclnn._npu import builder
+from jax_aclnn._npu import builder, python_callbacks
 from jax_aclnn._npu.copies import reshape, whole, writable
 from jax_aclnn._npu.errors import NoKernelError
 from jax_aclnn._npu.evaluate import rule
 from jax_aclnn._npu.graph import Operation
+from jax_aclnn._npu.host import call_python
 from jax_aclnn._npu.program import Argument, ArrayType, ForeignCall, Launch, Tensor
 from jax_aclnn._npu.values import Value, slice_axis, transpose
 
@@ -29,6 +31,9 @@ def _custom_call(op: Operation, *operands: Value) -> Sequence[Value]:
         return _launch_kernel(decoding.decode(target, attributes), operands, types)
     if target in FFI_HANDLERS:
         return _call_handler(op, attributes, operands)
+    if target in python_callbacks.TARGETS:
+        prepare = functools.partial(python_callbacks.prepare, int(attributes["index"]))
+        return call_python(op, "callback", prepare, operands, is_callback=True)
     if target.startswith(_ANNOTATIONS):
         return operands
     if target == "AllocateBuffer":

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from jax_aclnn._kernels import tensor_kernels as kernels
 from jax_aclnn._npu.builder import launch
 from jax_aclnn._npu.copies import reshape
@@ -22,11 +24,23 @@ _KEEP_DTYPE, _USE_HF32 = 0, 3
 MOST_PRODUCTS = 2**22
 
 
-def _as_matrices(x: Value, batch: Sequence[int], contracted: Sequence[int]) -> Value:
+def as_matrices(x: Value, batch: Sequence[int], contracted: Sequence[int]) -> Value:
     """With the axes (batch, free, contracted)."""
     free = [axis for axis in range(x.ndim) if axis not in (*batch, *contracted)]
     shape = tuple(math.prod(x.shape[axis] for axis in axes) for axes in (batch, free, contracted))
     return reshape(transpose(x, [*batch, *free, *contracted]), shape)
+
+
+def product_dtype(op: Operation, lhs: Value, rhs: Value) -> np.dtype:
+    """What the factors are converted to."""
+    # Before CANN 9.1, half precision is rounded even on its way into a float32 result.
+    is_mixed = not lhs.dtype == rhs.dtype == op.type.dtype
+    return FLOAT32 if is_mixed and any(is_float(x.dtype) for x in (lhs, rhs)) else op.type.dtype
+
+
+def math_type_of(op: Operation, dtype: np.dtype) -> int:
+    allows_hf32 = dtype == FLOAT32 and set(op.attributes.get("precision_config", ())) == {"HIGH"}
+    return _USE_HF32 if allows_hf32 else _KEEP_DTYPE
 
 
 @rule("dot_general")
@@ -34,25 +48,23 @@ def _dot_general(op: Operation, lhs: Value, rhs: Value) -> Value:
     numbers, (shape, dtype) = op["dot_dimension_numbers"], op.type
     if lhs.size == 0:
         return full(shape, 0, dtype)
-    # Before CANN 9.1, half precision is rounded even on its way into a float32 result.
-    common = dtype
-    if any(is_float(x.dtype) for x in (lhs, rhs)) and not lhs.dtype == rhs.dtype == dtype:
-        common = FLOAT32
+    common = product_dtype(op, lhs, rhs)
     lhs, rhs = (
-        _as_matrices(
+        as_matrices(
             convert(x, common),
             numbers[f"{side}_batching_dimensions"],
             numbers[f"{side}_contracting_dimensions"],
         )
         for side, x in (("lhs", lhs), ("rhs", rhs))
     )
-    if is_float(common):
-        precisions = set(op.attributes.get("precision_config", ()))
-        allows_hf32 = common == FLOAT32 and precisions == {"HIGH"}
-        product = _multiply_floats(lhs, rhs, _USE_HF32 if allows_hf32 else _KEEP_DTYPE)
-    else:
-        product = _multiply_integers(as_wrapping(lhs), as_wrapping(rhs))
-    return reshape(convert(product, dtype), shape)
+    return reshape(convert(multiply_rows(lhs, rhs, math_type_of(op, common)), dtype), shape)
+
+
+def multiply_rows(lhs: Value, rhs: Value, math_type: int = _KEEP_DTYPE) -> Value:
+    """``lhs[b] @ rhs[b].T`` for each ``b``. Narrow integers come out wider."""
+    if is_float(lhs.dtype):
+        return _multiply_floats(lhs, rhs, math_type)
+    return _multiply_integers(as_wrapping(lhs), as_wrapping(rhs))
 
 
 def _multiply_floats(lhs: Value, rhs: Value, math_type: int) -> Value:
@@ -62,7 +74,8 @@ def _multiply_floats(lhs: Value, rhs: Value, math_type: int) -> Value:
     if out.shape[0] > 1:
         return launch(kernels.BATCH_MATMUL, lhs, rhs, math_type, out=out)
     matrices = (reshape(x, x.shape[1:]) for x in (lhs, rhs))
-    return launch(kernels.MATMUL, *matrices, math_type, out=out._replace(shape=out.shape[1:]))
+    product = launch(kernels.MATMUL, *matrices, math_type, out=out._replace(shape=out.shape[1:]))
+    return reshape(product, out.shape)
 
 
 def _multiply_integers(lhs: Value, rhs: Value) -> Value:

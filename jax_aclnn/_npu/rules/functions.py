@@ -12,7 +12,6 @@ from jax_aclnn._npu.rules.arithmetic import (
     equal,
     less,
     multiply,
-    negate,
     select,
     sign,
     subtract,
@@ -22,13 +21,13 @@ from jax_aclnn._npu.rules.elementwise import cast, elementwise, launch_elementwi
 from jax_aclnn._npu.values import Value
 
 
-def _function(name: str, x: Value) -> Value:
+def apply_function(name: str, x: Value) -> Value:
     return launch_elementwise(kernels.FUNCTIONS[name], x)
 
 
 @rule(*kernels.FUNCTIONS, is_elementwise=True)
 def _one_kernel(op: Operation, x: Value) -> Value:
-    return _function(op.name, x)
+    return apply_function(op.name, x)
 
 
 @elementwise("atan2")
@@ -49,19 +48,14 @@ def _exp2(x: Value) -> Value:
 
 @elementwise("log2")
 def _log2(x: Value) -> Value:
-    return cast(divide(_function("log", cast(x, FLOAT32)), math.log(2)), x.dtype)
+    return cast(divide(apply_function("log", cast(x, FLOAT32)), math.log(2)), x.dtype)
 
 
 @elementwise("tan")
 def _tan(x: Value) -> Value:
     """The kernel of this name is promised for a narrower range than those of sine and cosine."""
     wide = cast(x, FLOAT32)
-    return cast(divide(_function("sine", wide), _function("cosine", wide)), x.dtype)
-
-
-@elementwise("logistic")
-def _logistic(x: Value) -> Value:
-    return cast(divide(1, add(_function("exponential", negate(cast(x, FLOAT32))), 1)), x.dtype)
+    return cast(divide(apply_function("sine", wide), apply_function("cosine", wide)), x.dtype)
 
 
 @elementwise("cbrt")
@@ -77,6 +71,6 @@ def _is_finite(x: Value) -> Value:
 
 @elementwise("round_nearest_afz")
 def _round_away_from_zero(x: Value) -> Value:
-    even = _function("round_nearest_even", x)
+    even = apply_function("round_nearest_even", x)
     is_tie = equal(absolute(subtract(x, even)), 0.5)
     return select(is_tie, add(x, multiply(sign(x), 0.5)), even)

@@ -14,7 +14,7 @@ from jax_aclnn._npu.values import (
     full,
     move_axes_last,
     slice_axis,
-    transpose,
+    untranspose,
 )
 
 
@@ -61,7 +61,7 @@ def _gather(op: Operation, x: Value, indices: Value) -> Value:
     order = [axis for axis in range(len(op.type.shape)) if axis not in numbers["offset_dims"]]
     order += numbers["offset_dims"]
     windows = reshape(windows, tuple(op.type.shape[axis] for axis in order))
-    return transpose(windows, [order.index(axis) for axis in range(len(order))])
+    return untranspose(windows, order)
 
 
 def _narrow(x: Value, window: Shape, starts: Sequence[Value]) -> tuple[Value, dict[int, Value]]:

@@ -1,18 +1,16 @@
-"""Reductions, and cumulative sums."""
+"""Reductions along whole axes."""
 
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from jax_aclnn._kernels import tensor_kernels as kernels
 from jax_aclnn._kernels.kernel import MAX_RANK
 from jax_aclnn._npu import dtypes
+from jax_aclnn._npu.bodies import apply_body, combiner_name, identity_of
 from jax_aclnn._npu.builder import launch
 from jax_aclnn._npu.copies import reshape
 from jax_aclnn._npu.dtypes import BOOL, FLOAT32, is_float
-from jax_aclnn._npu.errors import NoKernelError
-from jax_aclnn._npu.evaluate import combiner_name, evaluate, require_elementwise, rule
+from jax_aclnn._npu.evaluate import rule
 from jax_aclnn._npu.graph import Function, Operation
 from jax_aclnn._npu.program import ArrayType
 from jax_aclnn._npu.rules.arithmetic import (
@@ -33,13 +31,6 @@ from jax_aclnn._npu.values import (
     move_axes_last,
     slice_axis,
 )
-
-
-def _identity(combiner: str | None, x: Value) -> object:
-    """The neutral element of a reduction that has a kernel, and None for any other."""
-    lowest, highest = dtypes.value_range(x.dtype)
-    others = {"and": True, "or": False} if x.dtype == BOOL else {"add": 0, "multiply": 1}
-    return ({"maximum": lowest, "minimum": highest} | others).get(combiner or "")
 
 
 def _as_matrix(x: Value, axes: Sequence[int]) -> Value:
@@ -80,16 +71,15 @@ def _reduce(op: Operation, *operands: Value) -> list[Value]:
     if inputs[0].size == 0:
         return [broadcast_to(value, shape) for value in initial]
     combiner = combiner_name(body)
-    identity = _identity(combiner, inputs[0])
+    identity = identity_of(combiner, inputs[0])
     if combiner and identity is not None:
         results = [reduce_with_kernel(combiner, inputs[0], axes)]
         if initial[0].number == identity:
             return results
     else:
-        require_elementwise(body)
         matrices = [_as_matrix(x, axes) for x in inputs]
         results = [reshape(column, shape) for column in _reduce_by_pairs(body, matrices)]
-    return [broadcast_to(result, shape) for result in evaluate(body, [*initial, *results])]
+    return apply_body(body, [*initial, *results])
 
 
 def _reduce_by_pairs(body: Function, matrices: list[Value]) -> list[Value]:
@@ -98,8 +88,8 @@ def _reduce_by_pairs(body: Function, matrices: list[Value]) -> list[Value]:
         paired = length - length % 2
         halves = [slice_axis(x, 1, first, paired, 2) for first in (0, 1) for x in matrices]
         matrices = [
-            concatenate([broadcast_to(combined, halves[0].shape), slice_axis(x, 1, paired)], 1)
-            for combined, x in zip(evaluate(body, halves), matrices, strict=True)
+            concatenate([combined, slice_axis(x, 1, paired)], 1)
+            for combined, x in zip(apply_body(body, halves), matrices, strict=True)
         ]
     return matrices
 
@@ -116,29 +106,3 @@ def _argmax(op: Operation, x: Value, indices: Value, *initial: Value) -> list[Va
         is_best = bitwise_or(is_best, not_equal(x, x))
     candidates = select(is_best, indices, dtypes.value_range(indices.dtype)[1])
     return [best, reduce_with_kernel("minimum", candidates, axes)]
-
-
-@rule("reduce_window")
-def _cumulative_sum(op: Operation, x: Value, *initial: Value) -> Value:
-    """JAX writes one as a window as long as the axis, with padding on one side."""
-    window = op["window_dimensions"]
-    steps = (
-        op.attributes.get(n, ()) for n in ("window_strides", "base_dilations", "window_dilations")
-    )
-    if combiner_name(op.regions[0]) != "add" or initial[0].number != 0 or op.type != x.type:
-        raise NoKernelError
-    if any(step != 1 for each in steps for step in each):
-        raise NoKernelError
-    padding = op.attributes.get("padding", np.zeros((x.ndim, 2), int))
-    if math.prod(window) == 1 and not padding.any():
-        return x
-    axis = window.index(max(window))
-    length, (before, after) = x.shape[axis], padding[axis]
-    if math.prod(window) != length or window[axis] != length or before * after:
-        raise NoKernelError
-    if abs(padding).sum() != length - 1:
-        raise NoKernelError
-    terms = convert(x, FLOAT32) if is_float(x.dtype) else as_wrapping(x)
-    lanes = reshape(terms, (math.prod(x.shape[:axis]), length, -1))
-    sums = launch(kernels.CUMSUM, lanes, 1, False, bool(after), out=lanes.type)
-    return convert(reshape(sums, x.shape), x.dtype)

@@ -1,25 +1,33 @@
 """Scatters. A window that is not wholly inside the array is dropped, as on the CPU."""
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from jax_aclnn._kernels import tensor_kernels as kernels
 from jax_aclnn._npu import builder, dtypes
-from jax_aclnn._npu.copies import reshape, writable
+from jax_aclnn._npu.bodies import ASSOCIATIVE, apply_body, combiner_name
+from jax_aclnn._npu.copies import fetch, reshape, writable
 from jax_aclnn._npu.errors import NoKernelError
-from jax_aclnn._npu.evaluate import combiner_name, evaluate, require_elementwise, rule
-from jax_aclnn._npu.graph import Operation
+from jax_aclnn._npu.evaluate import rule
+from jax_aclnn._npu.graph import Function, Operation
+from jax_aclnn._npu.loops import counted_loop
+from jax_aclnn._npu.program import Register
 from jax_aclnn._npu.rules.arithmetic import (
     add,
     bitwise_and,
+    bitwise_or,
     equal,
     less,
+    maximum,
     negate,
     not_equal,
     select,
+    subtract,
     unit_alpha,
 )
+from jax_aclnn._npu.rules.cumulative import cumulate
 from jax_aclnn._npu.rules.elementwise import as_wrapping, from_wrapping
 from jax_aclnn._npu.rules.gather import split_indices
 from jax_aclnn._npu.rules.reductions import reduce_with_kernel
@@ -28,7 +36,6 @@ from jax_aclnn._npu.rules.shapes import concatenate
 from jax_aclnn._npu.rules.sort import argsort
 from jax_aclnn._npu.values import Value, broadcast_to, full, move_axes_last, slice_axis
 
-_ASSOCIATIVE = ("add", "multiply", "minimum", "maximum", "and", "or", "xor")
 # Updates are few if the array has more than this many elements for each of theirs.
 FEW_UPDATES = 16
 
@@ -47,9 +54,34 @@ class _Updates(NamedTuple):
 
 @rule("scatter")
 def _scatter(op: Operation, *operands: Value) -> Value:
-    if len(op.results) > 1:
+    if len(op.results) > 1:  # which JAX never writes
         raise NoKernelError
-    (x, indices, update), [body] = operands, op.regions
+    x, indices, update = operands
+    locate = functools.partial(_locate, op, indices)
+    return _update(op.regions[0], x, update, locate, bool(op.attributes.get("unique_indices")))
+
+
+def scatter_elements(
+    body: Function, x: Value, positions: Value, is_valid: Value | None, update: Value
+) -> Value:
+    """Combine each element of ``update`` into the one of ``x`` at its row-major position."""
+    index, valid = reshape(positions, (-1,)), full((positions.size,), True, dtypes.BOOL)
+    if is_valid:
+        index, valid = maximum(index, 0), reshape(is_valid, (-1,))
+
+    def locate(table: Value, rows: Value) -> _Updates:
+        return _Updates(reshape(table, (-1, 1)), index, valid, reshape(rows, (-1, 1)))
+
+    return _update(body, x, update, locate, are_unique=False)
+
+
+def _update(
+    body: Function,
+    x: Value,
+    update: Value,
+    locate: Callable[[Value, Value], _Updates],
+    are_unique: bool,
+) -> Value:
     combiner = combiner_name(body)
     if update.size == 0:
         return x
@@ -59,27 +91,30 @@ def _scatter(op: Operation, *operands: Value) -> Value:
     is_narrow = x.dtype.kind in "iu" and x.dtype.itemsize < 4
     if combiner == "add" and not (is_narrow and update.size * FEW_UPDATES < x.size):
         result = writable(as_wrapping(x))
-        _add(_locate(op, result, indices, as_wrapping(update)))
+        _add(locate(result, as_wrapping(update)))
         return from_wrapping(result, x.dtype)
 
     def combine(old: Value, new: Value) -> Value:
-        return add(old, new) if combiner == "add" else evaluate(body, [old, new])[0]
+        return add(old, new) if combiner == "add" else apply_body(body, [old, new])[0]
+
+    def apply(updates: _Updates) -> None:
+        rows = combine(select_rows(updates.table, updates.indices), updates.rows)
+        _overwrite(updates._replace(rows=rows))
 
     result = writable(x)
-    updates = _locate(op, result, indices, update)
-    if body.results != body.parameters[1:]:  # which would just overwrite
-        require_elementwise(body)
-        if not op.attributes.get("unique_indices") and updates.indices.size > 1:
-            if combiner not in _ASSOCIATIVE:
-                raise NoKernelError
-            updates = _merge_duplicates(updates, combine)
-        rows = combine(select_rows(updates.table, updates.indices), updates.rows)
-        updates = updates._replace(rows=broadcast_to(rows, updates.rows.shape))
-    _overwrite(updates)
+    updates = locate(result, update)
+    if body.results == body.parameters[1:]:
+        _overwrite(updates)
+    elif are_unique or updates.indices.size == 1:
+        apply(updates)
+    elif combiner in ASSOCIATIVE:
+        apply(_merge_duplicates(updates, combine))
+    else:
+        _apply_in_rounds(updates, apply)
     return result
 
 
-def _locate(op: Operation, x: Value, indices: Value, update: Value) -> _Updates:
+def _locate(op: Operation, indices: Value, x: Value, update: Value) -> _Updates:
     numbers = op["scatter_dimension_numbers"]
     pairs = zip(
         numbers["input_batching_dims"], numbers["scatter_indices_batching_dims"], strict=True
@@ -124,19 +159,40 @@ def _overwrite(updates: _Updates) -> None:
     write_rows(table, index, rows)
 
 
-def _merge_duplicates(updates: _Updates, combine: Callable[[Value, Value], Value]) -> _Updates:
-    """Sort by index, and combine each run of equal ones into its last row. Only that is valid."""
+def _sort_by_index(updates: _Updates) -> tuple[_Updates, Value]:
+    """The updates of each index together and in order; and where each such run starts."""
     table, index, is_valid, rows = updates
-    count, keys = index.size, select(is_valid, index, -1)
+    keys = select(is_valid, index, -1)
     order = argsort([keys])
-    keys, rows = select_rows(keys, order), select_rows(rows, order)
-    distance = 1
-    while distance < count:
-        earlier, later = slice_axis(rows, 0, 0, -distance), slice_axis(rows, 0, distance)
-        same = equal(slice_axis(keys, 0, 0, -distance), slice_axis(keys, 0, distance))
-        combined = select(reshape(same, (-1, 1)), combine(earlier, later), later)
-        rows = concatenate([slice_axis(rows, 0, 0, distance), combined], 0)
-        distance *= 2
-    following = concatenate([slice_axis(keys, 0, 1), full((1,), -1, keys.dtype)], 0)
-    is_last = bitwise_and(less(-1, keys), not_equal(keys, following))
-    return _Updates(table, select_rows(index, order), is_last, rows)
+    keys = select_rows(keys, order)
+    previous = concatenate([full((1,), -1, keys.dtype), slice_axis(keys, 0, 0, -1)], 0)
+    in_order = _Updates(table, maximum(keys, 0), less(-1, keys), select_rows(rows, order))
+    return in_order, not_equal(keys, previous)
+
+
+def _merge_duplicates(updates: _Updates, combine: Callable[[Value, Value], Value]) -> _Updates:
+    """Combine each run of equal indices into its last row. Only that is valid."""
+    updates, starts_run = _sort_by_index(updates)
+
+    def within_runs(earlier: Sequence[Value], later: Sequence[Value]) -> list[Value]:
+        (old, old_starts), (new, new_starts) = earlier, later
+        return [select(new_starts, new, combine(old, new)), bitwise_or(old_starts, new_starts)]
+
+    rows, _ = cumulate(within_runs, [updates.rows, reshape(starts_run, (-1, 1))], 0)
+    ends_run = concatenate([slice_axis(starts_run, 0, 1), full((1,), True, dtypes.BOOL)], 0)
+    return updates._replace(is_valid=bitwise_and(updates.is_valid, ends_run), rows=rows)
+
+
+def _apply_in_rounds(updates: _Updates, apply: Callable[[_Updates], None]) -> None:
+    """For a body whose order matters. Round ``i`` applies the ``i``-th update of every index."""
+    updates, starts_run = _sort_by_index(updates)
+    positions = arange(starts_run.size)
+    [run_starts] = cumulate(lambda a, b: [maximum(*a, *b)], [select(starts_run, positions, 0)], 0)
+    turns = select(updates.is_valid, subtract(positions, run_starts), -1)
+    round_count = add(fetch(reduce_with_kernel("maximum", turns, (0,))), 1)
+
+    def one_round(turn: Register) -> None:
+        is_due = equal(turns, builder.in_register(turn, turns.type))
+        apply(updates._replace(is_valid=is_due))
+
+    counted_loop(builder.host_operand(round_count), one_round)

@@ -25,6 +25,7 @@ from jax_aclnn._npu.values import (
     transpose,
     unbroadcast,
 )
+from jax_aclnn._npu.windows import Window
 
 
 @rule("constant", is_elementwise=True)
@@ -105,13 +106,20 @@ def pad(
     if x.shape == tuple(shape):
         return x
     if x.size == 0:
-        return broadcast_to(padding, shape)
+        return broadcast_to(padding, tuple(shape))
     result = inside = builder.allocate(ArrayType(tuple(shape), x.dtype))
     for axis, (start, step) in enumerate(places):
         inside = slice_axis(inside, axis, start, start + x.shape[axis] * step, step)
     copy_into(result, padding)
     copy_into(inside, x)
     return result
+
+
+def pad_for_windows(x: Value, padding: Value, windows: Sequence[Window]) -> Value:
+    """The windows are those of the last axes."""
+    windows = [*[Window()] * (x.ndim - len(windows)), *windows]
+    shape = list(map(Window.padded_length, windows, x.shape))
+    return pad(x, padding, shape, [w.low for w in windows], [w.base_dilation - 1 for w in windows])
 
 
 @rule("reverse")

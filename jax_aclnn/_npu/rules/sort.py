@@ -9,10 +9,11 @@ import numpy as np
 
 from jax_aclnn._kernels import tensor_kernels as kernels
 from jax_aclnn._npu import builder
+from jax_aclnn._npu.bodies import is_elementwise
 from jax_aclnn._npu.copies import reshape, retag
 from jax_aclnn._npu.dtypes import FLOAT32, INT64, is_float
 from jax_aclnn._npu.errors import NoKernelError
-from jax_aclnn._npu.evaluate import evaluate, require_elementwise, rule
+from jax_aclnn._npu.evaluate import evaluate, rule
 from jax_aclnn._npu.graph import Function, Operation
 from jax_aclnn._npu.program import ArrayType
 from jax_aclnn._npu.rules.arithmetic import add, bitwise_not, in_total_order
@@ -56,7 +57,8 @@ def argsort(keys: Sequence[Value]) -> Value:
 
 def _keys(comparator: Function, operands: Sequence[Value]) -> list[Value]:
     """The keys of a comparator of the form ``a < b or (a == b and ...)``, as JAX writes it."""
-    require_elementwise(comparator)
+    if not is_elementwise(comparator):
+        raise NoKernelError
     evaluate(comparator, [x for x in operands for _ in range(2)])
     producers = {op.results[0]: op for op in comparator.body}
     values = builder.current().values

@@ -1,4 +1,4 @@
-"""The emulator's pooling, Cholesky and error function kernels: values, refusals and traps."""
+"""The emulator's pooling and error function kernels: values, refusals and traps."""
 
 import ctypes
 
@@ -66,10 +66,6 @@ def average(
     out = Labelled(Out(x.shape[:-2] + shape, x.dtype.name))
     window = kernel, stride, pad, ceil
     return run("AvgPool2d", Labelled(x), *window, count_pad, divisor, math, out, **options)
-
-
-def cholesky(x, upper=False, release="9.1.0"):
-    return run("LinalgCholesky", x, upper, like(x), cann_release=release)
 
 
 @pytest.mark.parametrize(("window", "shape"), WINDOWS)
@@ -229,43 +225,6 @@ def test_average_pooling_refuses():
         assert average(x, (1, 1), kernel, stride, ceil=True).item() == 1
 
 
-@pytest.mark.parametrize("release", ["8.5.0", "9.1.0"])
-def test_cholesky_reads_one_triangle_and_zeroes_the_other(release):
-    root = np.random.default_rng(0).normal(size=(2, 3, 5, 5))
-    x = (root @ root.swapaxes(-1, -2) + np.eye(5)).astype("float32")
-    expected = np.linalg.cholesky(x)
-    x = np.where(np.tri(5, dtype=bool), x, np.float32(NAN))
-    assert_allclose(cholesky(x, False, release), expected, atol=1e-5)
-    upper = cholesky(x.swapaxes(-1, -2), True, release)
-    assert_allclose(upper.swapaxes(-1, -2), expected, atol=1e-5)
-
-
-@pytest.mark.parametrize("corner", [1, 0, NAN])
-def test_one_matrix_that_is_not_positive_definite_is_a_fault(corner):
-    with fails_with(FAULT):
-        cholesky(f32([[1, 0], [0, 1]], [[1, 1], [1, corner]]))
-
-
-def test_cholesky_refuses():
-    for x in ones(1), ones(2, 3), ones(*[1] * 9), ones(1, 1, dtype="float64"):
-        with fails_with(INVALID):
-            cholesky(x)
-    for out in Out((1, 1)), Out((1, 1, 1), "bfloat16"), Labelled(Out((1, 1, 1))):
-        with fails_with(INVALID):
-            run("LinalgCholesky", ones(1, 1, 1), False, out)
-
-
-def test_cholesky_has_other_limits_before_9_1():
-    assert cholesky(f16([4])).item() == 2
-    assert cholesky(ones(0, 2, 2)).size == 0
-    for x, status in (f16([4]), INVALID), (ones(0, 2, 2), TILING):
-        with fails_with(status):
-            cholesky(x, release="9.0.0")
-    with fails_with(FAULT) as failure:
-        cholesky(ones(1891, 1891, dtype="bfloat16"), release="9.0.0")
-    failure.match("overflows")
-
-
 @pytest.mark.parametrize(
     ("kernel", "oracle", "taken", "refused"),
     [("Erfc", special.erfc, "float64", "int32"), ("Erfinv", special.erfinv, "int32", "float64")],
@@ -298,10 +257,7 @@ class Repeating(Call):
 
 
 def test_limits_on_size():
-    matrix, image = Out((8193, 8193)), Out((1, 2**16, 2**15))
-    with Repeating() as call, fails_with(INVALID) as failure:
-        call.plan("aclnnLinalgCholesky", (matrix, False, matrix))
-    failure.match("8192")
+    image = Out((1, 2**16, 2**15))
     window, outputs = ((1,), (2**16,), (0,), (1,), False), (Out((1, 1, 1)), Out((1, 1, 1), "int32"))
     with Repeating() as call, fails_with(561103):
         call.plan("aclnnMaxPool2dWithIndices", (image, *window, *outputs))

@@ -1,0 +1,76 @@
+"""Lowerings of JAX's own primitives for ``npu``, where the default is poor or missing."""
+
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import mlir
+
+from jax_aclnn._npu import private_jax, python_callbacks
+
+# A composite with this prefix stays whole, and the compiler has a rule under the rest of its name.
+COMPOSITE_PREFIX = "jax_aclnn."
+
+# These become LAPACK's custom calls, as on the CPU, and so host operations.
+_FACTORISATIONS = (
+    "eig", "eigh", "geqp3", "geqrf", "hessenberg", "householder_product", "schur", "svd",
+    "tridiagonal",
+)  # fmt: skip
+_CALLBACKS = ("pure_callback", "io_callback", "debug_callback", "debug_print", "check")
+
+
+@functools.cache
+def install() -> None:
+    private_jax.allow_donation("npu")
+    override = functools.partial(private_jax.set_lowering, "npu")
+    for name in _FACTORISATIONS:
+        override(name, _lower_to_lapack)
+    for name in _CALLBACKS:
+        override(name, python_callbacks.lower)
+    for name in ("erfc", "erf_inv"):
+        override(name, _lower_whole)
+    override("logistic", _lower_logistic)
+    override("approx_top_k", _lower_exact_top_k)
+
+
+def _lower_to_lapack(primitive: Primitive, ctx: Any, *operands: Any, **params: Any) -> Any:
+    return private_jax.lower_as_on_cpu(primitive, ctx, operands, params)
+
+
+# JAX's usual expansion of a primitive, for the composite to fall back on.
+_expansion_p = Primitive("expansion")
+_expansion_p.def_abstract_eval(lambda x, primitive: x)
+mlir.register_lowering(
+    _expansion_p, lambda ctx, x, primitive: private_jax.default_lowering(primitive)(ctx, x)
+)
+
+
+def _lower_whole(primitive: Primitive, ctx: Any, x: Any) -> Any:
+    """A kernel does in one launch what JAX would expand into dozens of operations."""
+
+    def expansion(x: Array) -> Array:
+        return _expansion_p.bind(x, primitive=primitive)
+
+    composite = lax.composite(expansion, COMPOSITE_PREFIX + primitive.name)
+    return mlir.lower_fun(composite, multiple_results=False)(ctx, x)
+
+
+def _lower_logistic(primitive: Primitive, ctx: Any, x: Any, **params: Any) -> Any:
+    return [stablehlo.logistic(x)]
+
+
+def _lower_exact_top_k(
+    primitive: Primitive, ctx: Any, x: Any, *, reduction_dimension: int, is_max_k: bool, **_: Any
+) -> Any:
+    """The exact answer is as good as any approximate one, and is what the CPU gives."""
+
+    def top_k(x: Array) -> list[Array]:
+        lanes = jnp.moveaxis(x if is_max_k else -x, reduction_dimension, -1)
+        values, indices = lax.top_k(lanes, ctx.avals_out[0].shape[reduction_dimension])
+        results = values if is_max_k else -values, indices
+        return [jnp.moveaxis(result, -1, reduction_dimension) for result in results]
+
+    return mlir.lower_fun(top_k)(ctx, x)
