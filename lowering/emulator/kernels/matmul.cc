@@ -1,21 +1,10 @@
 // Products on the matrix unit.
 #include "emulator/kernel.h"
+#include "emulator/kernels/cube.h"
 
 using namespace emulator;
 
 namespace {
-
-enum CubeMathType { kKeepDtype, kAllowLowerPrecision, kUseFloat16, kUseHf32, kGroupedSums };
-
-// HF32 has float32's range and about float16's precision.
-Values round_to_hf32(Values values) {
-  for (double& value : values) {
-    int exponent = 0;
-    const double fraction = std::frexp(value, &exponent);
-    value = std::ldexp(std::nearbyint(fraction * 2048) / 2048, exponent);
-  }
-  return values;
-}
 
 // The last two axes are the matrices. A leading axis of size 1 is repeated.
 void multiply(const Tensor& self, const Tensor& mat2, const Output& out, int math_type, int rank) {
@@ -32,15 +21,11 @@ void multiply(const Tensor& self, const Tensor& mat2, const Output& out, int mat
 
   const aclDataType common = promote({self, mat2});
   const aclDataType dtype = math_type == kUseFloat16 && common != ACL_BF16 ? ACL_FLOAT16 : common;
-  const bool uses_hf32 =
-      dtype == ACL_FLOAT && (math_type == kUseHf32 || math_type == kAllowLowerPrecision);
+  const CubePrecision precision{dtype, math_type};
   const bool keeps_float32 = out.dtype == ACL_FLOAT && cann_release() >= Release::k9_1;
   if (out.empty()) return;
   run([=] {
-    const auto read = [&](const Tensor& matrices) {
-      return uses_hf32 ? round_to_hf32(matrices.read()) : round_to(dtype, matrices.read());
-    };
-    const Values a = read(left), b = read(right);
+    const Values a = precision.read(left), b = precision.read(right);
     Values products(out.size());
     for (int64_t row = 0; row < batch * rows; ++row) {
       double* const sums = products.data() + row * columns;
