@@ -17,6 +17,8 @@ def simplify(main: Function) -> None:
     for op in main.walk():
         if op.name == "reduce" and len(op.results) == 2:
             _recognise_argmax(op, producers)
+        if op.name == "convolution":
+            _absorb_reversal(op, producers)
     _drop_dead_code(main, set())
     hoist_loop_invariants(main)
 
@@ -31,6 +33,18 @@ def _drop_dead_code(function: Function, used: set[Var]) -> None:
             for region in op.regions:
                 _drop_dead_code(region, used)
     function.body = kept[::-1]
+
+
+def _absorb_reversal(op: Operation, producers: Mapping[Var, Operation]) -> None:
+    """An input's gradient flips the weight, and the transposed kernel would flip it back."""
+    flip, space = (
+        producers.get(op.operands[1]),
+        op["dimension_numbers"]["kernel_spatial_dimensions"],
+    )
+    is_plain = not any(op.attributes.get("window_reversal", ()))
+    if is_plain and flip and flip.name == "reverse" and set(flip["dimensions"]) <= set(space):
+        op.operands[1] = flip.operands[0]
+        op.attributes["window_reversal"] = [axis in flip["dimensions"] for axis in space]
 
 
 def _as_expressions(function: Function) -> list[Any]:

@@ -23,6 +23,7 @@ NUMBERS = {
     "float": ctypes.c_float,
     "double": ctypes.c_double,
     "bool": ctypes.c_bool,
+    "int32_t": ctypes.c_int32,
     "int8_t": ctypes.c_int8,
     "aclDataType": lambda name: ctypes.c_int(DTYPES[name]),
 }

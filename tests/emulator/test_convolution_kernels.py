@@ -5,10 +5,9 @@ import ctypes
 import calling
 import numpy as np
 import pytest
-from calling import NUMBERS, Labelled, Out, f32, fails_with, run, unwritten
+from calling import Labelled, Out, f32, fails_with, run, unwritten
 
 INVALID, NULL, PAST_LIMIT = 161002, 161001, 561103
-NUMBERS.setdefault("int32_t", ctypes.c_int32)  # the type of the backward kernel's groups
 
 
 def integers(*shape):

@@ -46,18 +46,11 @@ def test_a_misspelt_policy(monkeypatch):
 
 
 PROGRAMS = {
-    "cholesky": lambda x: jnp.linalg.cholesky(x @ x.T + 9 * jnp.eye(4)),
-    "qr": lambda x: abs(jnp.linalg.qr(x)[1]),
-    "pooling": jax.grad(
-        lambda x: lax.reduce_window(x, -np.inf, lax.max, (2, 2), (1, 1), "SAME").sum()
-    ),
-    "convolution": lambda x: jnp.convolve(x[0], x[1]),
-    "in a loop": lambda x: lax.scan(lambda c, row: (c + spectrum(row), c), jnp.zeros(3), x),
-    "cumulative": lambda x: (lax.cummax(x, 1), lax.cumlogsumexp(x.astype(jnp.bfloat16))),
-    "a body with calls": lambda x: x.at[np.int32([0, 0])].apply(
-        jax.jit(lambda y: jnp.where(y > 0, y + 1, 3))
-    ),
-    "rbg": lambda x: jax.random.bits(jax.random.key(x[0, 0].astype(int), impl="rbg"), (5,)),
+    "qr": jnp.linalg.qr,
+    "eigh": lambda x: jnp.linalg.eigh(x @ x.T),
+    "svd": jax.vmap(lambda x: jnp.linalg.svd(x.reshape(2, 2))),
+    "eig": lambda x: abs(jnp.linalg.eigvals(x)),
+    "fft": lambda x: lax.scan(lambda c, row: (c + spectrum(row), c), jnp.zeros(3), x),
 }
 
 
@@ -66,7 +59,7 @@ PROGRAMS = {
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_the_answers_are_the_cpus(name):
     x = array((4, 4))
-    assert jax_aclnn.explain(PROGRAMS[name], x).host_operations
+    assert name in [each.name for each in jax_aclnn.explain(PROGRAMS[name], x).host_operations]
     check(PROGRAMS[name], x, roundings=4, atol=1e-5)
 
 
@@ -93,18 +86,15 @@ def test_a_custom_call_that_nobody_registered():
 
 @quietly
 @pytest.mark.usefixtures("host_operations")
-def test_a_custom_call_that_names_a_function():
-    x = np.random.default_rng(0).permutation(42).reshape(6, 7).astype(np.float32)
-    values, indices = on_npu(lambda x: lax.approx_max_k(x, 2), x)
-    np.testing.assert_array_equal(indices, np.argsort(-x)[:, :2])
-    np.testing.assert_array_equal(values, -np.sort(-x)[:, :2])
-
-
-@quietly
-@pytest.mark.usefixtures("host_operations")
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_under_a_mesh_of_one_device(kind):
     mesh, x = jax.make_mesh((1,), ("i",), (kind,), devices=jax.devices()[:1]), array((2, 5))
     placed = jax.device_put(x, jax.NamedSharding(mesh, jax.P("i")))
-    peaks = jax.jit(lambda x: lax.cummax(x, 1))(placed)
-    np.testing.assert_array_equal(peaks, np.maximum.accumulate(x, 1))
+    np.testing.assert_allclose(jax.jit(spectrum)(placed), on_cpu(spectrum, x), 1e-6)
+
+
+@quietly
+@pytest.mark.usefixtures("host_operations")
+def test_an_orthogonal_initialiser():
+    initialise = jax.nn.initializers.orthogonal()
+    check(lambda seed: initialise(jax.random.key(seed), (5, 3)), np.int32(0), atol=1e-5)

@@ -193,3 +193,11 @@ def test_a_few_sums_into_narrow_integers_copy_nothing():
     x = jax.ShapeDtypeStruct((4096, 4096), np.uint8)
     count = jax.jit(lambda x, i: x.at[i].add(1), donate_argnums=0)
     assert jax_aclnn.explain(count, x, np.int32([1, 2, 2])).peak_bytes < 1.1 * x.size
+
+
+@pytest.mark.parametrize("indices", [[0, 0, 2, 9, 0, 2], [3, 1], [7, 8]])
+def test_a_scatter_whose_order_matters(indices):
+    def run(x, indices):
+        return x.at[indices].apply(jax.jit(lambda y: jnp.where(y > 0, y * 2 - 1, 3)))
+
+    check(run, array((4, 3)), np.int32(indices))

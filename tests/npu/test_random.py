@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from against_cpu import FLOATS, assert_same, on_cpu, on_npu
+from against_cpu import assert_same, check, on_cpu, on_npu
 from jax import random
 
 
@@ -65,3 +65,19 @@ def test_a_key_that_the_compiler_knows():
         return random.bits(random.fold_in(random.key(3), 1), (6,))
 
     assert_same(on_npu(function), on_cpu(function))
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("algorithm", list(jax.lax.RandomAlgorithm)[1:])
+@pytest.mark.parametrize("shape", [(), (3, 4, 5), (3, 5, 3), (0, 2)])
+def test_xlas_generators(algorithm, shape):
+    def draw(state):
+        dtypes = "uint8", "uint32", "uint64"
+        return [jax.lax.rng_bit_generator(state, shape, dtype, algorithm) for dtype in dtypes]
+
+    state = np.uint32([1, 2, 2**32 - 2, 2**32 - 1])  # whose counter is about to carry
+    assert_same(on_npu(draw, state), on_cpu(draw, state))
+
+
+def test_rbg_keys():
+    check(lambda seed: jax.random.bits(jax.random.key(seed, impl="rbg"), (5,)), np.int32(3))

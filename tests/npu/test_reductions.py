@@ -181,3 +181,17 @@ def test_what_builds_on_sorting():
     x = array((50,), np.int8) % 7
     unique = functools.partial(jnp.unique, size=9, return_counts=True)
     check(lambda x: (unique(x), jnp.searchsorted(jnp.sort(x), x), jnp.nonzero(x, size=50)), x)
+
+
+def test_a_body_with_a_branch_and_a_table():
+    def larger_square(a, b):
+        squares = jnp.arange(9) ** 2 % 7
+        return lax.cond(squares[a] * 9 + a > squares[b] * 9 + b, lambda: a, lambda: b)
+
+    x = np.arange(21, dtype=np.int32).reshape(3, 7) * 5 % 9
+    check(lambda x: lax.reduce(x, np.int32(0), larger_square, (1,)), x)
+
+
+def test_approximate_top_k_is_exact():
+    x = np.random.default_rng(0).permutation(42).reshape(6, 7).astype(np.float32)
+    check(lambda x: (lax.approx_max_k(x, 2), lax.approx_min_k(x, 3, 0)), x)

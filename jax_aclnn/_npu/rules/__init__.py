@@ -4,6 +4,7 @@ from jax_aclnn._npu.evaluate import RULES
 from jax_aclnn._npu.rules import (  # noqa: F401
     control_flow,
     conversions,
+    convolution,
     custom_calls,
     division,
     dot,
