@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from calling import Out, StatusError, f16, f32, fails_with, run, unwritten
+from calling import Labelled, Out, StatusError, f16, f32, fails_with, run, unwritten
 
 ONE = np.int64(1)
 
@@ -42,6 +42,81 @@ def test_other_refusals():
     ]:
         with fails_with(161002):
             run(kernel, *arguments)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "arguments"),
+    [
+        ("Mul", (np.int32([1]), np.int32([1]), Out((1,), "uint32"))),
+        ("EqTensor", (f32(1), f32(1), Out((1,), "uint32"))),
+        ("Add", (np.complex64([1]), f32(1), 1.0, Out((1,)))),
+        ("Exp", (np.complex64([1]), Out((1,)))),
+        ("Asin", (f32(1), Out((1,), "complex64"))),
+        ("Tanh", (f32(1), Out((1,), "float64"))),
+        ("Cat", ([np.complex64([1]), np.float64([1])], 0, Out((2,), "complex64"))),
+    ],
+)
+def test_the_dtype_of_out_is_checked(kernel, arguments):
+    with fails_with(161002):
+        run(kernel, *arguments)
+
+
+def test_some_kernels_want_one_format():
+    x = np.ones((1, 1, 1), np.float32)
+    for kernel, *inputs in [("Abs", Labelled(x)), ("Tanh", Labelled(x)), ("Cat", [Labelled(x)], 0)]:
+        run(kernel, *inputs, Labelled(like(x)))
+        with fails_with(161002):
+            run(kernel, *inputs, like(x))
+
+
+def test_a_scalar_takes_one_index():
+    with fails_with(561103):
+        run("IndexSelect", np.ones((), np.float32), 0, np.int32([0, 0]), Out(()))
+
+
+def test_a_shift_has_at_most_8_axes():
+    with fails_with(161002):
+        binary("RightShift", np.ones((1,) * 9, np.int64), np.int64([1]))
+
+
+def test_a_shift_broadcasts_its_input_only_from_cann_9():
+    arguments = np.int64([8]), np.int64([1, 2]), Out((2,), "int64")
+    assert run("RightShift", *arguments, cann_release="9.0.0").tolist() == [4, 2]
+    with fails_with(161002):
+        run("RightShift", *arguments, cann_release="8.5.0")
+
+
+def test_wide_unsigned_integers_are_filled_only_from_cann_9_1():
+    def fill(release):
+        with pytest.raises(StatusError) as error:
+            run("InplaceFillScalar", Out((1,), "uint32"), ONE, cann_release=release)
+        return "does not take" in str(error.value)
+
+    # The later refusal is of the scalar, which is not uint32.
+    assert [fill("9.0.0"), fill("9.1.0")] == [True, False]
+
+
+def test_hidden_casts():
+    assert binary("Add", np.int32([0]), np.int32([1]), np.int64(2**24 + 1)) == [2**24]
+    assert run("Cat", [np.int32([2049]), f16(1)], 0, Out((2,))).tolist() == [2048, 1]
+    assert run("Log1p", np.int32([10**5]), Out((1,), "float16")) == np.inf
+    assert run("Sqrt", np.int64([(2**24 + 1) ** 2]), Out((1,), "float64")) == 2**24 + 1
+
+
+def test_what_the_vendor_accepts():
+    assert run("Sigmoid", np.int16([0]), Out((1,))) == 0.5
+    assert binary("Div", np.int32([7]), np.int32([2])) == [3]
+    assert binary("PowTensorTensor", np.float64([0.1]), np.float64([1])) == [0.1]
+
+
+def test_rounding_gives_no_negative_zero():
+    assert not np.signbit(run("Round", f32(-0.5, -0.0), Out((2,)))).any()
+
+
+@pytest.mark.parametrize(("kernel", "exact"), [("Sin", np.sin), ("Cos", np.cos)])
+def test_sine_and_cosine_are_right_only_up_to_1e7(kernel, exact):
+    x = f32(1e7, 1e8)
+    assert np.isclose(run(kernel, x, like(x)), exact(x)).tolist() == [True, False]
 
 
 def test_int64_is_exact_and_8_bits_saturate():

@@ -1,6 +1,6 @@
 // Elementwise activations. The 950's kernels are public; elsewhere the formula is the plain one
 // unless a comment says otherwise.
-#include "emulator/kernel.h"
+#include "emulator/kernels/tensor_dtypes.h"
 
 using namespace emulator;
 
@@ -100,8 +100,9 @@ ACLNN_KERNEL(aclnnSoftplusBackward, In gradOutput, In self, InScalar beta, InSca
 }
 
 ACLNN_KERNEL(aclnnSigmoid, In self, Out out) {
-  check_activation({self, out}, ACL_DOUBLE);
-  elementwise(out, sigmoid, self);
+  check_activation({self}, {kComplex, ACL_DOUBLE, kIntegers, ACL_BOOL});
+  check_activation({out}, kComplex | ACL_DOUBLE);
+  elementwise_in(kInexact.contains(self.dtype) ? self.dtype : out.dtype, out, sigmoid, self);
 }
 
 ACLNN_KERNEL(aclnnSigmoidBackward, In gradOutput, In output, Out gradInput) {

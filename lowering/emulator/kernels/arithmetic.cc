@@ -8,7 +8,7 @@ namespace {
 template <class F>
 void arithmetic(const Tensor& self, const Tensor& other, const Output& out, F f) {
   const aclDataType dtype = check_pair(self, other, torch_dtypes());
-  check_can_cast(dtype, out);
+  check_result(dtype, out);
   if (dtype != ACL_INT8 && dtype != ACL_UINT8) return elementwise(out, f, self, other);
   const int64_t least = dtype == ACL_INT8 ? -128 : 0;
   const auto saturating = [=](int64_t x, int64_t y) {
@@ -22,7 +22,10 @@ void add_scaled(const Tensor& self, const Tensor& other, const Scalar& alpha, in
   require(!kInexact.contains(alpha.dtype) || kInexact.contains(promote({self, other})),
           "alpha is a float, but the tensors are not");
   const double real = sign * alpha.as<double>();
-  const int64_t integer = sign * alpha.as<int64_t>();
+  // aclnnAdd hands the factor of int32 tensors to the device as a float.
+  const bool is_rounded = sign > 0 && promote({self, other}) == ACL_INT32;
+  const int64_t integer =
+      is_rounded ? static_cast<int64_t>(alpha.as<float>()) : sign * alpha.as<int64_t>();
   arithmetic(self, other, out, [=](auto x, auto y) -> decltype(x) {
     if constexpr (std::is_integral_v<decltype(x)>) return x + integer * y;
     return x + real * y;
@@ -59,13 +62,14 @@ ACLNN_KERNEL(aclnnSub, In self, In other, InScalar alpha, Out out) {
 }
 
 ACLNN_KERNEL(aclnnMul, In self, In other, Out out) {
+  check_dtypes({out}, torch_dtypes());
   arithmetic(self, other, out, [](auto x, auto y) { return x * y; });
 }
 
 ACLNN_KERNEL(aclnnDiv, In self, In other, Out out) {
   const aclDataType common = check_pair(self, other, torch_dtypes());
   const aclDataType dtype = kInexact.contains(common) ? common : ACL_FLOAT;
-  check_can_cast(dtype, out);
+  check_result(common, out);
   elementwise_in(dtype, out, [](double x, double y) { return x / y; }, self, other);
 }
 
@@ -105,8 +109,10 @@ ACLNN_KERNEL(aclnnMinimum, In self, In other, Out out) { extreme<false>(self, ot
 ACLNN_KERNEL(aclnnPowTensorTensor, In self, In exponent, Out out) {
   const aclDataType dtype = check_pair(self, exponent, torch_dtypes());
   require(dtype != ACL_BOOL, "self and exponent are both bool");
-  check_can_cast(dtype, out);
-  elementwise(out, [](double x, double y) { return f32(std::pow(x, y)); }, self, exponent);
+  check_result(dtype, out);
+  const aclDataType precision = dtype == ACL_DOUBLE ? ACL_DOUBLE : ACL_FLOAT;
+  elementwise(
+      out, [=](double x, double y) { return round_to(precision, std::pow(x, y)); }, self, exponent);
 }
 
 ACLNN_KERNEL(aclnnAtan2, In self, In other, Out out) {

@@ -41,6 +41,8 @@ void for_each_row(const Tensor& table, int64_t dim, const Tensor& index, Visit v
 ACLNN_KERNEL(aclnnIndexSelect, In self, int64_t dim, In index, Out out) {
   check_dtypes({self}, all_dtypes());
   const int64_t axis = check_rows(self, dim, index, out);
+  require(self.rank() > 0 || index.size() <= 1, "self is a scalar, but index has several elements",
+          kInnerNull);
   if (self.empty() || index.empty()) return;
   run([=, from = as_bits<Tensor>(self), to = as_bits<Output>(out)] {
     Array<uint64_t> picked(to.size());

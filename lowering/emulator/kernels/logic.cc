@@ -6,6 +6,7 @@ using namespace emulator;
 #define COMPARISON(name, symbol, dtypes)                                      \
   ACLNN_KERNEL(name, In self, In other, Out out) {                            \
     check_pair(self, other, dtypes);                                          \
+    check_dtypes({out}, dtypes);                                              \
     elementwise(out, [](auto x, auto y) { return x symbol y; }, self, other); \
   }
 
@@ -27,6 +28,8 @@ BITWISE(aclnnBitwiseXorTensor, ^, Dtypes())
 // The count is clamped, so shifting by the width does not give 0.
 ACLNN_KERNEL(aclnnRightShift, In input, In shiftBits, Out out) {
   check_dtypes({input, shiftBits, out}, kSigned | kUnsigned);
+  check_max_rank({input, shiftBits});
+  if (cann_release() < Release::k9_0) check_shape(input, out.shape);  // only the count broadcasts
   const aclDataType dtype = promote({input, shiftBits});
   const int most = 8 * dtype_size(dtype) - 1;
   if (kUnsigned.contains(dtype)) {

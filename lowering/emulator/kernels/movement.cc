@@ -21,7 +21,7 @@ ACLNN_KERNEL(aclnnInplaceCopy, Out selfRef, In src) {
 }
 
 ACLNN_KERNEL(aclnnInplaceFillScalar, Out selfRef, InScalar value) {
-  check_dtypes({selfRef}, all_dtypes());
+  check_dtypes({selfRef}, cann_release() < Release::k9_1 ? torch_dtypes() : all_dtypes());
   promote(selfRef.dtype, value.dtype);
   check_max_rank({selfRef});
   run([=] {
@@ -53,17 +53,29 @@ ACLNN_KERNEL(aclnnFlip, In self, InInts dims, Out out) {
 ACLNN_KERNEL(aclnnCat, InList tensors, int64_t dim, Out out) {
   const Dtypes allowed = reals_and_bool() | ACL_COMPLEX64;
   check_dtypes({out}, allowed);
-  int64_t filled = 0, axis = 0;
+  std::vector<Tensor> pieces;
+  aclDataType common = ACL_BOOL;
   for (const Tensor& piece : tensors) {
     if (piece.shape == Shape{0}) continue;  // PyTorch's old way to say "nothing"
     check_dtypes({piece}, allowed);
-    check_can_cast(piece.dtype, out);
+    check_same_format(piece, out);
+    common = promote(common, piece.dtype);
+    pieces.push_back(piece);
+  }
+  require(common != ACL_COMPLEX128, "the tensors promote to complex128");
+  check_result(common, out);
+  int64_t filled = 0, axis = 0;
+  for (const Tensor& piece : pieces) {
     check_rank(piece, 1, 8);
     check_rank(out, piece.rank(), piece.rank());
     axis = check_axis(piece, dim);
     const Output part = slice<Output>(out, axis, filled, piece.shape[axis]);
     check_shape(piece, part.shape);
-    copy(part, piece);
+    if (common == piece.dtype) {
+      copy(part, piece);
+    } else {
+      elementwise_in(common, part, [](auto x) { return x; }, piece);
+    }
     filled += piece.shape[axis];
   }
   require(filled == 0 || filled == out.shape[axis], "the tensors do not fill out");

@@ -17,6 +17,16 @@ inline Dtypes reals_and_bool() { return real_numbers() | ACL_BOOL; }
 inline Dtypes torch_dtypes() { return reals_and_bool() | kComplex; }
 inline Dtypes all_dtypes() { return torch_dtypes() | kUnsigned; }
 
+// As check_can_cast, and a complex result needs a complex `out`.
+inline void check_result(aclDataType dtype, const Tensor& out) {
+  check_can_cast(dtype, out);
+  if (kComplex.contains(dtype)) check_dtypes({out}, kComplex);
+}
+
+inline void check_same_format(const Tensor& tensor, const Tensor& out) {
+  if (tensor.format != out.format) refuse(tensor.name + " and " + out.name + " differ in format");
+}
+
 // The checks of a kernel of two broadcast operands. Returns their common dtype.
 inline aclDataType check_pair(const Tensor& self, const Tensor& other, Dtypes allowed) {
   check_dtypes({self, other}, allowed);

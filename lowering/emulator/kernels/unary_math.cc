@@ -7,49 +7,134 @@ namespace {
 
 constexpr Dtypes kAnyInteger = {kIntegers, ACL_BOOL}, kWidestInteger = {ACL_INT64, ACL_BOOL};
 
-}  // namespace
+// `more` are the dtypes that the kernel takes beside floats(). It casts an integer to `widened`.
+template <class F>
+void function(const Tensor& self, const Output& out, Dtypes more, F f,
+              aclDataType widened = ACL_FLOAT) {
+  check_dtypes({self}, floats() | more);
+  check_can_cast(ACL_FLOAT, out);
+  check_max_rank({self});
+  elementwise_in(kInexact.contains(self.dtype) ? self.dtype : widened, out, f, self);
+}
 
-// These compute integers in float32. `more` are the dtypes that they take beside floats().
-#define FUNCTION(name, more, formula)                                                 \
-  ACLNN_KERNEL(name, In self, Out out) {                                              \
-    check_dtypes({self}, floats() | more);                                            \
-    check_can_cast(ACL_FLOAT, out);                                                   \
-    check_max_rank({self});                                                           \
-    const aclDataType dtype = kInexact.contains(self.dtype) ? self.dtype : ACL_FLOAT; \
-    elementwise_in(dtype, out, [](double x) { return formula; }, self);               \
-  }
-
-FUNCTION(aclnnExp, kInexact | kWidestInteger, std::exp(x))
-FUNCTION(aclnnExpm1, kWidestInteger, std::expm1(x))
-FUNCTION(aclnnLog, kInexact | kAnyInteger, std::log(x))
-FUNCTION(aclnnLog1p, kAnyInteger | ACL_DOUBLE, std::log1p(x))
-FUNCTION(aclnnSqrt, kInexact | kAnyInteger, std::sqrt(x))
-FUNCTION(aclnnRsqrt, kInexact | kAnyInteger, 1 / std::sqrt(x))
-FUNCTION(aclnnSin, kInexact | kAnyInteger, std::sin(x))
-FUNCTION(aclnnCos, kInexact | kAnyInteger, std::cos(x))
-FUNCTION(aclnnAsin, kAnyInteger | ACL_DOUBLE, std::asin(x))
-FUNCTION(aclnnAcos, kAnyInteger | ACL_DOUBLE, std::acos(x))
-FUNCTION(aclnnSinh, kInexact | kAnyInteger, std::sinh(x))
-FUNCTION(aclnnCosh, kInexact | kAnyInteger, std::cosh(x))
-FUNCTION(aclnnTanh, kAnyInteger, std::tanh(x))
-FUNCTION(aclnnAsinh, kInexact | kAnyInteger, std::asinh(x))
-FUNCTION(aclnnAcosh, kInexact | kAnyInteger, std::acosh(x))
-FUNCTION(aclnnAtanh, kInexact | kAnyInteger, std::atanh(x))
-FUNCTION(aclnnErf, kWidestInteger | ACL_DOUBLE, std::erf(x))
+// The vendor promises the AI Core's sine and cosine only up to 1e7. Past that, here they are wrong.
+template <class F>
+void periodic(const Tensor& self, const Output& out, F f) {
+  const double most =
+      floats().contains(self.dtype) || kAnyInteger.contains(self.dtype) ? 1e7 : INFINITY;
+  function(self, out, kInexact | kAnyInteger,
+           [=](double x) { return f(std::isinf(x) ? x : std::clamp(x, -most, most)); });
+}
 
 // These keep the dtype. `of_integer` is what they make of one.
-#define SAME_DTYPE(name, more, of_float, of_integer)                    \
-  ACLNN_KERNEL(name, In self, Out out) {                                \
-    check_dtypes({self}, real_floats() | more);                         \
-    check_same_dtype({self, out});                                      \
-    check_max_rank({self});                                             \
-    if (kInexact.contains(self.dtype)) {                                \
-      return elementwise(out, [](double x) { return of_float; }, self); \
-    }                                                                   \
-    elementwise(out, [](int64_t x) { return of_integer; }, self);       \
-  }
+template <class F, class G>
+void same_dtype(const Tensor& self, const Output& out, Dtypes more, F of_float, G of_integer) {
+  check_dtypes({self}, real_floats() | more);
+  check_same_dtype({self, out});
+  check_max_rank({self});
+  if (kInexact.contains(self.dtype)) return elementwise(out, of_float, self);
+  elementwise(out, of_integer, self);
+}
 
-SAME_DTYPE(aclnnAbs, kAnyInteger, std::abs(x), x < 0 ? -x : x)
-SAME_DTYPE(aclnnFloor, kSigned | kUnsigned, std::floor(x), x)
-SAME_DTYPE(aclnnCeil, Dtypes(), std::ceil(x), x)
-SAME_DTYPE(aclnnRound, kIndices, std::nearbyint(x), x)
+int64_t unchanged(int64_t x) { return x; }
+
+}  // namespace
+
+ACLNN_KERNEL(aclnnExp, In self, Out out) {
+  check_result(self.dtype, out);
+  function(self, out, kInexact | kWidestInteger, [](double x) { return std::exp(x); });
+}
+
+ACLNN_KERNEL(aclnnExpm1, In self, Out out) {
+  function(self, out, kWidestInteger, [](double x) { return std::expm1(x); });
+}
+
+ACLNN_KERNEL(aclnnLog, In self, Out out) {
+  check_result(self.dtype, out);
+  function(self, out, kInexact | kAnyInteger, [](double x) { return std::log(x); });
+}
+
+ACLNN_KERNEL(aclnnLog1p, In self, Out out) {
+  check_dtypes({out}, real_floats());
+  function(self, out, kAnyInteger | ACL_DOUBLE, [](double x) { return std::log1p(x); }, out.dtype);
+}
+
+ACLNN_KERNEL(aclnnSqrt, In self, Out out) {
+  check_result(self.dtype, out);
+  function(
+      self, out, kInexact | kAnyInteger, [](double x) { return std::sqrt(x); },
+      self.dtype == ACL_INT64 ? ACL_DOUBLE : ACL_FLOAT);
+}
+
+ACLNN_KERNEL(aclnnRsqrt, In self, Out out) {
+  function(self, out, kInexact | kAnyInteger, [](double x) { return 1 / std::sqrt(x); }, out.dtype);
+}
+
+ACLNN_KERNEL(aclnnAsin, In self, Out out) {
+  check_dtypes({out}, real_floats());
+  function(self, out, kAnyInteger | ACL_DOUBLE, [](double x) { return std::asin(x); });
+}
+
+ACLNN_KERNEL(aclnnAcos, In self, Out out) {
+  check_dtypes({out}, real_floats());
+  function(self, out, kAnyInteger | ACL_DOUBLE, [](double x) { return std::acos(x); });
+}
+
+ACLNN_KERNEL(aclnnSinh, In self, Out out) {
+  function(self, out, kInexact | kAnyInteger, [](double x) { return std::sinh(x); }, out.dtype);
+}
+
+ACLNN_KERNEL(aclnnCosh, In self, Out out) {
+  function(self, out, kInexact | kAnyInteger, [](double x) { return std::cosh(x); });
+}
+
+ACLNN_KERNEL(aclnnTanh, In self, Out out) {
+  check_floats({out});
+  check_same_format(self, out);
+  function(self, out, kAnyInteger, [](double x) { return std::tanh(x); });
+}
+
+ACLNN_KERNEL(aclnnAsinh, In self, Out out) {
+  function(self, out, kInexact | kAnyInteger, [](double x) { return std::asinh(x); });
+}
+
+ACLNN_KERNEL(aclnnAcosh, In self, Out out) {
+  check_result(self.dtype, out);
+  function(self, out, kInexact | kAnyInteger, [](double x) { return std::acosh(x); });
+}
+
+ACLNN_KERNEL(aclnnAtanh, In self, Out out) {
+  function(self, out, kInexact | kAnyInteger, [](double x) { return std::atanh(x); });
+}
+
+ACLNN_KERNEL(aclnnErf, In self, Out out) {
+  function(self, out, kWidestInteger | ACL_DOUBLE, [](double x) { return std::erf(x); });
+}
+
+ACLNN_KERNEL(aclnnSin, In self, Out out) {
+  periodic(self, out, [](double x) { return std::sin(x); });
+}
+
+ACLNN_KERNEL(aclnnCos, In self, Out out) {
+  periodic(self, out, [](double x) { return std::cos(x); });
+}
+
+ACLNN_KERNEL(aclnnAbs, In self, Out out) {
+  check_same_format(self, out);
+  same_dtype(
+      self, out, kAnyInteger, [](double x) { return std::abs(x); },
+      [](int64_t x) { return x < 0 ? -x : x; });
+}
+
+ACLNN_KERNEL(aclnnFloor, In self, Out out) {
+  same_dtype(self, out, kSigned | kUnsigned, [](double x) { return std::floor(x); }, unchanged);
+}
+
+ACLNN_KERNEL(aclnnCeil, In self, Out out) {
+  same_dtype(self, out, {}, [](double x) { return std::ceil(x); }, unchanged);
+}
+
+// The vendor's page gives 0, not -0, from -0.5 to -0.
+ACLNN_KERNEL(aclnnRound, In self, Out out) {
+  same_dtype(self, out, kIndices, [](double x) { return std::nearbyint(x) + 0.0; }, unchanged);
+}
