@@ -5,6 +5,7 @@ worked out in NumPy. docs/npu.md has the same table.
 """
 
 import math
+import statistics
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -60,6 +61,10 @@ def _bits(dtype: Any, seed: int = 0, count: int = 1000) -> np.ndarray:
 
 def _pairs(*values: float) -> tuple[np.ndarray, ...]:
     return tuple(np.meshgrid(*[np.array(values, np.float32)] * 2))
+
+
+def _max_pool(x: jax.Array) -> jax.Array:
+    return lax.reduce_window(x, -math.inf, lax.max, (1, 2), (1, 1), "VALID")
 
 
 @_assumption
@@ -128,6 +133,7 @@ def _NaN_spreads() -> Iterator[Comparison]:
     rows = (x + y)[:, 1:]  # all NaN, one NaN at either end, and none
     yield Comparison(lambda x: x.max(1), (rows,), rows.max(1))
     yield Comparison(lambda x: x.min(1), (rows,), rows.min(1))
+    yield Comparison(_max_pool, (rows,), np.maximum(rows[:, :-1], rows[:, 1:]))
     for ours, numpys in ((lax.eq, np.equal), (lax.ne, np.not_equal), (lax.le, np.less_equal)):
         yield Comparison(ours, (x, y), numpys(x, y))
 
@@ -154,15 +160,14 @@ def _sorting_is_stable() -> Iterator[Comparison]:
 
 @_assumption
 def _float32_stays_float32() -> Iterator[Comparison]:
-    """Matrix products with cubeMathType 0, sums and cumulative sums keep float32's precision."""
+    """Sums, and matrix products and convolutions with cubeMathType 0, keep float32's precision."""
     x = np.full((64, 64), 1 + 2.0**-14, np.float32)
     yield Comparison(jnp.matmul, (x, np.eye(64, dtype=np.float32)), x)
     yield Comparison(jnp.sum, (x,), x.sum(dtype=np.float64), 2e-6)
     yield Comparison(jnp.sum, (np.ones(8192, np.float16),), 8192)
-    # From this size on, the cumulative sum runs on the matrix unit.
-    rows = np.zeros((12_800, 512), np.float32)
-    rows[:, 0] = x[0, 0]
-    yield Comparison(lambda x: lax.cumsum(x, 1)[:, -1], (rows,), rows[:, 0])
+    yield Comparison(lambda x: lax.cumsum(x, 1), (x,), x.cumsum(1, np.float64), 2e-6)
+    images, identity = x.reshape(1, 64, 8, 8), np.eye(64, dtype=np.float32)[..., None, None]
+    yield Comparison(lambda x, w: lax.conv(x, w, (1, 1), "VALID"), (images, identity), images)
 
 
 @_assumption
@@ -178,8 +183,32 @@ def _functions_are_accurate() -> Iterator[Comparison]:
         yield Comparison(getattr(lax, name), (x,), numpys(x.astype(np.float64)), 1e-5)
     yield Comparison(lax.rsqrt, (x,), 1 / np.sqrt(x.astype(np.float64)), 1e-5)
     yield Comparison(lax.erf, (x,), list(map(math.erf, x)), 1e-5)
+    yield Comparison(lax.logistic, (x,), 1 / (1 + np.exp(-x.astype(np.float64))), 1e-5)
+    near = x[~(abs(x) > 9)]  # further out, erfc is too small for float32
+    yield Comparison(lax.erfc, (near,), list(map(math.erfc, near)), 1e-5)
+    inside = np.tanh(x[abs(x) < 6])
+    quantiles = [statistics.NormalDist().inv_cdf((1 + p) / 2) for p in inside.tolist()]
+    yield Comparison(lax.erf_inv, (inside,), np.divide(quantiles, math.sqrt(2)), 1e-5)
+    yield Comparison(lax.erf_inv, (np.array([1, -2], np.float32),), [math.inf, math.nan])
     halves = np.arange(-18, 18, dtype=np.float32) / 2
     yield Comparison(jnp.rint, (halves,), np.rint(halves))
     x, y = _pairs(-2, -0.5, 0, 0.3, 1, 3, math.inf, -math.inf, math.nan)
     for ours, numpys in ((lax.div, np.divide), (lax.pow, np.power), (lax.atan2, np.arctan2)):
         yield Comparison(ours, (x, y), numpys(x.astype(np.float64), y), 1e-5)
+
+
+@_assumption
+def _sines_of_large_numbers() -> Iterator[Comparison]:
+    """Sine and cosine are right for every float32, though their pages promise it only up to 1e7."""
+    x = np.geomspace(30, 3e38, 200).astype(np.float32)
+    yield Comparison(lax.sin, (x,), np.sin(x.astype(np.float64)), 1e-4)
+    yield Comparison(lax.cos, (x,), np.cos(x.astype(np.float64)), 1e-4)
+
+
+@_assumption
+def _pooling_takes_the_first() -> Iterator[Comparison]:
+    """Max pooling sends a gradient to the first of equal maxima, and takes -inf as a value."""
+    x = np.array([[0] * 64, [-math.inf] * 64], np.float32)
+    yield Comparison(_max_pool, (x,), x[:, 1:])
+    gradient = jax.grad(lambda x: _max_pool(x).sum())
+    yield Comparison(gradient, (x,), [[1] * 63 + [0]] * 2)

@@ -189,8 +189,9 @@ def off_register(x: Value) -> Value:
 
 @memoized
 def _fill(register: Register, dtype: np.dtype) -> Value:
-    if dtype.kind == "u":  # which the kernel leaves to the AI CPU
-        dtype = dtypes.signed(dtype)
+    # The kernel leaves these to the AI CPU. A wider integer starts with the same bytes.
+    if dtype.kind == "u" or dtype.itemsize == 2:
+        dtype = dtypes.INT64 if dtype.itemsize == 8 else dtypes.INT32
         register = compute("copy", register, dtype=dtype)
     return launch(tensor_kernels.FILL, register, out=ArrayType((), dtype))
 

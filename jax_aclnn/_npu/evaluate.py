@@ -17,7 +17,9 @@ RULES: dict[str, Callable[..., Any]] = {}
 ELEMENTWISE: set[str] = set()
 
 # These only pass their operands on, so they take any dtype.
-_TYPE_BLIND = ("constant", "while", "case", "optimization_barrier", "custom_call")
+_TYPE_BLIND = (
+    "constant", "while", "case", "optimization_barrier", "sharding_constraint", "custom_call",
+)  # fmt: skip
 
 
 def rule(*names: str, is_elementwise: bool = False) -> Callable[[Rule], Rule]:

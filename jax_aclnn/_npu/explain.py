@@ -11,6 +11,7 @@ from jax.extend.mlir.dialects import stablehlo
 
 from jax_aclnn import _settings
 from jax_aclnn._npu import overrides, private_jax
+from jax_aclnn._npu.ai_cpu import runs_on_ai_cpu
 from jax_aclnn._npu.compiler import compile_stablehlo
 from jax_aclnn._npu.memory import peak_bytes
 from jax_aclnn._npu.program import Fetch, ForeignCall, HostOperation, Launch, Register, Tensor, walk
@@ -18,6 +19,7 @@ from jax_aclnn._table import table
 from jax_aclnn._trace import TensorInfo
 
 _MOST_ROWS = 12
+_AI_CPU_MARK = " on the AI CPU"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,15 +31,18 @@ class PlannedLaunch:
         arguments: By the names of its C parameters. A tensor has a `dtype` and a `shape`.
         source: The user's line, such as `"train.py:12"`.
         in_loop: Whether it runs once for each step of a loop.
+        on_ai_cpu: Whether the chip would run it, or its last step, on the slow AI CPU.
     """
 
     kernel: str
     arguments: Mapping[str, Any]
     source: str
     in_loop: bool
+    on_ai_cpu: bool = False
 
     def __str__(self) -> str:
-        return f"{self.kernel}({', '.join(map(_format, self.arguments, self.arguments.values()))})"
+        arguments = ", ".join(map(_format, self.arguments, self.arguments.values()))
+        return f"{self.kernel}({arguments}){_AI_CPU_MARK * self.on_ai_cpu}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,11 +77,14 @@ class Report:
     def __repr__(self) -> str:
         totals = [
             ("launches", f"{len(self.launches):,}"),
+            ("of them on the AI CPU", f"{sum(each.on_ai_cpu for each in self.launches):,}"),
             ("host operations", f"{len(self.host_operations):,}"),
             ("synchronisations", f"{len(self.synchronisations):,}"),
             ("peak bytes", f"{self.peak_bytes:,}"),
         ]
-        launches = ((each.kernel, each.source) for each in self.launches)
+        launches = (
+            (each.kernel + _AI_CPU_MARK * each.on_ai_cpu, each.source) for each in self.launches
+        )
         waits = ((each.name, each.source) for each in self.synchronisations)
         tables = [table(totals, "  "), _by_name("kernel", launches), _by_name("waits for", waits)]
         return f"{self.name} on npu\n" + "\n\n".join(filter(None, tables))
@@ -147,7 +155,8 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
         match instruction:
             case Launch(kernel, arguments, source):
                 described = {each.name: _describe(each.name, each.value) for each in arguments}
-                launches.append(PlannedLaunch(kernel, described, source, in_loop))
+                is_slow = runs_on_ai_cpu(instruction)
+                launches.append(PlannedLaunch(kernel, described, source, in_loop, is_slow))
             case ForeignCall(target, _, _, operands, results, source):
                 described = {"in": _describe("in", operands), "out": _describe("out", results)}
                 launches.append(PlannedLaunch(target, described, source, in_loop))

@@ -42,17 +42,15 @@ def _lower_to_lapack(primitive: Primitive, ctx: Any, *operands: Any, **params: A
 
 # JAX's usual expansion of a primitive, for the composite to fall back on.
 _expansion_p = Primitive("expansion")
-_expansion_p.def_abstract_eval(lambda x, primitive: x)
-mlir.register_lowering(
-    _expansion_p, lambda ctx, x, primitive: private_jax.default_lowering(primitive)(ctx, x)
-)
+_expansion_p.def_abstract_eval(lambda x, of: x)
+mlir.register_lowering(_expansion_p, lambda ctx, x, of: private_jax.default_lowering(of)(ctx, x))
 
 
 def _lower_whole(primitive: Primitive, ctx: Any, x: Any) -> Any:
     """A kernel does in one launch what JAX would expand into dozens of operations."""
 
     def expansion(x: Array) -> Array:
-        return _expansion_p.bind(x, primitive=primitive)
+        return _expansion_p.bind(x, of=primitive)
 
     composite = lax.composite(expansion, COMPOSITE_PREFIX + primitive.name)
     return mlir.lower_fun(composite, multiple_results=False)(ctx, x)

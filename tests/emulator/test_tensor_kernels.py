@@ -113,12 +113,6 @@ def test_rounding_gives_no_negative_zero():
     assert not np.signbit(run("Round", f32(-0.5, -0.0), Out((2,)))).any()
 
 
-@pytest.mark.parametrize(("kernel", "exact"), [("Sin", np.sin), ("Cos", np.cos)])
-def test_sine_and_cosine_are_right_only_up_to_1e7(kernel, exact):
-    x = f32(1e7, 1e8)
-    assert np.isclose(run(kernel, x, like(x)), exact(x)).tolist() == [True, False]
-
-
 def test_int64_is_exact_and_8_bits_saturate():
     assert binary("Add", np.int64([2**62 + 1]), np.int64([2**62]), ONE) == [1 - 2**63]
     assert binary("Add", np.int8([100]), np.int8([100]), ONE) == [127]

@@ -6,6 +6,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from against_cpu import array
 from project import test_docs
 
@@ -107,3 +108,46 @@ def test_the_manual_lists_every_assumption_and_rule():
         assert f"| {name} | {probe.__doc__} |" in text
     listed = set(re.findall(r"`(\w+)`", (DOCS / "compiler.md").read_text()))
     assert set(RULES) - listed == set()
+
+
+@pytest.mark.parametrize(
+    ("function", "kernels"),
+    [
+        (lambda x: x % 3, {"aclnnCast", "aclnnFmodTensor"}),
+        (lambda x: (x > 0)[::-1], {"aclnnFlip"}),
+        (lambda x: jax.lax.pad(x, 0.0, [(0, 0, 1)] * 2), {"aclnnInplaceCopy"}),
+        (lambda x: jnp.pad(x, 1) + jax.random.normal(jax.random.key(0), (10, 10)), set()),
+    ],
+)
+def test_launches_on_the_ai_cpu_are_marked(function, kernels):
+    report = jax_aclnn.explain(function, jnp.ones((8, 8)))
+    slow = [launch for launch in report.launches if launch.on_ai_cpu]
+    assert {launch.kernel for launch in slow} == kernels
+    assert all(str(launch).endswith("on the AI CPU") for launch in slow)
+
+
+@pytest.mark.parametrize(
+    ("function", "kernel"),
+    [
+        (jax.lax.erfc, "aclnnErfc"),
+        (jax.lax.erf_inv, "aclnnErfinv"),
+        (jax.nn.sigmoid, "aclnnSigmoid"),
+    ],
+)
+def test_a_special_function_is_the_vendors_kernel(function, kernel):
+    assert [each.kernel for each in jax_aclnn.explain(function, 0.5).launches] == [kernel]
+
+
+def test_a_scatter_past_the_kernels_offsets_is_refused():
+    def add(x, i):
+        return x.at[i].add(1)
+
+    assert jax_aclnn.explain(add, jax.ShapeDtypeStruct((2**16 - 1, 2**16), "float32"), 0).launches
+    with pytest.raises(NotImplementedError, match="4,294,967,296 elements"):
+        jax_aclnn.explain(add, jax.ShapeDtypeStruct((2**16, 2**16), "float32"), 0)
+
+
+@pytest.mark.parametrize(("rows", "shape"), [(250_000, (250_000, 2, 2)), (250_001, (1_000_004,))])
+def test_a_long_logarithm_with_short_last_axes_is_flattened(rows, shape):
+    [launch] = jax_aclnn.explain(jnp.log, jax.ShapeDtypeStruct((rows, 2, 2), "float32")).launches
+    assert launch.arguments["self"].shape == shape

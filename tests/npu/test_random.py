@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from against_cpu import assert_same, check, on_cpu, on_npu
+from against_cpu import FLOATS, assert_same, check, on_cpu, on_npu
 from jax import random
 
 

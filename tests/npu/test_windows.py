@@ -72,7 +72,8 @@ def test_the_gradient_goes_to_the_first_extreme(window, dtype, body):
         return lax.reduce_window(x, initial.astype(x.dtype), body, *geometry)
 
     def run(x):
-        return with_gradient(pool)(x), jax.jvp(pool, (x,), (jnp.flip(x),))
+        # Forward mode may pick any of equal elements, so those have equal tangents.
+        return with_gradient(pool)(x), jax.jvp(pool, (x,), (1 - x,))
 
     wide = on_cpu(run, x.astype(np.float32))
     assert_same(on_npu(run, x), jax.tree.map(lambda y: y.astype(dtype), wide), roundings=1)

@@ -27,7 +27,7 @@ from jax_aclnn._npu.windows import Window, parse_windows, windows_view
 
 Windows = tuple[Window, ...]
 
-# The strictest limits that the vendor states for any form or rank. `MOST_REACH` also bounds padding.
+# The strictest limits that the vendor states for any form or rank. The first bounds padding too.
 MOST_REACH, MOST_STRIDE, MOST_LENGTH, MOST_GROUPS = 255, 63, 10**6, 65535
 _MOST_TRANSPOSED_WIDTH_IN_3D = 4096
 # How many elements of windows a matrix product may copy, unless the operands are larger.
@@ -132,7 +132,7 @@ def _suits_transposed(windows: Windows, counts: Shape, flipped: Shape) -> bool:
 
 
 def _leave_padding(x: Value, windows: Windows) -> tuple[Value, Shape]:
-    """Do what a kernel cannot of the padding, and give the rest. Only in 2-D may the ends differ."""
+    """Pad as far as a kernel cannot, and give the rest. Only in 2-D may the two ends differ."""
     zero, ends = full((), 0, x.dtype), [(max(0, w.low), max(0, w.high)) for w in windows]
     crops = [w._replace(low=min(0, w.low), high=min(0, w.high)) for w in windows]
     is_even = all(low == high for low, high in ends)

@@ -3,6 +3,7 @@
 import math
 
 from jax_aclnn._kernels import tensor_kernels as kernels
+from jax_aclnn._npu.copies import reshape
 from jax_aclnn._npu.dtypes import FLOAT32
 from jax_aclnn._npu.evaluate import rule
 from jax_aclnn._npu.graph import Operation
@@ -18,11 +19,21 @@ from jax_aclnn._npu.rules.arithmetic import (
 )
 from jax_aclnn._npu.rules.division import divide, power
 from jax_aclnn._npu.rules.elementwise import cast, elementwise, launch_elementwise
-from jax_aclnn._npu.values import Value
+from jax_aclnn._npu.values import Value, broadcast_to, unbroadcast
+
+# Past this the kernel can time out, if the last two axes are short.
+_MOST_LOGARITHMS = 10**6
 
 
 def apply_function(name: str, x: Value) -> Value:
-    return launch_elementwise(kernels.FUNCTIONS[name], x)
+    kernel, distinct = kernels.FUNCTIONS[name], unbroadcast(x)
+    if name == "log" and distinct.size > _MOST_LOGARITHMS and math.prod(distinct.shape[-2:]) < 16:
+        flat = launch_elementwise(kernel, reshape(distinct, (-1,)))
+        return broadcast_to(reshape(flat, distinct.shape), x.shape)
+    result = launch_elementwise(kernel, x)
+    if name == "round_nearest_even":  # whose kernel gives 0 for -0
+        return select(equal(result, 0), multiply(x, 0), result)
+    return result
 
 
 @rule(*kernels.FUNCTIONS, is_elementwise=True)

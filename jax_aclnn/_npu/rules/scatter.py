@@ -9,7 +9,7 @@ from jax_aclnn._kernels import tensor_kernels as kernels
 from jax_aclnn._npu import builder, dtypes
 from jax_aclnn._npu.bodies import ASSOCIATIVE, apply_body, combiner_name
 from jax_aclnn._npu.copies import fetch, reshape, writable
-from jax_aclnn._npu.errors import NoKernelError
+from jax_aclnn._npu.errors import NoKernelError, UnimplementedError, called_from
 from jax_aclnn._npu.evaluate import rule
 from jax_aclnn._npu.graph import Function, Operation
 from jax_aclnn._npu.loops import counted_loop
@@ -143,6 +143,11 @@ def _locate(op: Operation, indices: Value, x: Value, update: Value) -> _Updates:
 
 def _add(updates: _Updates) -> None:
     table, index, _, rows = updates
+    if table.size >= 2**32:  # where the kernel's offsets wrap
+        raise UnimplementedError(
+            f"The npu platform cannot scatter into {table.size:,} elements at once. Split the "
+            f"array into parts of fewer than 2**32.{called_from(builder.current().source)}"
+        )
     rows = updates.where_valid(rows, -0.0)  # the one number that changes no other
     builder.launch_into(kernels.INDEX_ADD, table, 0, index, rows, unit_alpha(table.dtype), table)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jax_aclnn._kernels import tensor_kernels as kernels
-from jax_aclnn._npu.copies import reshape, retag
+from jax_aclnn._npu.copies import reshape, retag, whole
 from jax_aclnn._npu.dtypes import INT32, INT64, UINT32, bit_width, signed, unsigned
 from jax_aclnn._npu.rules.arithmetic import (
     add,
@@ -59,7 +59,9 @@ def _shift_right(x: Value, count: Value) -> Value:
     if count.number == 32:  # as for the counters of `jax.random`
         return convert_integer(retag(x, INT32 if is_signed else UINT32, part=1), x.dtype)
     count = retag(count, unsigned(x.dtype))
-    shifted = launch_elementwise(kernels.RIGHT_SHIFT, x, retag(minimum(count, 63), x.dtype))
+    # CANN 8.5 does not broadcast the value, so it is given at its full size.
+    operands = reshape(whole(x), (-1,)), reshape(retag(minimum(count, 63), x.dtype), (-1,))
+    shifted = reshape(launch_elementwise(kernels.RIGHT_SHIFT, *operands), x.shape)
     return shifted if is_signed else select(less(count, 64), shifted, 0)
 
 

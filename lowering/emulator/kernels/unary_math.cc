@@ -17,15 +17,6 @@ void function(const Tensor& self, const Output& out, Dtypes more, F f,
   elementwise_in(kInexact.contains(self.dtype) ? self.dtype : widened, out, f, self);
 }
 
-// The vendor promises the AI Core's sine and cosine only up to 1e7. Past that, here they are wrong.
-template <class F>
-void periodic(const Tensor& self, const Output& out, F f) {
-  const double most =
-      floats().contains(self.dtype) || kAnyInteger.contains(self.dtype) ? 1e7 : INFINITY;
-  function(self, out, kInexact | kAnyInteger,
-           [=](double x) { return f(std::isinf(x) ? x : std::clamp(x, -most, most)); });
-}
-
 // These keep the dtype. `of_integer` is what they make of one.
 template <class F, class G>
 void same_dtype(const Tensor& self, const Output& out, Dtypes more, F of_float, G of_integer) {
@@ -111,12 +102,14 @@ ACLNN_KERNEL(aclnnErf, In self, Out out) {
   function(self, out, kWidestInteger | ACL_DOUBLE, [](double x) { return std::erf(x); });
 }
 
+// Its page and that of aclnnCos promise nothing past 1e7. That they hold there is a probed
+// assumption.
 ACLNN_KERNEL(aclnnSin, In self, Out out) {
-  periodic(self, out, [](double x) { return std::sin(x); });
+  function(self, out, kInexact | kAnyInteger, [](double x) { return std::sin(x); });
 }
 
 ACLNN_KERNEL(aclnnCos, In self, Out out) {
-  periodic(self, out, [](double x) { return std::cos(x); });
+  function(self, out, kInexact | kAnyInteger, [](double x) { return std::cos(x); });
 }
 
 ACLNN_KERNEL(aclnnAbs, In self, Out out) {
