@@ -7,6 +7,8 @@ PIN ?=
 WHEEL ?=
 # Arguments for the program that a command runs.
 ARGS ?=
+# How many random programs `make fuzz` tries.
+PROGRAMS ?= 2000
 
 BIN := $(VENV)/bin
 NATIVE := $(shell find lowering -type f -not -path 'lowering/tests/*')
@@ -22,7 +24,7 @@ $(PYTEST) -m '$(1)' $(ARGS) $(ALLOW_NONE_PICKED)
 $(PYTEST) -m '$(1)' --override-ini testpaths=tests/npu $(ARGS) $(ALLOW_NONE_PICKED)
 endef
 
-.PHONY: demo test test-long test-torch lint bench accuracy notebooks run-notebooks docs
+.PHONY: demo test test-long test-torch test-jax fuzz lint bench accuracy notebooks run-notebooks docs
 .PRECIOUS: $(VENV)/.with-%
 
 demo: $(VENV)/.installed
@@ -36,6 +38,13 @@ test-long: $(VENV)/.with-test
 
 test-torch: $(VENV)/.with-test,torch,bench
 	$(RUN) -m pytest --numprocesses auto tests/operators/test_torch.py tests/project/test_benchmark.py $(ARGS)
+
+# ARGS starts with a checkout of jax-ml/jax at the installed version's tag.
+test-jax: $(VENV)/.with-test,jax-tests
+	$(RUN) tools/jax_tests.py $(ARGS)
+
+fuzz: $(VENV)/.with-test
+	FUZZ_PROGRAMS=$(PROGRAMS) $(RUN) -m pytest --numprocesses auto --quiet tests/npu/test_fuzz.py $(ARGS)
 
 lint: $(VENV)/.with-lint,bench
 	$(BIN)/ruff check

@@ -183,6 +183,12 @@ def test_what_builds_on_sorting():
     check(lambda x: (unique(x), jnp.searchsorted(jnp.sort(x), x), jnp.nonzero(x, size=50)), x)
 
 
+@pytest.mark.usefixtures("x64")
+def test_cann_8_5_shifts_one_value_by_many_counts():
+    with emulator.configured(cann="8.5.0"):
+        check(lax.shift_right_logical, np.uint64(2**40), np.uint64([1, 33, 64]))
+
+
 def test_a_body_with_a_branch_and_a_table():
     def larger_square(a, b):
         squares = jnp.arange(9) ** 2 % 7
