@@ -135,10 +135,6 @@ def tensor_of(x: Value) -> Tensor:
     return Tensor(slot_of(x), x.dtype, x.shape, tuple(strides[::-1]), x.offset, x.offset_register)
 
 
-def channels_first(x: Value) -> Tensor:
-    return dataclasses.replace(tensor_of(x), is_channels_first=True)
-
-
 def to_argument(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(map(to_argument, value))

@@ -1,7 +1,7 @@
 """The compiler's passes, in order."""
 
 from jax_aclnn._npu import builder, dtypes, rules
-from jax_aclnn._npu.copies import whole
+from jax_aclnn._npu.copies import copy, whole
 from jax_aclnn._npu.errors import UnimplementedError, called_from
 from jax_aclnn._npu.evaluate import evaluate
 from jax_aclnn._npu.graph import Function, Module, Var
@@ -24,7 +24,10 @@ def _select_kernels(module: Module) -> Program:
     types = [parameter.type for parameter in module.main.parameters]
     with builder.building() as state:
         arguments = [filling(state.new_slot(each.nbytes), each) for each in types]
-        results = [(builder.slot_of(whole(x)), x.type) for x in evaluate(module.main, arguments)]
+        # `jnp.copy` is a program that returns its argument, and must give other memory.
+        kept = {x for i, x in enumerate(arguments) if i not in module.donated}
+        values = [copy(x) if x in kept else whole(x) for x in evaluate(module.main, arguments)]
+        results = [(builder.slot_of(x), x.type) for x in values]
     constants = {slot: data for data, slot in state.constant_slots.items()}
     counts = len(state.slot_bytes), state.register_count
     return Program(

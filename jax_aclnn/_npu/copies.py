@@ -72,7 +72,7 @@ def _positions(x: Value) -> Value:
     return positions
 
 
-def _copy(x: Value) -> Value:
+def copy(x: Value) -> Value:
     result = allocate(x.type)
     copy_into(result, x)
     return result
@@ -94,7 +94,7 @@ def whole(x: Value) -> Value:
         return x
     if x.is_constant and (x.size <= MOST_FOLDED or unbroadcast(x).size == x.size):
         return filling(x.to_numpy().tobytes(), x.type)
-    return _copy(x)
+    return copy(x)
 
 
 def reshape(x: Value, shape: Shape) -> Value:
@@ -117,7 +117,7 @@ def writable(x: Value) -> Value:
     It is the memory of ``x`` itself if, at run time, nothing else needs that.
     """
     if not is_whole(x):
-        return _copy(x)
+        return copy(x)
     result, carried = alias(x), builder.current().loop_carried
     emit(MakeUnique(slot_of(result), builder.purpose(x.type)))
     if x.storage in carried:

@@ -49,7 +49,6 @@ class Tensor:
     """A view of a slot. Strides and offsets count elements of ``dtype``, which is only a label.
 
     No ``strides`` mean row-major. The value of ``offset_register`` is added to ``offset``.
-    ``is_channels_first`` labels it NCL, NCHW or NCDHW, as convolution and pooling demand.
     """
 
     slot: Slot
@@ -58,7 +57,6 @@ class Tensor:
     strides: Shape = ()
     offset: int = 0
     offset_register: Register | None = None
-    is_channels_first: bool = False
 
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"

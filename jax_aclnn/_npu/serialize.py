@@ -205,8 +205,7 @@ def _argument(argument: Argument) -> tuple[Any, ...]:
     def member(x: Any) -> Any:
         if isinstance(x, Tensor):
             dtype = ACL_DTYPES[x.dtype.name]
-            view = list(x.shape), list(x.strides), x.offset
-            return x.slot, is_output, dtype, *view, x.is_channels_first
+            return x.slot, is_output, dtype, list(x.shape), list(x.strides), x.offset
         if kind in ("scalar", "scalars"):
             scalar = np.int64(0) if isinstance(x, Register) else x
             return ACL_DTYPES[scalar.dtype.name], _Raw(scalar.tobytes())

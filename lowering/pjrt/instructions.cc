@@ -90,8 +90,7 @@ class Reader {
 
   Tensor ReadTensor() {
     return {
-        ReadSlot(), Flag() ? Tensor::kWrite : Tensor::kRead, &ReadDtype(), Words(), Words(), Word(),
-        Flag()};
+        ReadSlot(), Flag() ? Tensor::kWrite : Tensor::kRead, &ReadDtype(), Words(), Words(), Word()};
   }
 
   Scalar ReadScalar() {

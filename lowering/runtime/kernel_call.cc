@@ -7,7 +7,7 @@ namespace {
 
 // What is wrong with the view, or null.
 const char* FindProblem(const Tensor& tensor, const std::vector<Buffer>& buffers) {
-  const auto& [index, access, dtype, shape, strides, offset, is_channels_first] = tensor;
+  const auto& [index, access, dtype, shape, strides, offset] = tensor;
   const auto negative = [](int64_t value) { return value < 0; };
   if (index >= buffers.size()) return "names a buffer that was not given";
   if (!strides.empty() && strides.size() != shape.size()) return "needs one stride for each axis";
@@ -38,8 +38,14 @@ const char* FindProblem(const Tensor& tensor, const std::vector<Buffer>& buffers
   return static_cast<uint64_t>(last) < buffers[index].bytes / dtype->bytes ? nullptr : kOutside;
 }
 
-acl::Format FormatOf(const Tensor& tensor) {
-  switch (tensor.is_channels_first ? tensor.shape.size() : 0) {
+// Convolution and pooling refuse ND. They get the label that torch_npu gives for the rank.
+acl::Format FormatOf(const Tensor& tensor, const std::string& kernel) {
+  const auto is_named = [&](const char* word) { return kernel.find(word) != kernel.npos; };
+  if (tensor.shape.size() < 3 ||
+      !(is_named("Convolution") || is_named("ConvDepthwise") || is_named("Pool"))) {
+    return acl::kFormatNd;
+  }
+  switch (tensor.shape.size()) {
     case 3:
       return acl::kFormatNcl;
     case 4:
@@ -108,7 +114,7 @@ aclTensor* KernelCall::Convert(const Tensor& tensor) {
 }
 
 aclTensor* KernelCall::NewTensor(const Tensor& tensor) {
-  const auto& [index, access, dtype, shape, strides, offset, is_channels_first] = tensor;
+  const auto& [index, access, dtype, shape, strides, offset] = tensor;
   const Buffer& buffer = buffers_[index];
   if (strides.empty()) {
     row_major_strides_.resize(shape.size());
@@ -121,7 +127,7 @@ aclTensor* KernelCall::NewTensor(const Tensor& tensor) {
   const auto describe = [&](const std::vector<int64_t>& storage) {
     return descriptors_.Tensor(buffer.data, tensor.dtype->acl, tensor.shape,
                                tensor.strides.empty() ? row_major_strides_ : tensor.strides,
-                               tensor.offset, FormatOf(tensor), storage);
+                               tensor.offset, FormatOf(tensor, launch_.kernel), storage);
   };
   // A dense tensor is its own storage, as in the vendor's samples. CANN checks any other view
   // against the storage, which is then the whole buffer as one dimension, as torch_npu gives it.

@@ -32,8 +32,6 @@ struct Tensor {
   std::vector<int64_t> shape;
   std::vector<int64_t> strides = {};  // In elements, and never negative. None means row-major.
   int64_t offset = 0;                 // In elements.
-  // Convolution and pooling want to be told that the axes are batch, channels and then space.
-  bool is_channels_first = false;
 };
 
 // A number on the host, which the kernel takes as an aclScalar.

@@ -169,3 +169,13 @@ def test_the_refusal_of_a_python_float_names_x64():
     with pytest.raises(jax.errors.JaxRuntimeError, match="With x64 on, a Python float"):
         x * 2.0
     assert (x * np.float32(2)).tolist() == [2, 2, 2]
+
+
+def test_a_copy_has_memory_of_its_own():
+    x = jnp.arange(5.0)
+    assert jnp.copy(x).unsafe_buffer_pointer() != x.unsafe_buffer_pointer()
+
+
+def test_a_sink_for_dead_code_is_no_host_operation():
+    sink = jax.ffi.ffi_call("dce_sink", (), has_side_effect=True)
+    assert jax.jit(lambda x: (sink(x + 1), x * 2)[1])(1.0) == 2

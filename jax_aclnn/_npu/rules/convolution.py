@@ -12,7 +12,7 @@ import math
 from collections.abc import Sequence
 
 from jax_aclnn._kernels import tensor_kernels as kernels
-from jax_aclnn._npu.builder import allocate, channels_first, launch_into, memoized
+from jax_aclnn._npu.builder import allocate, launch, launch_into, memoized
 from jax_aclnn._npu.copies import reshape
 from jax_aclnn._npu.dtypes import BOOL, FLOAT32, is_float
 from jax_aclnn._npu.evaluate import rule
@@ -157,12 +157,9 @@ def _launch(
     math_type: int,
 ) -> Value:
     groups, batch = x.shape[:2]
-    out = allocate(ArrayType((batch, groups * features, *counts), x.dtype))
-    operands = map(channels_first, (_to_channels(x), _merge(weight, 0)))
-    launch_into(
-        kernels.CONVOLUTION, *operands, None, *geometry, groups, channels_first(out), math_type
-    )
-    return _from_channels(out, groups)
+    out = ArrayType((batch, groups * features, *counts), x.dtype)
+    arguments = _to_channels(x), _merge(weight, 0), None, *geometry, groups, math_type
+    return _from_channels(launch(kernels.CONVOLUTION, *arguments, out=out), groups)
 
 
 def _as_forward(x: Value, weight: Value, windows: Windows, math_type: int) -> Value:
@@ -202,9 +199,9 @@ def _as_weight_gradient(x: Value, weight: Value, windows: Windows, math_type: in
     operands = *(_to_channels(_swap(a, 1, 2)) for a in (weight, x)), unread
     launch_into(
         kernels.CONVOLUTION_BACKWARD,
-        *map(channels_first, operands),
+        *operands,
         *(None, *_geometry(windows, padding), False, (0,) * len(windows), groups),
-        *((False, True, False), math_type, None, channels_first(out), None),
+        *((False, True, False), math_type, None, out, None),
     )
     return _swap(_split(out, 0, groups), 1, 2)
 

@@ -36,6 +36,8 @@ def _custom_call(op: Operation, *operands: Value) -> Sequence[Value]:
         return call_python(op, "callback", prepare, operands, is_callback=True)
     if target.startswith(_ANNOTATIONS):
         return operands
+    if target == "dce_sink":  # which only keeps its operand from being dropped
+        return []
     if target == "AllocateBuffer":
         return [builder.allocate(result.type) for result in op.results]
     raise NoKernelError

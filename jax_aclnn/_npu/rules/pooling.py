@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jax_aclnn._kernels import tensor_kernels as kernels
-from jax_aclnn._npu.builder import allocate, channels_first, launch, launch_into, memoized
+from jax_aclnn._npu.builder import allocate, launch, launch_into, memoized
 from jax_aclnn._npu.copies import reshape
 from jax_aclnn._npu.dtypes import FLOAT32, INT32, is_float
 from jax_aclnn._npu.program import ArrayType, Shape
@@ -131,9 +131,7 @@ def max_pool_gradient(x: Value, windows: Sequence[Window], source: Value) -> Val
 def sum_pool(x: Value, windows: Sequence[Window]) -> Value:
     """``ceilMode`` also keeps the kernel off the matrix unit, where a NaN may cross channels."""
     pooling = _arrange(x, windows, 0)
-    sums = allocate(pooling.result_type())
     rounds_up, counts_padding, divisor, keeps_dtype = True, True, 1, 0
-    options = rounds_up, counts_padding, divisor, keeps_dtype
-    images, out = channels_first(pooling.images), channels_first(sums)
-    launch_into(kernels.AVERAGE_POOL, images, *pooling.geometry, *options, out)
+    arguments = pooling.images, *pooling.geometry, rounds_up, counts_padding, divisor, keeps_dtype
+    sums = launch(kernels.AVERAGE_POOL, *arguments, out=pooling.result_type())
     return _from_images(sums, windows, _pooled_shape(x, windows))
