@@ -272,3 +272,34 @@ ACLNN_KERNEL(aclnnEluBackward, In gradOutput, InScalar alpha, InScalar scale, In
   };
   elementwise(gradInput, slope, gradOutput, selfOrResult);
 }
+
+// NaN stays NaN, as the vendor's system tests expect. No source shows that, or the sign of zero.
+ACLNN_KERNEL(aclnnRelu, In self, Const<Out> out) {
+  missing_on(k310P);
+  check_activation({self, out}, {ACL_INT8, ACL_UINT8, kIndices});
+  check_same_dtype({self, out});
+  elementwise(out, [](auto x) { return x <= 0 ? 0 : x; }, self);
+}
+
+// The A2's formulas are those of CANN's older Python kernels.
+ACLNN_KERNEL(aclnnThresholdBackward, In gradOutput, In self, InScalar threshold, Out out) {
+  const bool is_relu = std::abs(threshold.as<float>()) <= 0x1p-23;
+  const Dtypes integers = {ACL_INT8, ACL_UINT8, on(k950) && is_relu ? kIndices : ACL_INT32};
+  check_activation({gradOutput, self, out}, integers);
+  check_same_dtype({self, gradOutput, out});
+  if (is_relu && integers.contains(self.dtype)) {
+    return elementwise(out, [](int64_t g, int64_t x) { return x > 0 ? g : 0; }, gradOutput, self);
+  }
+  // A product with a mask turns an infinite cotangent into NaN where it should be dropped.
+  if (is_relu && on(k950)) {
+    return elementwise(out, [](double g, double x) { return g * !(x <= 0); }, gradOutput, self);
+  }
+  // This mask comes from a minimum and a maximum, so it is NaN for NaN.
+  if (is_relu && self.dtype == ACL_BF16) {
+    const auto masked = [](double g, double x) { return g * std::clamp(x * 0x1p126, 0.0, 1.0); };
+    return elementwise(out, masked, gradOutput, self);
+  }
+  // NaN lets the cotangent through. Integers pass through float32.
+  const double limit = is_relu ? 0 : narrowed(threshold.as<float>(), self.dtype);
+  elementwise(out, [=](float g, float x) { return x <= limit ? 0 : g; }, gradOutput, self);
+}
