@@ -80,3 +80,49 @@ ACLNN_KERNEL(aclnnCat, InList tensors, int64_t dim, Out out) {
   }
   require(filled == 0 || filled == out.shape[axis], "the tensors do not fill out");
 }
+
+// `pad` holds a pair (before, after) for each axis, the last axis first. A negative one crops.
+ACLNN_KERNEL(aclnnConstantPadNd, In self, InInts pad, InScalar value, Out out) {
+  missing_on(k310B);
+  check_dtypes({self}, all_dtypes());
+  check_same_dtype({self, out});
+  if (self.format != ACL_FORMAT_ND) check_same_format(self, out);
+  check_max_rank({self});
+  const int64_t pairs = static_cast<int64_t>(pad.size() / 2);
+  require(pad.size() % 2 == 0 && pairs <= self.rank(),
+          "pad must hold at most a pair for each axis");
+  Shape padded = self.shape;
+  bool grows = false, vanishes = false;
+  for (int64_t i = 0; i < pairs; ++i) {
+    const int64_t before = pad[2 * i], after = pad[2 * i + 1];
+    int64_t& length = padded[self.rank() - 1 - i];
+    require(length + std::min({before, after, before + after}) >= 0,
+            "pad crops more than self has");
+    length += before + after;
+    grows |= before > 0 || after > 0;
+    vanishes |= length == 0;
+  }
+  check_shape(out, padded);
+  require(!(grows && vanishes), "with a positive pad, no axis that pad covers may end up empty");
+  if (out.empty()) return;
+
+  Tensor kept = self;
+  Output inside = out;
+  for (int64_t i = 0; i < pairs; ++i) {
+    const int64_t axis = self.rank() - 1 - i, before = pad[2 * i], after = pad[2 * i + 1];
+    const int64_t first = std::max<int64_t>(-before, 0);
+    const int64_t length = self.shape[axis] - first + std::min<int64_t>(after, 0);
+    kept = slice(kept, axis, first, length);
+    inside = slice(inside, axis, std::max<int64_t>(before, 0), length);
+  }
+  // The host casts the value with no check of its range. A tiny float counts as false.
+  const auto fill = [=](auto zero) {
+    auto filler = value.as<decltype(zero)>();
+    if (out.dtype == ACL_BOOL) filler = std::abs(value.as<double>()) >= 0x1p-23;
+    if (out.dtype == ACL_BF16) return out.write(Array<float>(out.size(), value.as<float>()));
+    out.write(Array<decltype(zero)>(out.size(), filler));
+  };
+  if (grows) run([=] { with_exact_type(value.dtype, fill); });
+  if (self.dtype != ACL_COMPLEX128) return copy(inside, kept);
+  elementwise(inside, [](double x) { return x; }, kept);
+}
