@@ -16,14 +16,15 @@ View flat(View tensor, aclDataType dtype, int64_t size) {
 
 }  // namespace
 
-size_t check_foreach(std::vector<TensorList> lists, const OutputList& out) {
+size_t check_foreach(std::vector<TensorList> lists, const OutputList& out, Dtypes also) {
   mark_generated();
   missing_on(k910 | k310P | k310B);
   lists.emplace_back(out.begin(), out.end());
   for (const TensorList& list : lists) {
     require(!list.empty(), "a tensor list has no members", kParamNull);
     require(list.size() <= kLongestList, "a tensor list has more than 256 members");
-    check_same_floats({lists[0][0], list[0]});
+    check_dtypes({list[0]}, floats() | also);
+    check_same_dtype({lists[0][0], list[0]});
     require(list.size() == lists[0].size(), "the lists differ in length", kTilingError);
   }
   add_workspace(1);
@@ -40,8 +41,9 @@ size_t check_foreach(std::vector<TensorList> lists, const OutputList& out) {
   return count;
 }
 
-std::vector<Member> check_members(const std::vector<TensorList>& lists, const OutputList& out) {
-  std::vector<Member> members(check_foreach(lists, out));
+std::vector<Member> check_members(const std::vector<TensorList>& lists, const OutputList& out,
+                                  Dtypes also) {
+  std::vector<Member> members(check_foreach(lists, out, also));
   for (size_t i = 0; i < members.size(); ++i) {
     require(out[i].strides.empty(), "the outputs must be contiguous");
     const Tensor& first = lists[0][i];

@@ -8,7 +8,8 @@ namespace emulator {
 using OutputList = std::vector<Output>;
 
 // Returns how many leading members the kernel really processes: the A2 and A3 stop at 50.
-size_t check_foreach(std::vector<TensorList> lists, const OutputList& out);
+// The lists hold floats, or one of the dtypes `also`.
+size_t check_foreach(std::vector<TensorList> lists, const OutputList& out, Dtypes also = {});
 
 // Up to CANN 9.1, the 950's kernels that share one tiling routine refuse a longer list.
 inline void check_short_list_on_950(const TensorList& list) {
@@ -21,7 +22,8 @@ struct Member {
   Output out;
   int64_t size;
 };
-std::vector<Member> check_members(const std::vector<TensorList>& lists, const OutputList& out);
+std::vector<Member> check_members(const std::vector<TensorList>& lists, const OutputList& out,
+                                  Dtypes also = {});
 
 // `scalar`, if present, is the loop's last operand.
 void run_members(const std::vector<Member>& members, const detail::Loop& loop,

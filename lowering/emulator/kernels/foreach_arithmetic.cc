@@ -49,6 +49,83 @@ double lerp(double start, double end, double weight, bool other_end = false) {
 
 bool is_a2_before_9_1() { return !on(k950) && cann_release() < Release::k9_1; }
 
+// The pages list these kernels for the 950 from CANN 9.1, or for the powers only after it.
+void missing_on_950_before_9_1() {
+  if (cann_release() < Release::k9_1) missing_on(k950);
+}
+
+// The formula takes three elements and their member's scalar, which has the dtype of the lists.
+template <class F>
+void add_scaled_terms(const OutputList& out, const std::vector<TensorList>& lists,
+                      const Tensor& scalars, Dtypes also, F add) {
+  missing_on_950_before_9_1();
+  check_same_shapes(lists);
+  check_same_dtype({lists[0][0], scalars});
+  const std::vector<Member> members = check_members(lists, out, also);
+  require(scalars.size() == static_cast<int64_t>(members.size()) && scalars.rank() <= 8,
+          "there must be one scalar for each member, and the A2 counts at most 50", kTilingError);
+  run([=] {
+    const Values factors = scalars.read();
+    for (int64_t i = 0; i < factors.count(); ++i) {
+      const auto f = [=, s = factors[i]](double a, double b, double c) { return add(a, b, c, s); };
+      const auto& [inputs, y, size] = members[i];
+      detail::apply(detail::loop_for<3>(y.dtype, f), inputs, y, size);
+    }
+  });
+}
+
+// Whole kernels of two operands that also take int32: two lists, or a list and a scalar.
+template <class F>
+void of_lists(const OutputList& out, F f, const TensorList& x1, const TensorList& x2) {
+  missing_on_950_before_9_1();
+  check_same_shapes({x1, x2});
+  run_members(check_members({x1, x2}, out, ACL_INT32), detail::loop_for<2>(x1[0].dtype, f));
+}
+template <class F>
+void of_list_and_scalar(const OutputList& out, F f, const TensorList& x, const Tensor& scalar) {
+  missing_on(k950);
+  const std::vector<Member> members = check_members({x}, out, ACL_INT32);
+  check_dtypes({scalar}, x[0].dtype == ACL_BF16 ? ACL_FLOAT : x[0].dtype);
+  require(scalar.size() == 1, "the scalar must have one element", kTilingError);
+  run_members(members, detail::loop_for<2>(x[0].dtype, f), scalar);
+}
+
+// The 950's code passes NaN on and gives the second of two zeros. The A2 uses one instruction,
+// which is taken to do the same.
+constexpr auto kMaximum = [](double a, double b) { return std::isnan(a) || a > b ? a : b; };
+constexpr auto kMinimum = [](double a, double b) { return std::isnan(a) || a < b ? a : b; };
+
+struct Power {
+  bool through_logarithm = !on(k950);
+
+  // The A2's is exp(y * log|x|) in float32, with C's special cases selected afterwards.
+  double operator()(double x, double y) const {
+    // The page rules these exponents out without saying what they give.
+    if (std::isfinite(y) && std::abs(y) > INT32_MAX) return NAN;
+    if (!through_logarithm) return std::pow(x, y);
+    if (y == 0 || x == 1 || (x == -1 && std::isinf(y))) return 1;
+    const bool whole = std::abs(y - std::rint(y)) < 1e-8f;
+    if (x < 0 && std::isfinite(x) && std::isfinite(y) && !whole) return NAN;
+    const double size = f32(std::exp(f32(y * f32(std::log(std::abs(x))))));
+    return whole && std::fmod(std::rint(y), 2) != 0 ? std::copysign(size, x) : size;
+  }
+
+  // PyTorch's rule, as in the 950's code. The A2 is taken to do the same.
+  int64_t operator()(int64_t x, int64_t y) const {
+    if (y < 0 && std::abs(x) != 1) return 0;
+    uint32_t result = 1, square = x;
+    for (y = std::abs(y); y > 0; y /= 2, square *= square) result *= y % 2 ? square : 1;
+    return static_cast<int32_t>(result);
+  }
+};
+
+auto power() {
+  return [f = Power()](auto x, auto y) {
+    using T = std::conditional_t<std::is_integral_v<decltype(x)>, int64_t, double>;
+    return f(static_cast<T>(x), static_cast<T>(y));
+  };
+}
+
 }  // namespace
 
 ACLNN_KERNEL(aclnnForeachAddList, InList x1, InList x2, In alpha, OutList out) {
@@ -107,6 +184,70 @@ ACLNN_KERNEL(aclnnForeachAddcdivScalar, InList x1, InList x2, InList x3, In scal
   with_scalar(out, scalar, add, x1, x2, x3);
 }
 
+ACLNN_KERNEL(aclnnForeachAddcmulScalarList, InList x1, InList x2, InList x3, In scalars,
+             Const<OutList> out) {
+  require(!on(k950) || x1.size() <= 128, "a tensor list has more than 128 members", kTilingError);
+  const bool integers = scalars.dtype == ACL_INT32, narrows = !on(k950);
+  const auto add = [=](double a, double b, double c, double s) -> double {
+    if (!integers) return a + s * f32(b * c);
+    // On the A2, even an int32 scalar passes through float32.
+    const auto bits = [](double v) { return static_cast<uint32_t>(static_cast<int64_t>(v)); };
+    return static_cast<int32_t>(bits(a) + bits(narrows ? f32(s) : s) * bits(b) * bits(c));
+  };
+  add_scaled_terms(out, {x1, x2, x3}, scalars, ACL_INT32, add);
+}
+
+ACLNN_KERNEL(aclnnForeachAddcdivScalarList, InList x1, InList x2, InList x3, In scalars,
+             OutList out) {
+  // The A2 divides float16 in float16, so the quotient may overflow before it is scaled.
+  const bool half = scalars.dtype == ACL_FLOAT16 && !on(k950);
+  const auto add = [=](double a, double b, double c, double s) {
+    return a + s * (half ? round_to(ACL_FLOAT16, b / c) : f32(b / c));
+  };
+  add_scaled_terms(out, {x1, x2, x3}, scalars, {}, add);
+}
+
+ACLNN_KERNEL(aclnnForeachMaximumList, InList x1, InList x2, Const<OutList> out) {
+  of_lists(out, kMaximum, x1, x2);
+}
+
+ACLNN_KERNEL(aclnnForeachMinimumList, InList x1, InList x2, Const<OutList> out) {
+  of_lists(out, kMinimum, x1, x2);
+}
+
+ACLNN_KERNEL(aclnnForeachMaximumScalar, InList x, In scalar, Const<OutList> out) {
+  of_list_and_scalar(out, kMaximum, x, scalar);
+}
+
+ACLNN_KERNEL(aclnnForeachMinimumScalar, InList x, In scalar, Const<OutList> out) {
+  of_list_and_scalar(out, kMinimum, x, scalar);
+}
+
+ACLNN_KERNEL(aclnnForeachPowList, InList x1, InList x2, Const<OutList> out) {
+  check_short_list_on_950(x1);
+  of_lists(out, power(), x1, x2);
+}
+
+ACLNN_KERNEL(aclnnForeachPowScalar, InList x, In scalar, Const<OutList> out) {
+  of_list_and_scalar(out, power(), x, scalar);
+}
+
+ACLNN_KERNEL(aclnnForeachPowScalarAndTensor, InScalar scalar, InList x, Const<OutList> out) {
+  missing_on_950_before_9_1();
+  check_short_list_on_950(x);
+  const std::vector<Member> members = check_members({x}, out, ACL_INT32);
+  const aclDataType dtype = x[0].dtype;
+  const Dtypes allowed = dtype == ACL_INT32 ? Dtypes(ACL_INT64) : Dtypes{ACL_FLOAT, ACL_DOUBLE};
+  require(allowed.contains(scalar.dtype),
+          "scalar must be int64 for int32 lists, and otherwise float32 or float64");
+  // The base is rounded to the dtype of the list, unless that is bfloat16.
+  const double base = dtype == ACL_INT32
+                          ? static_cast<double>(round_to(dtype, scalar.as<int64_t>()))
+                          : round_to(dtype == ACL_BF16 ? ACL_FLOAT : dtype, scalar.as<float>());
+  const auto raise = [=, f = power()](auto y) { return f(static_cast<decltype(y)>(base), y); };
+  run_members(members, detail::loop_for<1>(dtype, raise));
+}
+
 ACLNN_KERNEL(aclnnForeachLerpList, InList x1, InList x2, InList weight, OutList out) {
   check_same_shapes({x1, x2, weight});
   // Before CANN 9.1, the A2 chooses the end by stale bits after the last whole 64 elements.
@@ -131,9 +272,13 @@ ACLNN_KERNEL(aclnnForeachLerpScalar, InList x1, InList x2, InScalar weight, OutL
 
 ACLNN_KERNEL(aclnnForeachNorm, InList x, InScalar scalar, Const<OutList> out) {
   check_foreach({x}, out);  // its own tiling does not stop at 50 members
+  require(Dtypes{ACL_FLOAT, ACL_DOUBLE, ACL_INT64}.contains(scalar.dtype),
+          "scalar must be float32, float64 or int64");
   int64_t total = 0, longest = 0;
   for (size_t i = 0; i < x.size(); ++i) {
     require(out[i].size() == 1, "each output must have one element", kTilingError);
+    require(x[i].dtype == x[0].dtype && out[i].dtype == x[0].dtype, "the members differ in dtype",
+            kTilingError);
     total += x[i].size();
     longest = std::max(longest, x[i].size());
   }
