@@ -37,7 +37,7 @@ test-long: $(VENV)/.with-test
 	$(call both_suites,long)
 
 test-torch: $(VENV)/.with-test,torch,bench
-	$(RUN) -m pytest --numprocesses auto tests/operators/test_torch.py tests/project/test_benchmark.py $(ARGS)
+	$(RUN) -m pytest --numprocesses auto tests/operators/test_torch*.py tests/project/test_benchmark.py $(ARGS)
 
 # ARGS starts with a checkout of jax-ml/jax at the installed version's tag.
 test-jax: $(VENV)/.with-test,jax-tests

@@ -18,8 +18,11 @@ from jax_aclnn._operators.foreach_arithmetic import (
     foreach_addcmul as foreach_addcmul,
     foreach_div as foreach_div,
     foreach_lerp as foreach_lerp,
+    foreach_maximum as foreach_maximum,
+    foreach_minimum as foreach_minimum,
     foreach_mul as foreach_mul,
     foreach_norm as foreach_norm,
+    foreach_pow as foreach_pow,
     foreach_sub as foreach_sub,
 )
 from jax_aclnn._operators.foreach_unary import (
@@ -74,7 +77,14 @@ from jax_aclnn._operators.smooth_activations import (
     softplus as softplus,
 )
 from jax_aclnn._operators.softmax import log_softmax as log_softmax, softmax as softmax
-from jax_aclnn._settings import backend, deterministic, device
+from jax_aclnn._operators.transformer import (
+    dot_product_attention as dot_product_attention,
+    layer_norm as layer_norm,
+    rms_norm as rms_norm,
+    rotary_embedding as rotary_embedding,
+    swiglu as swiglu,
+)
+from jax_aclnn._settings import backend, deterministic, device, get_backend, set_backend
 from jax_aclnn._trace import KernelCall, trace
 
 # isort: split
@@ -85,5 +95,5 @@ __version__ = "0.1.0"
 
 __all__ = ["AclnnError", "Kernel", "KernelCall", "define", "primitives", "testing", "trace"]
 __all__ += ["backend", "deterministic", "device", "export_safety_checks", "register_targets"]
-__all__ += ["explain", "use_npu"]
+__all__ += ["explain", "get_backend", "set_backend", "use_npu"]
 __all__ += sorted(_FUNCTIONS)

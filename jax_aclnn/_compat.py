@@ -30,3 +30,9 @@ def vary_alike(operands: Sequence[Array]) -> list[Array]:
         x if axes == union else _vary(x, tuple(sorted(union - axes, key=str)))
         for x, axes in zip(operands, varying, strict=True)
     ]
+
+
+def set_for_all_threads(user_context: Any, value: Any) -> None:
+    """In JAX 0.8 only the object inside has the method."""
+    owner = user_context if hasattr(user_context, "set_global") else user_context._obj
+    owner.set_global(value)

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import functools
 import inspect
+import pkgutil
+import sys
+import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +20,7 @@ from jax_aclnn._core import arguments
 from jax_aclnn._core.options import check_static
 from jax_aclnn._errors import AclnnTypeError
 from jax_aclnn._families.custom import Custom
+from jax_aclnn._families.custom_backward import BackwardFunction
 from jax_aclnn._families.custom_rows import GRADIENT, Rows
 from jax_aclnn._kernels import encoding, targets
 from jax_aclnn._kernels.kernel import Kernel, Parameter
@@ -27,14 +31,15 @@ def define(
     kernel: Kernel,
     reference: Callable[..., Any],
     *,
-    backward: Kernel | None = None,
+    backward: Kernel | Callable[..., Any] | None = None,
     core_rank: Mapping[str, int] | None = None,
     axes: Mapping[str, str | None] | None = None,
     dtypes: Sequence[DTypeLike] = arguments.FLOATS,
 ) -> Callable[..., Any]:
     """Make a function that runs `kernel` on Ascend backends and `reference` on the others.
 
-    It has the signature of `reference` and works under `jit`, `vmap` and differentiation.
+    It has the signature of `reference`, works under `jit`, `vmap` and differentiation, and can be
+    pickled.
 
     Args:
         name: The name of the function; its primitive is `aclnn_<name>`.
@@ -43,7 +48,9 @@ def define(
             inputs, returning its outputs in order. It also gives their shapes and dtypes, and
             every derivative that `backward` does not.
         backward: The kernel for reverse mode. Name each input after a forward input or output,
-            or `grad_<output>`, and each output `grad_<input>`.
+            or `grad_<output>`, and each output `grad_<input>`. Or a function, for a gradient that
+            takes several kernels or depends on shapes. Its parameters are named in the same way,
+            and it returns the gradient of each tensor input, in a tuple or in a dict by name.
         core_rank: For each tensor that is a stack of independent rows, the number of its last
             axes that make one row. `vmap` over these is then one launch, and they may be sharded.
             `vmap` over any other argument launches once for each example.
@@ -70,23 +77,73 @@ def define(
     if not isinstance(dtypes, list | tuple) or not dtypes:
         raise TypeError(f"{name}: dtypes is {dtypes!r}, but must be a list of at least one dtype.")
     signature = _checked_signature(name, kernel, reference)
-    if backward is not None:
-        _check_backward(name, kernel, backward)
+    declaration = name, kernel, reference, backward, core_rank, axes, dtypes
+    connected: Kernel | BackwardFunction | None = None
+    if callable(backward):
+        connected = BackwardFunction(name, kernel, backward)
+    elif backward is not None:
+        _check_backward(name, kernel, connected := backward)
+    for each in (kernel, backward):
+        if isinstance(each, Kernel):
+            _check_constants(each)
     rows = Rows(kernel, dict(core_rank or {}), dict(axes or {}))
     rows.check_declaration(name)
-    operator = Custom(name, kernel, reference, backward, rows, tuple(map(jnp.dtype, dtypes)))
+    operator = Custom(name, kernel, reference, connected, rows, tuple(map(jnp.dtype, dtypes)))
     targets.register_early(k.name for k in operator.kernels)
+    return _DefinedFunction(operator, signature, declaration, sys._getframe(1).f_globals)
 
-    @functools.wraps(reference)
-    def function(*args: Any, **kwargs: Any) -> Any:
-        bound = signature.bind(*args, **kwargs)
+
+class _DefinedFunction:
+    """``scope`` holds the variables of the module that called `define`."""
+
+    def __init__(
+        self,
+        operator: Custom,
+        signature: inspect.Signature,
+        declaration: tuple[Any, ...],
+        scope: Mapping[str, Any],
+    ) -> None:
+        name, _, reference, *_ = declaration
+        functools.update_wrapper(self, reference, updated=())
+        self.__name__ = self.__qualname__ = name
+        self._operator, self._signature = operator, signature
+        self._declaration, self._scope = declaration, scope
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        bound = self._signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        return operator(
-            {p.name: _converted(name, p, bound.arguments[p.name]) for p in kernel.inputs}
+        inputs = self._operator.forward_kernels[0].inputs
+        return self._operator(
+            {p.name: _converted(self.__name__, p, bound.arguments[p.name]) for p in inputs}
         )
 
-    function.__name__ = function.__qualname__ = name
-    return function
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        """In a class it becomes a method, as any function does."""
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """By name if it is a module's variable, as functions are. Otherwise it is defined anew."""
+        module = self._scope.get("__name__", "")
+        variable = next((name for name, value in self._scope.items() if value is self), None)
+        # Another process has another `__main__`, so that serves only if a lambda must be found.
+        has_lambda = any("<" in getattr(part, "__qualname__", "") for part in self._declaration)
+        if variable and module in sys.modules and (module != "__main__" or has_lambda):
+            return pkgutil.resolve_name, (f"{module}:{variable}",)
+        return _define_again, self._declaration
+
+    def __repr__(self) -> str:
+        return f"<function {self.__name__} from jax_aclnn.define>"
+
+
+def _define_again(name: str, kernel: Kernel, reference: Any, *options: Any) -> Callable[..., Any]:
+    named = zip(("backward", "core_rank", "axes", "dtypes"), options, strict=True)
+    return define(name, kernel, reference, **dict(named))
+
+
+def _check_constants(kernel: Kernel) -> None:
+    for parameter in kernel.parameters:
+        if parameter.name in kernel.constants:
+            encoding.encode(kernel.name, parameter, kernel.constants[parameter.name])
 
 
 def _converted(owner: str, parameter: Parameter, value: Any) -> Any:
@@ -142,16 +199,22 @@ def _check_is_kernel(owner: str, name: str, value: Any) -> None:
 
 def _check_backward(name: str, forward: Kernel, backward: Kernel) -> None:
     _check_is_kernel(name, "backward", backward)
+    if in_place := [p.name for p in backward.inputs if p.is_in_place]:
+        raise ValueError(
+            f"{name}: {backward.name} updates {in_place[0]!r} in place. Define it by itself, and "
+            "call it from a function that you give as backward."
+        )
     readable = {p.name: p for p in forward.parameters}
     readable |= {GRADIENT + p.name: p for p in forward.outputs}
     writable = {GRADIENT + p.name: p for p in forward.inputs if p.is_tensor}
-    for parameter in backward.parameters:
+    for parameter in (p for p in backward.parameters if p.name not in backward.constants):
         known = writable if parameter.is_output else readable
         side = "output" if parameter.is_output else "input"
         if parameter.name not in known:
             raise ValueError(
                 f"{name}: nothing connects to the {side} {parameter.name!r} of {backward.name}. "
-                f"Name it {arguments.one_of(list(known))}."
+                f"Name it {arguments.one_of(list(known))}; or give it a constant, as in "
+                f"`{parameter.name} = {'null' if parameter.is_tensor else 0}`."
             )
         kinds = {parameter.kind, known[parameter.name].kind}
         if len(kinds) > 1 and kinds & {"tensor", "tensors"}:

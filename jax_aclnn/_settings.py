@@ -4,12 +4,14 @@ import contextlib
 import dataclasses
 import operator
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 
+from jax_aclnn._compat import set_for_all_threads
 from jax_aclnn._native import handler, library
 
 BACKENDS = ("auto", "xla", "ascend", "emulator")
@@ -51,23 +53,54 @@ def _from_environment() -> Settings:
 
 
 # A user context is part of jit's cache key.
-_settings = jax.make_user_context(_from_environment())
+_default = _from_environment()
+_settings = jax.make_user_context(_default)
 
 
 def current() -> Settings:
     return _settings.value.checked()
 
 
+def using(settings: Settings) -> AbstractContextManager[None]:
+    return _settings(settings)
+
+
 @contextlib.contextmanager
 def _changed(**changes: Any) -> Iterator[None]:
-    with _settings(dataclasses.replace(_settings.value, **changes)):
+    with using(dataclasses.replace(_settings.value, **changes)):
         yield
+
+
+class _BackendBlock(AbstractContextManager[None]):
+    """Warns if it is dropped unused, since its caller then meant `set_backend`."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._was_used = name, False
+
+    def __call__(self, function: Any) -> Any:
+        self._was_used = True
+        return _changed(backend=self._name)(function)
+
+    def __enter__(self) -> None:
+        self._was_used, self._block = True, _changed(backend=self._name)
+        self._block.__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        self._block.__exit__(*exception)
+
+    def __del__(self) -> None:
+        if not self._was_used:
+            warnings.warn(
+                f"jax_aclnn.backend({self._name!r}) does nothing without `with`. To choose for the "
+                f"whole process, call jax_aclnn.set_backend({self._name!r}).",
+                stacklevel=2,
+            )
 
 
 def backend(name: str) -> AbstractContextManager[None]:
     """Choose how the operators traced in this block, on this thread, are lowered.
 
-    `JAX_ACLNN_BACKEND` sets the default for the process. A backend that cannot run raises.
+    `set_backend` and `JAX_ACLNN_BACKEND` choose for the process. A backend that cannot run raises.
 
     Args:
         name: `"auto"` (kernels on the `npu` platform, jnp elsewhere), `"xla"` (always jnp),
@@ -80,7 +113,36 @@ def backend(name: str) -> AbstractContextManager[None]:
         [0. 2.]
     """
     Settings(backend=name).checked()
-    return _changed(backend=name)
+    return _BackendBlock(name)
+
+
+def set_backend(name: str) -> None:
+    """Choose the backend for the whole process, new threads included.
+
+    A `with` block of `backend`, `device` or `deterministic` keeps its choice until it ends.
+
+    Args:
+        name: One of those that `backend` takes.
+
+    Examples:
+        >>> jax_aclnn.set_backend("xla")
+        >>> jax_aclnn.get_backend()
+        'xla'
+        >>> jax_aclnn.set_backend("auto")
+    """
+    Settings(backend=name).checked()
+    set_for_all_threads(_settings, dataclasses.replace(_default, backend=name))
+
+
+def get_backend() -> str:
+    """The backend that an operator would use here: that of a `with` block, else the process's.
+
+    Examples:
+        >>> with jax_aclnn.backend("emulator"):
+        ...     print(jax_aclnn.get_backend())
+        emulator
+    """
+    return current().backend
 
 
 def device(index: int | None) -> AbstractContextManager[None]:

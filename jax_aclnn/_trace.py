@@ -3,7 +3,8 @@
 import collections
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -21,6 +22,15 @@ class TensorInfo(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.name}: {self.dtype}{list(self.shape)}"
+
+
+def format_tensors(tensors: Iterable[TensorInfo]) -> str:
+    """Of a long list, only the first members are shown."""
+    parts: list[str] = []
+    for _, group in itertools.groupby(tensors, lambda tensor: tensor.name.partition("[")[0]):
+        members = list(map(str, group))
+        parts += members if len(members) <= 3 else [*members[:2], f"... {len(members)} in all"]
+    return ", ".join(parts)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +58,7 @@ class KernelCall:
     deterministic: bool
 
     def __str__(self) -> str:
-        inputs, outputs = (", ".join(map(str, side)) for side in (self.inputs, self.outputs))
+        inputs, outputs = map(format_tensors, (self.inputs, self.outputs))
         return f"{self.kernel}({inputs}) -> {outputs}"
 
 

@@ -83,11 +83,48 @@ def _softplus(x, beta=1.0, threshold=20.0):
     return np.where(beta * x > threshold, x, np.logaddexp(0, beta * x) / beta)
 
 
+def _norm_layer(x, weight, bias, eps, is_centred):
+    x = x - x.mean(-1, keepdims=True) if is_centred else x
+    return x / np.sqrt((x**2).mean(-1, keepdims=True) + eps) * weight + bias
+
+
+def _swiglu(x, axis=-1):
+    gate, value = np.split(x, 2, axis)
+    return _times(special.expit(gate), gate) * value
+
+
+def _rotary_embedding(x, cos, sin, interleaved=False):
+    size, turned = x.shape[-1], np.empty_like(x)
+    for pair in range(size // 2):
+        a, b = (2 * pair, 2 * pair + 1) if interleaved else (pair, pair + size // 2)
+        turned[..., a], turned[..., b] = -x[..., b], x[..., a]
+    return x * cos + turned * sin
+
+
+def _attention(query, key, value, mask=True, is_causal=False, scale=None):
+    key, value = (x.repeat(query.shape[-2] // x.shape[-2], -2) for x in (key, value))
+    scores = np.einsum("...qhd,...khd->...hqk", query, key) * (scale or query.shape[-1] ** -0.5)
+    is_seen = mask & (np.tri(*scores.shape[-2:], dtype=bool) | (not is_causal))
+    weights = np.exp(_log_softmax(np.where(is_seen, scores, np.float64(-1e300))))
+    return np.einsum("...hqk,...khd->...qhd", weights, value)
+
+
 def _each(function):
     def over_lists(*lists, **options):
         return [function(*members, **options) for members in zip(*lists, strict=True)]
 
     return over_lists
+
+
+def _each_with_value(function):
+    return lambda *lists, value=1: _each(function)(*lists, np.broadcast_to(value, len(lists[0])))
+
+
+def _power(tensors, exponent):
+    count = len(tensors if isinstance(tensors, list) else exponent)
+    return _each(np.power)(
+        *(x if isinstance(x, list) else [x] * count for x in (tensors, exponent))
+    )
 
 
 def _lerp(x, end, weight):
@@ -136,14 +173,22 @@ REFERENCES = {
     "hardswish": lambda x: _times(np.clip(x + 3, 0, 6) / 6, x),
     "softmax": lambda x, axis=-1: np.exp(_log_softmax(x, axis)),
     "log_softmax": _log_softmax,
+    "layer_norm": lambda x, weight=1, bias=0, eps=1e-5: _norm_layer(x, weight, bias, eps, True),
+    "rms_norm": lambda x, weight=1, eps=1e-6: _norm_layer(x, weight, 0, eps, False),
+    "swiglu": _swiglu,
+    "rotary_embedding": _rotary_embedding,
+    "dot_product_attention": _attention,
     **{f"foreach_{name}": _each(function) for name, function in _UNARY.items()},
     "foreach_add": _each(lambda x, other, alpha=1: x + alpha * other),
     "foreach_sub": _each(lambda x, other, alpha=1: x - alpha * other),
     "foreach_mul": _each(lambda x, other: x * other),
     "foreach_div": _each(lambda x, other: x / other),
     "foreach_lerp": _each(_lerp),
-    "foreach_addcmul": _each(lambda x, a, b, value=1: x + value * a * b),
-    "foreach_addcdiv": _each(lambda x, a, b, value=1: x + value * a / b),
+    "foreach_addcmul": _each_with_value(lambda x, a, b, value: x + value * a * b),
+    "foreach_addcdiv": _each_with_value(lambda x, a, b, value: x + value * a / b),
+    "foreach_maximum": _each(lambda x, other: np.maximum(x, other)),
+    "foreach_minimum": _each(lambda x, other: np.minimum(x, other)),
+    "foreach_pow": _power,
     "foreach_norm": _each(_norm),
 }
 

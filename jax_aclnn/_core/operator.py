@@ -21,7 +21,7 @@ from jax_aclnn._kernels.probe import has_live_npu
 from jax_aclnn._numerics.derivatives import varying_like
 from jax_aclnn._settings import Settings
 
-_PLAIN_TYPES = frozenset({float, int, str, bool})
+_PLAIN_TYPES = frozenset({float, int, str, bool, type(None)})
 
 
 class Operator(abc.ABC):
@@ -99,7 +99,7 @@ class Operator(abc.ABC):
                 options[i] = jnp.where(are_allowed[-1], options[i], option.default)
         results = self.bind(self.convert(*tensors), options)
         for is_allowed in are_allowed:
-            results = jax.tree.map(lambda y, ok=is_allowed: _nan_unless(ok, y), results)
+            results = jax.tree.map(lambda y, ok=is_allowed: nan_unless(ok, y), results)
         return results
 
     def convert(self, *tensors: Any) -> Sequence[Array | None]:
@@ -220,7 +220,7 @@ class Operator(abc.ABC):
         return {}
 
 
-def _nan_unless(is_allowed: Array, result: Array) -> Array:
+def nan_unless(is_allowed: Array, result: Array) -> Array:
     # A root, because `debug_nans` would stop at a NaN constant that is never chosen.
     signs = (lax.full_like(result, sign, shape=()) for sign in (1, -1))
     return lax.mul(result, lax.sqrt(lax.select(*jnp.broadcast_arrays(is_allowed, *signs))))

@@ -47,6 +47,21 @@ class Integer:
         return as_integer(owner, self.name, value)
 
 
+DEFAULT_AXIS = "default"
+
+
+@dataclasses.dataclass(frozen=True)
+class OptionalAxis:
+    """A static integer, or None for the operator's own choice."""
+
+    name: str = "axis"
+    default: None = None
+
+    def parse(self, owner: str, value: Any) -> int | str:
+        is_default = value is None or value is DEFAULT_AXIS
+        return DEFAULT_AXIS if is_default else as_integer(owner, self.name, value)
+
+
 @dataclasses.dataclass(frozen=True)
 class Choice:
     """A static option with a few allowed values."""
@@ -115,4 +130,4 @@ class Real:
         return float(value)
 
 
-Option = Integer | Choice | Reduction | Real
+Option = Integer | OptionalAxis | Choice | Reduction | Real

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 from typing import Any
 
 import jax
@@ -14,44 +15,70 @@ from jax_aclnn._numerics.labels import SKIPPED, is_counted
 
 Shape = tuple[int, ...]
 
-
-def class_axis(scores: Shape) -> int:
-    return min(len(scores) - 1, 1)
+_OR_AXIS = " For that, nll_loss and cross_entropy also take axis=-1."
 
 
-def check_labels(owner: str, dtype: Any, shape: Shape, scores: Shape) -> None:
-    axis = class_axis(scores)
+def class_axis(scores: Shape, axis: int | None = None) -> int:
+    """By default it is PyTorch's."""
+    return min(len(scores) - 1, 1) if axis is None else axis % len(scores)
+
+
+def check_axis(owner: str, scores: Shape, axis: int | None) -> None:
+    if axis is not None and not -len(scores) <= axis < len(scores):
+        raise AclnnValueError(
+            f"{owner}: axis is {axis}, but x has shape {scores}, so it must be from "
+            f"{-len(scores)} to {len(scores) - 1}."
+        )
+
+
+def warn_if_ambiguous(owner: str, x: Any) -> None:
+    """With no ``axis`` given, labels that suit classes on axis 1 may suit the last axis too."""
+    shape: Shape = getattr(x, "shape", ())
+    if len(shape) > 2 and len(set(shape[1:])) == 1 and shape[1] != 1:
+        warnings.warn(
+            f"{owner}: x has shape {shape}, so its classes could be on axis 1, as in PyTorch, or "
+            "on the last axis, as in optax. Axis 1 is used. Pass axis=1 or axis=-1 to choose.",
+            stacklevel=3,
+        )
+
+
+def check_labels(owner: str, dtype: Any, shape: Shape, scores: Shape, axis: int) -> None:
     expected = scores[:axis] + scores[axis + 1 :]
     is_integer = jnp.issubdtype(dtype, jnp.integer)
+    hint = _hint(is_integer, shape, scores, axis)
     if not is_integer:
         raise AclnnTypeError(
             f"{owner}: target has dtype {dtype} and shape {shape}, but must hold integer class "
-            f"labels of shape {expected}.{_hint(is_integer, shape, scores, expected)}"
+            f"labels of shape {expected}.{hint}"
         )
     if shape != expected:
         raise AclnnValueError(
             f"{owner}: target has shape {shape}, but x has shape {scores} with its classes on axis "
-            f"{axis}, so it must be {expected}.{_hint(is_integer, shape, scores, expected)}"
+            f"{axis}, so it must be {expected}.{hint}"
         )
 
 
-def _hint(is_integer: bool, shape: Shape, scores: Shape, expected: Shape) -> str:
+def _hint(is_integer: bool, shape: Shape, scores: Shape, axis: int) -> str:
     """The likely cure, judged from the shapes; nothing if they suggest none."""
-    axis, to_integers = class_axis(scores), "" if is_integer else ".astype(jnp.int32)"
+    expected, is_default = scores[:axis] + scores[axis + 1 :], axis == class_axis(scores)
+    to_integers = "" if is_integer else ".astype(jnp.int32)"
     if shape == expected:
         return f" If it holds whole numbers, use target{to_integers}."
     if shape == scores and scores[axis] != 1:
         last = ", or if the classes are last, use jnp.moveaxis(x, -1, 1) with target.argmax(-1)"
         return (
-            f" If it is one-hot, use target.argmax({axis}){last * (len(scores) > 2)}. For other "
-            f"probabilities the loss is -(target * log_probabilities).sum({axis})."
+            f" If it is one-hot, use target.argmax({axis})"
+            f"{last * (is_default and len(scores) > 2)}. For other probabilities the loss is "
+            f"-(target * log_probabilities).sum({axis}), and cross_entropy takes them as floats."
         )
     if _without_ones(shape) == _without_ones(expected):
         return f" Use target.reshape({expected}){to_integers}."
+    if not is_default:
+        return ""
     if len(scores) > 2 and _without_ones(shape) == _without_ones(scores[:-1]):
         reshape = f".reshape({scores[:-1]})" * (shape != scores[:-1])
         target = f" with target{reshape}{to_integers}" * bool(reshape or to_integers)
-        return f" If the classes are last, use jnp.moveaxis(x, -1, 1){target}."
+        return f" If the classes are last, use jnp.moveaxis(x, -1, 1){target}.{_OR_AXIS}"
     if len(scores) == 2 and math.prod(shape) == scores[1]:
         return " If the classes are first, use x.T."
     return ""

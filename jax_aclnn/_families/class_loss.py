@@ -1,4 +1,4 @@
-"""Losses over class labels. The scores have the shape ``(C,)`` or ``(N, C, ...)``."""
+"""Losses over class labels. The scores have their classes on axis 1, unless ``axis`` is given."""
 
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -12,7 +12,7 @@ from jax_aclnn._core import arguments
 from jax_aclnn._core.arguments import FLOAT32
 from jax_aclnn._core.call import Call
 from jax_aclnn._core.operator import Operator
-from jax_aclnn._core.options import Integer, Option, Reduction, as_integer
+from jax_aclnn._core.options import DEFAULT_AXIS, Integer, Option, Reduction, as_integer
 from jax_aclnn._core.samples import Sample, complete, labelled
 from jax_aclnn._errors import PARAM_NULLPTR, AclnnTypeError, AclnnValueError
 from jax_aclnn._families import class_labels
@@ -54,7 +54,7 @@ class ClassLoss(Operator):
         kernels: The kernels of the negative log likelihood.
         log_softmax: Given if ``x`` holds logits. CANN's fused cross-entropy needs int64 labels,
             which JAX has only with x64 on, so two kernels run each way.
-        options: Nothing, or ``label_smoothing``.
+        options: Any of ``axis`` and ``label_smoothing``.
         samples: The calls that `selftest` and the generic tests make.
     """
 
@@ -94,6 +94,11 @@ class ClassLoss(Operator):
             target, ignore_index = class_labels.narrowed(target, ignored), SKIPPED
         return super().__call__(x, target, weight, reduction, ignore_index, *options)
 
+    def make_call(self, tensors: Sequence[Array | None], options: Sequence[Any]) -> Call:
+        call = super().make_call(tensors, options)
+        given = {name: value for name, value in call.options.items() if value is not DEFAULT_AXIS}
+        return Call(call.operands, given)
+
     def convert(self, *tensors: Any) -> Sequence[Array | None]:
         x, target, weight = tensors
         x = arguments.as_float(self.name, "x", x)
@@ -124,8 +129,9 @@ class ClassLoss(Operator):
             if not self._kernels.plane_rank:
                 allowed = "(C,), (N, C) or (N, C, ...), with a score for each class"
             raise AclnnValueError(f"{self.name}: x has shape {shape}, but must be {allowed}.")
-        dtype, classes = call["target"].dtype, _classes(call)
-        class_labels.check_labels(self.name, dtype, call.example_shape("target"), shape)
+        class_labels.check_axis(self.name, shape, call.options.get("axis"))
+        dtype, classes, axis = call["target"].dtype, _classes(call), _axis(call) - len(call.batch)
+        class_labels.check_labels(self.name, dtype, call.example_shape("target"), shape, axis)
         if not is_relaxed:
             arguments.check_dtype(self.name, "target", dtype, _KERNEL_LABELS)
         if "weight" in call.operands:
@@ -145,7 +151,7 @@ class ClassLoss(Operator):
     def results_like(self, call: Call, with_residuals: bool = False) -> list[Array]:
         def like(example: Call) -> tuple[Array, Array, Array]:
             x = example["x"]
-            losses = lax.reduce_sum(x, (class_axis(x.shape),))
+            losses = lax.reduce_sum(x, (_axis(example),))
             losses = arguments.broadcast_with(losses, example["target"])
             return (
                 lax.reduce_sum(losses, range(losses.ndim * (call["reduction"] != NONE))),
@@ -265,12 +271,11 @@ class ClassLoss(Operator):
 
 
 def _axis(call: Call) -> int:
-    return len(call.batch) + class_axis(call.example_shape("x"))
+    return len(call.batch) + class_axis(call.example_shape("x"), call.options.get("axis"))
 
 
 def _classes(call: Call) -> Any:
-    shape = call.example_shape("x")
-    return shape[class_axis(shape)]
+    return call.example_shape("x")[_axis(call) - len(call.batch)]
 
 
 def _scores(call: Call) -> Array:

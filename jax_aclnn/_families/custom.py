@@ -16,12 +16,13 @@ from jax_aclnn._core.call import Call
 from jax_aclnn._core.lowering import may_run_kernels
 from jax_aclnn._core.operator import Operator
 from jax_aclnn._errors import AclnnValueError
+from jax_aclnn._families.custom_backward import BackwardFunction
 from jax_aclnn._families.custom_rows import GRADIENT, Rows, parameter_of
 from jax_aclnn._kernels import probe, prototypes
 from jax_aclnn._kernels.encoding import ACL_DTYPES
 from jax_aclnn._kernels.kernel import Kernel
 from jax_aclnn._kernels.launcher import Launcher, Shared
-from jax_aclnn._settings import Settings
+from jax_aclnn._settings import Settings, using
 
 _EXACT_DTYPES = [jnp.dtype(name) for name in ACL_DTYPES if not jnp.issubdtype(name, jnp.inexact)]
 
@@ -53,19 +54,23 @@ class Custom(Operator):
         name: str,
         kernel: Kernel,
         reference: Callable[..., Any],
-        backward: Kernel | None,
+        backward: Kernel | BackwardFunction | None,
         rows: Rows,
         dtypes: Sequence[np.dtype],
     ) -> None:
         self._kernel, self._reference, self._rows, self._dtypes = kernel, reference, rows, dtypes
-        taken = {p.name for p in backward.inputs} if backward else set()
-        self._saved = [p.name for p in kernel.outputs if p.name in taken]
+        self._backward = backward
+        backward_kernels = [backward] if isinstance(backward, Kernel) else []
+        self._taken = {p.name for each in backward_kernels for p in each.inputs}
+        self._taken.update(backward.takes if isinstance(backward, BackwardFunction) else ())
+        # To the backward pass, a tensor that was updated in place has its old value.
+        self._saved = [
+            p.name for p in kernel.outputs if p.name in self._taken and not p.is_in_place
+        ]
         self.has_residuals = bool(self._saved)
         self._abstract_outputs = functools.lru_cache(256)(self._trace_reference)
         self._can_trace = functools.lru_cache(256)(self._try_tracing_numbers)
-        super().__init__(
-            name, forward_kernels=[kernel], backward_kernels=[backward] if backward else []
-        )
+        super().__init__(name, forward_kernels=[kernel], backward_kernels=backward_kernels)
 
     def __call__(self, values: Mapping[str, Any]) -> Any:
         """The body of the function, which passes the kernel's inputs by name."""
@@ -148,6 +153,11 @@ class Custom(Operator):
                     f"{self.name}: the reference returned a {type(value).__name__} for "
                     f"{parameter.name}, which needs {'a list' if is_list else 'one JAX array'}."
                 )
+            if parameter.is_in_place and _types(value) != _types(_inputs(call)[parameter.name]):
+                raise TypeError(
+                    f"{self.name}: {parameter.name} is updated in place, so the reference must "
+                    f"keep its shape and dtype, but it returned {_types(value)}."
+                )
             for shape in map(jnp.shape, jax.tree.leaves(value)):
                 if shape[: len(leading)] != leading and self._rows.are_independent(call):
                     raise AclnnValueError(
@@ -197,14 +207,17 @@ class Custom(Operator):
         cotangents: Mapping[int, Array],
         wrt: Collection[str],
     ) -> dict[str, Array]:
-        if not self.backward_kernels:
-            return {}
-        (kernel,), rows = self.backward_kernels, self._rows
-        taken, given = ({p.name for p in side} for side in (kernel.inputs, kernel.outputs))
-        structs = self._output_structs(call)
+        kernel, rows, structs = self._backward, self._rows, self._output_structs(call)
         owners = [name for name, value in structs.items() for _ in jax.tree.leaves(value)]
+        if kernel is None or any(GRADIENT + owners[i] not in self._taken for i in cotangents):
+            return {}
+        if isinstance(kernel, BackwardFunction):
+            others = self._outputs_and_cotangents(structs, residuals, cotangents)
+            with using(launcher.settings):
+                return _call_for_each_example(kernel, call, others, wrt)
+        given = {p.name for p in kernel.outputs}
         wrt = [name for name in wrt if GRADIENT + parameter_of(name) in given]
-        if not wrt or any(GRADIENT + owners[i] not in taken for i in cotangents):
+        if not wrt:
             return {}
         if launcher.is_partitioned and rows.core_rank and not all(map(rows.has_rows, given)):
             return {}  # it sums over the rows, so it would gather them
@@ -218,14 +231,25 @@ class Custom(Operator):
 
         values = _inputs(rows.broadcast_to_batch(call))
         out = {p.name: values[p.name.removeprefix(GRADIENT)] for p in kernel.outputs}
-        saved = jax.tree.structure([structs[name] for name in self._saved])
-        values |= zip(self._saved, jax.tree.unflatten(saved, residuals), strict=True)
-        leaves, tree = jax.tree.flatten(list(structs.values()))
-        seeds = [cotangents.get(i, jnp.zeros(s.shape, s.dtype)) for i, s in enumerate(leaves)]
-        values |= zip((GRADIENT + n for n in structs), jax.tree.unflatten(tree, seeds), strict=True)
+        values |= self._kernel.constants
+        values |= self._outputs_and_cotangents(structs, residuals, cotangents)
         results = _flatten(self._launch(launcher, kernel, call, values, out))
         gradients = {name: results[GRADIENT + name] for name in wrt}
         return {n: call.unbroadcast(n, g) if rows.has_rows(n) else g for n, g in gradients.items()}
+
+    def _outputs_and_cotangents(
+        self,
+        structs: Mapping[str, Any],
+        residuals: Sequence[Array],
+        cotangents: Mapping[int, Array],
+    ) -> dict[str, Any]:
+        """What the backward pass may take besides the inputs, by name."""
+        saved = jax.tree.structure([structs[name] for name in self._saved])
+        leaves, tree = jax.tree.flatten(list(structs.values()))
+        seeds = [cotangents.get(i, jnp.zeros(s.shape, s.dtype)) for i, s in enumerate(leaves)]
+        names = [*self._saved, *(GRADIENT + name for name in structs)]
+        values = [*jax.tree.unflatten(saved, residuals), *jax.tree.unflatten(tree, seeds)]
+        return dict(zip(names, values, strict=True))
 
     def _launch(
         self,
@@ -281,6 +305,10 @@ def _avals(operands: Mapping[str, Array]) -> tuple[tuple[str, Any], ...]:
     return tuple((name, jax.typeof(operand)) for name, operand in operands.items())
 
 
+def _types(value: Any) -> list[str]:
+    return [f"{x.dtype}{list(x.shape)}" for x in jax.tree.leaves(value)]
+
+
 def _flatten(values: Mapping[str, Any]) -> dict[str, Array]:
     """Name each member of a list."""
     operands: dict[str, Array] = {}
@@ -301,6 +329,22 @@ def _inputs(call: Call) -> dict[str, Any]:
         else:
             values.setdefault(parameter_of(name), []).append(operand)
     return values
+
+
+def _call_for_each_example(
+    function: BackwardFunction, call: Call, others: Mapping[str, Any], wrt: Collection[str]
+) -> dict[str, Array]:
+    """``others`` have every batch axis."""
+
+    def for_one(operands: Mapping[str, Array], others: Mapping[str, Any]) -> dict[str, Array]:
+        inputs = _inputs(Call({name: operands[name] for name in call.operands}, call.options))
+        return _flatten(function({**inputs, **others}))
+
+    mapped: Callable[..., dict[str, Array]] = for_one
+    for level in reversed(call.batch):
+        mapped = jax.vmap(mapped, ({n: 0 if n in level else None for n in call.operands}, 0))
+    gradients = mapped(dict(call.operands), dict(others))
+    return {name: call.unbroadcast(name, gradients[name]) for name in wrt if name in gradients}
 
 
 def _loop(call: Call, extras: Any, function: Callable[[Call, Any], Any]) -> Any:

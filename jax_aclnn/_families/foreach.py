@@ -30,7 +30,7 @@ class Foreach(Operator):
     The primitive takes the members of each list in turn, and then the scalar if there is one.
 
     Args:
-        name: The name of the public function, with ``_scalar`` after it for its second operator.
+        name: The name of the public function, with ``_scalar`` and more for its other operators.
         formula: ``formula(*members, scalar)`` in jnp, for one float32 member of each list.
         forward: The kernel's rule, whose arguments are whole lists and whose ``run`` also takes
             another ``kernel=``. CANN has no backward kernels for these.
@@ -55,10 +55,11 @@ class Foreach(Operator):
         formula_takes_half: bool = False,
         linear_in: Sequence[Collection[str]] = (),
     ) -> None:
-        trees, function_name = trees or {"tensors": ANY}, name.removesuffix("_scalar")
+        trees, function_name = trees or {"tensors": ANY}, name.partition("_scalar")[0]
         self._formula, self._forward, self._linear_in = formula, forward, linear_in
         self._formula_takes_half = formula_takes_half
-        self._lists, self._scalars = tuple(trees), () if scalar is None else (scalar,)
+        self._lists = tuple(trees)
+        self._scalars: tuple[str, ...] = () if scalar is None else (scalar,)
         # These are traced once for each shape, and not once for each member.
         self._jitted_member = jax.jit(self._member, static_argnums=0)
         self._jitted_member_jvp = jax.jit(self._member_jvp, static_argnums=0)
@@ -75,7 +76,7 @@ class Foreach(Operator):
         )
         scalars = [arguments.as_scalar(owner, name, trees.pop(name)) for name in self._scalars]
 
-        def bind(members: list[Array]) -> list[Array]:
+        def bind(members: list[Array], positions: list[int]) -> list[Array]:
             return self.primitive.bind_call(Call(self._by_name(members + scalars), options))
 
         return map_in_groups(owner, trees, bind)
@@ -120,13 +121,13 @@ class Foreach(Operator):
             check_same_shape(self.name, shapes)
 
     def results_like(self, call: Call, with_residuals: bool = False) -> list[Array]:
-        is_scalar_mapped = any(map(call.is_batched, self._scalars))
-
-        def like(operands: list[Array]) -> Array:
-            members = functools.reduce(lax.add, operands[: len(self._lists)])
+        def like(position: int) -> Array:
+            operands, count = self._operands(call, position), len(self._lists)
+            members = functools.reduce(lax.add, operands[:count])
+            is_scalar_mapped = any(map(call.is_batched, self.dependencies(position)[count:]))
             return arguments.broadcast_with(members, operands[-1]) if is_scalar_mapped else members
 
-        return [like(self._operands(call, i)) for i in self._positions(call)]
+        return list(map(like, self._positions(call)))
 
     def formula(self, call: Call, with_residuals: bool = False) -> list[Array]:
         return [
@@ -259,9 +260,10 @@ def _run(launcher: Launcher, *inputs: Any, kernel: Kernel) -> list[Array]:
     def as_input(kind: str, value: Any) -> Any:
         if kind == "tensors":
             return list(map(within_rank, value))
-        return Shared(jnp.full(1, value, np.float32)) if kind == "tensor" else value
+        return Shared(jnp.asarray(value, np.float32).reshape(-1)) if kind == "tensor" else value
 
     given = [as_input(p.kind, x) for p, x in zip(kernel.inputs, inputs, strict=True)]
-    rows = inputs[0][0].ndim if launcher.is_partitioned else None
-    results = launcher(kernel, *given, out=given[0], rows=rows)
-    return [result.reshape(x.shape) for result, x in zip(results, inputs[0], strict=True)]
+    first = next(members for members in inputs if isinstance(members, list))
+    rows = first[0].ndim if launcher.is_partitioned else None
+    results = launcher(kernel, *given, out=list(map(within_rank, first)), rows=rows)
+    return [result.reshape(x.shape) for result, x in zip(results, first, strict=True)]

@@ -88,11 +88,12 @@ def _partners(owner: str, leaves: Mapping[str, Any]) -> tuple[list[Array], np.dt
 
 
 def map_in_groups(
-    owner: str, trees: Mapping[str, Any], bind: Callable[[list[Array]], Sequence[Array]]
+    owner: str, trees: Mapping[str, Any], bind: Callable[[list[Array], list[int]], Sequence[Array]]
 ) -> Any:
     """Call ``bind`` on the members of each list in turn, once for each group of like members.
 
-    A group has one dtype and, inside `shard_map`, varies over the same mesh axes.
+    It also gets their positions among the leaves. A group has one dtype and, inside `shard_map`,
+    varies over the same mesh axes.
     """
     structure = _common_structure(owner, trees)
     groups: dict[Any, dict[int, list[Array]]] = {}
@@ -107,5 +108,5 @@ def map_in_groups(
     results: dict[int, Array] = {}
     for group in groups.values():
         operands = [x for column in zip(*group.values(), strict=True) for x in column]
-        results |= zip(group, bind(operands), strict=True)
+        results |= zip(group, bind(operands, list(group)), strict=True)
     return structure.unflatten(arguments.cast(results[i], dtype) for i, dtype in enumerate(dtypes))

@@ -23,10 +23,12 @@ def custom_call(
     *,
     rows: int,
     shared: Sequence[int],
+    aliases: Mapping[int, int],
 ) -> list[Array]:
     """Call the handler. XLA may partition the first ``rows`` axes of every buffer.
 
-    The operands in ``shared`` only repeat themselves along those axes.
+    The operands in ``shared`` only repeat themselves along those axes. ``aliases`` maps an operand
+    to the result that takes over its memory.
     """
     return _custom_call_p.bind(
         *vary_alike(operands),
@@ -34,6 +36,7 @@ def custom_call(
         attributes=tuple(attributes.items()),
         rows=rows,
         shared=tuple(shared),
+        aliases=tuple(aliases.items()),
     )
 
 
@@ -72,6 +75,7 @@ def _lower(
     attributes: tuple[tuple[str, Any], ...],
     rows: int,
     shared: tuple[int, ...],
+    aliases: tuple[tuple[int, int], ...],
     **_: Any,
 ) -> Any:
     extra: dict[str, Any] = {}
@@ -81,7 +85,11 @@ def _lower(
         if not any(jax.export.is_symbolic_dim(size) for aval in avals for size in aval.shape):
             extra["sdy.sharding_rule"] = mlir.ir.Attribute.parse(_sharding_rule(ctx, rows, shared))
     named = dict(attributes)
-    rule = jax.ffi.ffi_lowering(targets.target_name(named["kernel"]), extra_attributes=extra)
+    rule = jax.ffi.ffi_lowering(
+        targets.target_name(named["kernel"]),
+        operand_output_aliases=dict(aliases),
+        extra_attributes=extra,
+    )
     return rule(ctx, *operands, **named)
 
 

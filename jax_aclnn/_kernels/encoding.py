@@ -120,6 +120,7 @@ def encode(owner: str, parameter: Parameter, value: Any) -> str:
 
 
 def attributes(kernel: Kernel, values: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
+    values = {**values, **kernel.constants}
     arguments = " ".join(encode(kernel.name, p, values[p.name]) for p in kernel.parameters)
     return {
         "version": FORMAT_VERSION,

@@ -1,7 +1,8 @@
 """The declaration of an aclnn kernel."""
 
+import ast
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -38,10 +39,13 @@ _EXAMPLES = {
 }
 
 _PARAMETER = re.compile(
-    r"(?P<out>out(\((?P<dtype>\w+)\))?\s+)?(const\s+)?"
-    r"(?P<type>\w+(\s*\*+\s*|\s+))(?P<name>[A-Za-z_]\w*)",
-    re.ASCII,
+    r"((?P<out>out(\((?P<dtype>\w+)\))?\s+)|(?P<inout>inout\s+))?(const\s+)?"
+    r"(?P<type>\w+(\s*\*+\s*|\s+))(?P<name>[A-Za-z_]\w*)(\s*=\s*(?P<constant>.+))?",
+    re.ASCII | re.DOTALL,
 )
+# A comma that is not inside a constant's brackets.
+_SEPARATOR = re.compile(r",(?![^\[\]{}]*[\]}])")
+_C_WORDS = {"true": "True", "false": "False", "null": "None", "nullptr": "None", "NULL": "None"}
 
 # The name of every `Kernel`, for `export_safety_checks` and `register_targets`.
 KERNEL_NAMES: set[str] = set()
@@ -52,13 +56,32 @@ class Parameter(NamedTuple):
     kind: str
     is_output: bool = False
     dtype: np.dtype | None = None
+    is_in_place: bool = False
 
     @property
     def is_tensor(self) -> bool:
         return self.kind in ("tensor", "tensors")
 
 
-def parse_parameter(kernel: str, text: str) -> Parameter:
+def _parse_constant(kernel: str, parameter: Parameter, text: str) -> Any:
+    """A C or Python literal. A dtype is given by its name."""
+    literal = text.replace("{", "[").replace("}", "]")
+    if parameter.kind != "str" or text in _C_WORDS:
+        literal = re.sub(r"\w+", lambda word: _C_WORDS.get(word[0], word[0]), literal)
+    try:
+        value = jnp.dtype(text) if parameter.kind == "dtype" else ast.literal_eval(literal)
+    except (SyntaxError, TypeError, ValueError):
+        raise ValueError(
+            f"{kernel}: cannot read {text!r}, the constant for {parameter.name!r}. Write one such "
+            'as false, -1, 0.5, [1, 1], "BSND", float32 or null.'
+        ) from None
+    if parameter.is_tensor and value is not None:
+        raise ValueError(f"{kernel}: the only constant for the tensor {parameter.name!r} is null.")
+    return value
+
+
+def parse_parameter(kernel: str, text: str, constants: dict[str, Any]) -> Parameter:
+    """If it has a constant, that is added to ``constants``."""
     match = _PARAMETER.fullmatch(text.strip())
     if match is None:
         raise ValueError(
@@ -74,9 +97,14 @@ def parse_parameter(kernel: str, text: str) -> Parameter:
         dtype = jnp.dtype(match["dtype"]) if match["dtype"] else None
     except TypeError:
         raise ValueError(f"{kernel}: {name!r} has the unknown dtype {match['dtype']}.") from None
-    parameter = Parameter(name, KINDS[c_type], bool(match["out"]), dtype)
+    is_in_place = bool(match["inout"])
+    parameter = Parameter(
+        name, KINDS[c_type], bool(match["out"]) or is_in_place, dtype, is_in_place
+    )
     if parameter.is_output and not parameter.is_tensor:
         raise ValueError(f"{kernel}: the output {name!r} must be an aclTensor* or aclTensorList*.")
+    if match["constant"]:
+        constants[name] = _parse_constant(kernel, parameter, match["constant"])
     return parameter
 
 
@@ -89,7 +117,8 @@ class Kernel:
         name: The name without `GetWorkspaceSize`, such as `"aclnnRmsNorm"`.
         parameters: Those of `<name>GetWorkspaceSize` in order, without the last two. Put `out`
             before each output, or `out(float32)` if the kernel writes it in a fixed dtype.
-            `const` is optional, and the names are yours to choose.
+            Put `inout` before a tensor that it updates in place. Fix a parameter with a constant,
+            as in `bool is_result = false`. `const` is optional, and the names are yours to choose.
         chips: The chips that the vendor lists it for, of `910 A2 A3 950 310P 310B`. Used only
             to explain a failure.
 
@@ -111,9 +140,13 @@ class Kernel:
                 f"without 'GetWorkspaceSize', {_EXAMPLES['name']}."
             )
         self.name = name
-        self.parameters = tuple(parse_parameter(name, text) for text in parameters.split(","))
-        self.inputs = tuple(p for p in self.parameters if not p.is_output)
-        self.outputs = tuple(p for p in self.parameters if p.is_output)
+        self.constants: dict[str, Any] = {}
+        self.parameters = tuple(
+            parse_parameter(name, text, self.constants) for text in _SEPARATOR.split(parameters)
+        )
+        variable = [p for p in self.parameters if p.name not in self.constants]
+        self.inputs = tuple(p for p in variable if not p.is_output or p.is_in_place)
+        self.outputs = tuple(p for p in variable if p.is_output)
         self.chips = tuple(chips.split())
 
         names = [p.name for p in self.parameters]
@@ -128,6 +161,10 @@ class Kernel:
         if unknown := [chip for chip in self.chips if chip not in CHIPS]:
             raise ValueError(f"{name}: unknown chip {unknown[0]!r}; known are {' '.join(CHIPS)}.")
         KERNEL_NAMES.add(name)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        KERNEL_NAMES.add(self.name)
 
     def __repr__(self) -> str:
         return f"Kernel({self.name!r})"

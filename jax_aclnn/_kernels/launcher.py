@@ -65,9 +65,12 @@ class Launcher:
         structs, out_tree = jax.tree.flatten(out)
         buffers = _Buffers(structs[0].shape, rows, self.partitions)
 
+        overwritten = {}
         for parameter in kernel.inputs:
             value = values[parameter.name]
-            if parameter.is_tensor:
+            if parameter.is_in_place:
+                overwritten[parameter.name] = jax.tree.leaves(value)
+            elif parameter.is_tensor:
                 values[parameter.name] = jax.tree.map(buffers.operand, value)
             elif isinstance(value, Array):
                 if not self.reads_scalars:
@@ -80,6 +83,9 @@ class Launcher:
         references = out_tree.unflatten([buffers.result(struct) for struct in structs])
         per_output = references if len(kernel.outputs) > 1 else [references]
         values |= zip((p.name for p in kernel.outputs), per_output, strict=True)
+        for name, arrays in overwritten.items():
+            for result, array in zip(jax.tree.leaves(values[name]), arrays, strict=True):
+                buffers.start_as(result, array.array if isinstance(array, Shared) else array)
 
         targets.register(kernel.name, self.platform)
         return out_tree.unflatten(buffers.call(encoding.attributes(kernel, values, self.settings)))
@@ -101,6 +107,8 @@ class _Buffers:
         self._operands: list[Array] = []
         self._shared: list[int] = []
         self._results: list[jax.ShapeDtypeStruct] = []
+        self._positions: dict[Buffer, int] = {}
+        self._aliases: dict[int, int] = {}
         self._names: dict[tuple[int, bool], tuple[Array, Buffer]] = {}
 
     def _view(self, rank: int) -> str:
@@ -130,11 +138,26 @@ class _Buffers:
         return Buffer(f"in{index}{view}")
 
     def result(self, like: Any) -> Buffer:
+        is_shared = isinstance(like, Shared)
+        assert not (is_shared and self._split_axes), "each shard would write its own"
+        like = like.array if is_shared else like
         self._results.append(jax.ShapeDtypeStruct(like.shape + self._tail, like.dtype))
-        return Buffer(f"out{len(self._results) - 1}{self._view(like.ndim)}")
+        name = Buffer(f"out{len(self._results) - 1}{'' if is_shared else self._view(like.ndim)}")
+        self._positions[name] = len(self._results) - 1
+        return name
+
+    def start_as(self, result: Buffer, array: Array) -> None:
+        """For a kernel that works in place. XLA copies the operand if it is still needed."""
+        self._aliases[len(self._operands)] = self._positions[result]
+        self._add_operand(array, is_shared=False)
 
     def call(self, attributes: dict[str, Any]) -> list[Array]:
         results = custom_call(
-            self._operands, self._results, attributes, rows=self._split_axes, shared=self._shared
+            self._operands,
+            self._results,
+            attributes,
+            rows=self._split_axes,
+            shared=self._shared,
+            aliases=self._aliases,
         )
         return [result.squeeze(-1) if self._tail else result for result in results]

@@ -31,6 +31,7 @@ def verify(kernel: Kernel, settings: Settings, absent: Collection[str]) -> None:
     The ``absent`` inputs get a null pointer, so it is harmless if they really are outputs.
     """
     real: list[_Parameter] | None
+    absent = [*absent, *kernel.constants]
     if settings.backend == "emulator":
         real = _from_emulator(kernel.name)
     else:
@@ -52,12 +53,17 @@ def verify(kernel: Kernel, settings: Settings, absent: Collection[str]) -> None:
                 f"{kernel.name}: {declared.name!r} is declared with the wrong type; it is "
                 f"{parameter.bare_type}. {advice}"
             )
-        if parameter.is_output not in (None, declared.is_output) and declared.name not in absent:
+        is_exempt = declared.name in absent or declared.is_in_place  # which is safe for any role
+        if parameter.is_output not in (None, declared.is_output) and not is_exempt:
             raise _role_error(kernel, declared.name, bool(parameter.is_output), advice)
 
 
 def _role_error(kernel: Kernel, name: str, is_output: bool, advice: str) -> TypeError:
-    cure = "writes it, so put `out` before it" if is_output else "reads it, so remove its `out`"
+    cure = (
+        "writes it, so put `out` or `inout` before it"
+        if is_output
+        else "reads it, so remove its `out`"
+    )
     return TypeError(f"{kernel.name}: {name!r} has the wrong role. The kernel {cure}. {advice}")
 
 
@@ -117,7 +123,8 @@ def _check_outputs_come_last(
     kernel: Kernel, real: list[_Parameter] | None, absent: Collection[str]
 ) -> None:
     """They do in every kernel of CANN's that does not work in place. This needs no header."""
-    roles = [p.is_output for p in kernel.parameters if p.is_tensor and p.name not in absent]
+    tensors = [p for p in kernel.parameters if p.is_tensor and not p.is_in_place]
+    roles = [p.is_output for p in tensors if p.name not in absent]
     if roles != sorted(roles) and not _works_in_place(kernel.name, real):
         advice = "In CANN's kernels the outputs follow all the input tensors."
         raise _role_error(kernel, kernel.outputs[0].name, False, advice)

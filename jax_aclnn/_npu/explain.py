@@ -16,7 +16,7 @@ from jax_aclnn._npu.compiler import compile_stablehlo
 from jax_aclnn._npu.memory import peak_bytes
 from jax_aclnn._npu.program import Fetch, ForeignCall, HostOperation, Launch, Register, Tensor, walk
 from jax_aclnn._table import table
-from jax_aclnn._trace import TensorInfo
+from jax_aclnn._trace import TensorInfo, format_tensors
 
 _MOST_ROWS = 12
 _AI_CPU_MARK = " on the AI CPU"
@@ -105,7 +105,7 @@ def _format(name: str, value: Any) -> str:
     if isinstance(value, TensorInfo):
         return str(value)
     if isinstance(value, tuple) and value and isinstance(value[0], TensorInfo):
-        return ", ".join(map(str, value))
+        return format_tensors(value)
     return f"{name}={value}"
 
 

@@ -90,3 +90,30 @@ def lerp(start: Array, end: Array, weight: Array) -> Array:
     scale = jnp.where(jnp.isinf(end - start), 0.5, 1)
     step = jnp.where(is_early, weight, weight - 1) * jnp.where(scale == 1, 1, 2)
     return jnp.where(is_early, start, end) + step * (scale * end - scale * start)
+
+
+def _share(tangent: Array, is_beaten: Array, is_tied: Array) -> Array:
+    return jnp.where(is_beaten, 0, jnp.where(is_tied, tangent / 2, tangent))
+
+
+@with_derivatives(
+    lambda t, x, y: _share(t, x < y, x == y), lambda t, x, y: _share(t, y < x, x == y)
+)
+def maximum(x: Array, y: Array) -> Array:
+    return jnp.maximum(x, y)
+
+
+@with_derivatives(
+    lambda t, x, y: _share(t, x > y, x == y), lambda t, x, y: _share(t, y > x, x == y)
+)
+def minimum(x: Array, y: Array) -> Array:
+    return jnp.minimum(x, y)
+
+
+# Both slopes are 0 where the power is constant, and would otherwise be 0 times infinity.
+@with_derivatives(
+    lambda t, x, y: t * (y * power(jnp.where((y == 0) & (x == 0), 1, x), y - 1)),
+    lambda t, x, y: t * (power(x, y) * jnp.log(jnp.where((x == 0) & (y >= 0), 1, x))),
+)
+def power(x: Array, y: Array) -> Array:
+    return lax.pow(x, y)

@@ -7,9 +7,11 @@ from typing import Literal, overload
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_aclnn._core.options import Real, ReductionName, check_static
+from jax_aclnn._core.options import OptionalAxis, Real, ReductionName, check_static
 from jax_aclnn._core.registry import register
 from jax_aclnn._core.samples import Sample, labelled
+from jax_aclnn._families import class_probabilities
+from jax_aclnn._families.class_labels import warn_if_ambiguous
 from jax_aclnn._families.class_loss import ClassLoss
 from jax_aclnn._families.class_loss_kernels import NllKernels
 from jax_aclnn._numerics import class_losses
@@ -91,6 +93,7 @@ NLL_LOSS = ClassLoss(
     "nll_loss",
     class_losses.nll_loss,
     _ROW_KERNELS,
+    options=[OptionalAxis()],
     samples=[
         Sample(),
         Sample(labelled(weighted=True), "weight", ignore_index=1),
@@ -106,6 +109,8 @@ def nll_loss(
     weight: ArrayLike | None = None,
     reduction: ReductionName | int = "mean",
     ignore_index: int = -100,
+    *,
+    axis: int | None = None,
 ) -> Array:
     """For each label `c`, `-weight[c] * x[n, c, ...]`: `nll_loss2d` for any rank.
 
@@ -115,12 +120,16 @@ def nll_loss(
         weight: One for each class, cast to the dtype of `x`. None means ones.
         reduction: `"none"`, `"sum"`, or `"mean"`, which divides by the total weight.
         ignore_index: The label of the examples to leave out.
+        axis: Where the classes are, such as -1 for `(batch, length, C)`. By default it is 1, with
+            a warning if the last axis would fit the labels too.
 
     Examples:
         >>> print(jax_aclnn.nll_loss(jnp.array([[-1.0, -2.0], [-3.0, -4.0]]), jnp.array([0, 1])))
         2.5
     """
-    return NLL_LOSS(x, target, weight, reduction, ignore_index)[0]
+    if axis is None:
+        warn_if_ambiguous("nll_loss", x)
+    return NLL_LOSS(x, target, weight, reduction, ignore_index, axis)[0]
 
 
 CROSS_ENTROPY = ClassLoss(
@@ -134,7 +143,8 @@ CROSS_ENTROPY = ClassLoss(
             0.0,
             "a number from 0 to 1",
             lambda share: (share >= 0) & (share <= 1),
-        )
+        ),
+        OptionalAxis(),
     ],
     samples=[
         Sample(),
@@ -152,21 +162,32 @@ def cross_entropy(
     reduction: ReductionName | int = "mean",
     ignore_index: int = -100,
     label_smoothing: ArrayLike = 0.0,
+    *,
+    axis: int | None = None,
 ) -> Array:
     """`nll_loss(log_softmax(x, class axis), target, ...)`, rounded once.
 
     Args:
         x: Logits of shape `(C,)`, `(N, C)` or `(N, C, ...)`. `-inf` masks a class.
-        target: Integer labels, in the shape of `x` without `C`.
+        target: Integer labels, in the shape of `x` without `C`; or each class's probability, as
+            floats in the shape of `x`. A masked class of probability 0 costs nothing.
         weight: One for each class, cast to the dtype of `x`. None means ones.
-        reduction: `"none"`, `"sum"`, or `"mean"`, which divides by the total weight.
+        reduction: `"none"`, `"sum"`, or `"mean"`, which divides by the total weight of the labels,
+            or for probabilities by the number of examples.
         ignore_index: The label of the examples to leave out.
         label_smoothing: The share of each label, from 0 to 1, that is spread evenly over all
             classes. It may be traced.
+        axis: Where the classes are, such as -1 for `(batch, length, C)`. By default it is 1, with
+            a warning if the last axis would fit the target too.
 
     Examples:
         >>> logits = jnp.array([[2.0, 2.0, -jnp.inf]])
         >>> print(f"{jax_aclnn.cross_entropy(logits, jnp.array([0])):.4f}")
         0.6931
     """
-    return CROSS_ENTROPY(x, target, weight, reduction, ignore_index, label_smoothing)[0]
+    if axis is None:
+        warn_if_ambiguous("cross_entropy", x)
+    values = x, target, weight, reduction, ignore_index, label_smoothing, axis
+    if class_probabilities.are_probabilities(x, target):
+        return class_probabilities.cross_entropy(CROSS_ENTROPY, LOG_SOFTMAX, *values)
+    return CROSS_ENTROPY(*values)[0]

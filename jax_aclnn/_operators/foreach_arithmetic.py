@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from typing import Any, TypeVar
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jax_aclnn._core import arguments
 from jax_aclnn._core.registry import register
-from jax_aclnn._core.samples import ANY, POSITIVE, Sample
+from jax_aclnn._core.samples import ANY, POSITIVE, Range, Sample
+from jax_aclnn._errors import AclnnTypeError
 from jax_aclnn._families.foreach import Foreach
 from jax_aclnn._families.foreach_norm import ForeachNorm, parse_order
+from jax_aclnn._families.foreach_scalar_list import ForeachScalarList
 from jax_aclnn._families.kernel_rule import HALF_PRECISION, KernelRule, Run
 from jax_aclnn._families.trees import jit_over_trees
 from jax_aclnn._kernels.kernel import Kernel
@@ -181,6 +186,86 @@ def foreach_div(tensors: Tree, other: Tree | ArrayLike) -> Tree:
     return (DIV_SCALAR if _is_one_scalar(other) else DIV)(tensors, other)
 
 
+def _lists_and_scalar(
+    name: str, formula: Any, other: str = "other", ranges: tuple[Range, Range] = (ANY, ANY)
+) -> tuple[Foreach, Foreach]:
+    """An operator of two lists, and its twin that takes a scalar for the second."""
+    stem = f"aclnnForeach{name.capitalize()}"
+    list_kernel = foreach_kernel(f"{stem}List", _LIST, unlisted="950")
+    trees = {"tensors": ranges[0], other: ranges[1]}
+    return Foreach(f"foreach_{name}", formula, KernelRule(list_kernel), trees=trees), Foreach(
+        f"foreach_{name}_scalar",
+        formula,
+        _scalar_rule(foreach_kernel(f"{stem}Scalar", _SCALAR, unlisted="950"), list_kernel),
+        trees={"tensors": ranges[0]},
+        scalar=other,
+        samples=[Sample(None, "", **{other: 1.5})],
+    )
+
+
+MAXIMUM, MAXIMUM_SCALAR = _lists_and_scalar("maximum", foreach.maximum)
+MINIMUM, MINIMUM_SCALAR = _lists_and_scalar("minimum", foreach.minimum)
+
+
+@register(MAXIMUM, MAXIMUM_SCALAR)
+@jit_over_trees
+def foreach_maximum(tensors: Tree, other: Tree | ArrayLike) -> Tree:
+    """The larger of `x` and `y`, or NaN if either is. Equal ones share the gradient.
+
+    The arguments are those of `foreach_add`.
+
+    Examples:
+        >>> print(*jax_aclnn.foreach_maximum([jnp.array([1.0, 3.0])], 2))
+        [2. 3.]
+    """
+    return (MAXIMUM_SCALAR if _is_one_scalar(other) else MAXIMUM)(tensors, other)
+
+
+@register(MINIMUM, MINIMUM_SCALAR)
+@jit_over_trees
+def foreach_minimum(tensors: Tree, other: Tree | ArrayLike) -> Tree:
+    """The smaller of `x` and `y`, as `foreach_maximum` gives the larger.
+
+    Examples:
+        >>> print(*jax_aclnn.foreach_minimum([jnp.array([1.0, 3.0])], 2))
+        [1. 2.]
+    """
+    return (MINIMUM_SCALAR if _is_one_scalar(other) else MINIMUM)(tensors, other)
+
+
+POW, POW_SCALAR = _lists_and_scalar("pow", foreach.power, "exponent", (POSITIVE, (-2, 2)))
+POW_SCALAR_BASE = Foreach(
+    "foreach_pow_scalar_base",
+    lambda exponent, base: foreach.power(base, exponent),
+    KernelRule(
+        Kernel(
+            "aclnnForeachPowScalarAndTensor",
+            "aclScalar* scalar, aclTensorList* x, out aclTensorList* out",
+            "A2 A3",
+        ),
+        lambda run, exponents, base: run(base, exponents),
+        lambda run, exponents, bases: run(bases, exponents, kernel=POW.kernels[0]),
+    ),
+    trees={"exponent": ANY},
+    scalar="tensors",
+    samples=[Sample(lambda draw: (np.array(1.5, draw.dtype), draw.members()), "base")],
+)
+
+
+@register(POW, POW_SCALAR, POW_SCALAR_BASE)
+@jit_over_trees
+def foreach_pow(tensors: Tree | ArrayLike, exponent: Tree | ArrayLike) -> Tree:
+    """`x ** y` for the partners in two pytrees. Either one may be a single scalar instead.
+
+    Examples:
+        >>> print(*jax_aclnn.foreach_pow([jnp.array([-3.0, 2.0])], 2))
+        [9. 4.]
+    """
+    if _is_one_scalar(exponent):
+        return POW_SCALAR(tensors, exponent)
+    return POW_SCALAR_BASE(exponent, tensors) if _is_one_scalar(tensors) else POW(tensors, exponent)
+
+
 LERP_SCALAR = Foreach(
     "foreach_lerp_scalar",
     foreach.lerp,
@@ -231,19 +316,31 @@ ADDCMUL = Foreach(
     scalar="value",
     samples=[Sample(value=0.3)],
 )
+ADDCMUL_SCALARS = ForeachScalarList(
+    "foreach_addcmul_scalar_list",
+    foreach.addcmul,
+    KernelRule(foreach_kernel("aclnnForeachAddcmulScalarList", _TWO_LISTS_AND_SCALAR)),
+    trees={"tensors": ANY, "tensors1": ANY, "tensors2": ANY},
+    scalar="value",
+    samples=[Sample(value=(0.3, -2.0))],
+)
 
 
-@register(ADDCMUL)
+@register(ADDCMUL, ADDCMUL_SCALARS)
 @jit_over_trees
-def foreach_addcmul(tensors: Tree, tensors1: Tree, tensors2: Tree, value: ArrayLike = 1.0) -> Tree:
+def foreach_addcmul(tensors: Tree, tensors1: Tree, tensors2: Tree, value: Any = 1.0) -> Tree:
     """`x + value * a * b` for the partners `x`, `a` and `b` in three pytrees of one structure.
+
+    `value` is one scalar, or one for each member: in a vector, a flat list or a fourth such pytree.
 
     Examples:
         >>> grads = [jnp.array([2.0, 4.0])]
         >>> print(*jax_aclnn.foreach_addcmul([jnp.ones(2)], grads, grads, value=0.5))
         [3. 9.]
     """
-    return ADDCMUL(tensors, tensors1, tensors2, value)
+    return (ADDCMUL if _is_one_scalar(value) else ADDCMUL_SCALARS)(
+        tensors, tensors1, tensors2, value
+    )
 
 
 ADDCDIV = Foreach(
@@ -257,19 +354,29 @@ ADDCDIV = Foreach(
     scalar="value",
     samples=[Sample(value=-0.3)],
 )
+ADDCDIV_SCALARS = ForeachScalarList(
+    "foreach_addcdiv_scalar_list",
+    foreach.addcdiv,
+    KernelRule(foreach_kernel("aclnnForeachAddcdivScalarList", _TWO_LISTS_AND_SCALAR)),
+    trees={"tensors": ANY, "tensors1": ANY, "tensors2": POSITIVE},
+    scalar="value",
+    samples=[Sample(value=(0.3, -2.0))],
+)
 
 
-@register(ADDCDIV)
+@register(ADDCDIV, ADDCDIV_SCALARS)
 @jit_over_trees
-def foreach_addcdiv(tensors: Tree, tensors1: Tree, tensors2: Tree, value: ArrayLike = 1.0) -> Tree:
-    """`x + value * a / b` for the partners `x`, `a` and `b` in three pytrees of one structure.
+def foreach_addcdiv(tensors: Tree, tensors1: Tree, tensors2: Tree, value: Any = 1.0) -> Tree:
+    """`x + value * a / b`. The arguments are those of `foreach_addcmul`.
 
     Examples:
         >>> ones = [jnp.ones(2)]
         >>> print(*jax_aclnn.foreach_addcdiv(ones, ones, [jnp.array([2.0, 4.0])], value=-1))
         [0.5  0.75]
     """
-    return ADDCDIV(tensors, tensors1, tensors2, value)
+    return (ADDCDIV if _is_one_scalar(value) else ADDCDIV_SCALARS)(
+        tensors, tensors1, tensors2, value
+    )
 
 
 NORM = ForeachNorm(
@@ -280,20 +387,38 @@ NORM = ForeachNorm(
     absolute=foreach_kernel("aclnnForeachAbs"),
     samples=[Sample(ord=1), Sample(ord=3), Sample(ord=math.inf), Sample()],
 )
-_norms = jit_over_trees(NORM.__call__, static_argnames=("ord",))
+
+
+@functools.partial(jit_over_trees, static_argnames=("ord", "dtype"))
+def _norms(tensors: Tree, ord: float, dtype: Any) -> Tree:
+    if dtype is None:
+        return NORM(tensors, ord=ord)
+
+    def widened(x: Any) -> Any:
+        # The kernel writes its members' dtype. What is no float is left for the usual error.
+        return x.astype(np.float32) if getattr(x, "dtype", None) in HALF_PRECISION else x
+
+    return jax.tree.map(lambda y: y.astype(dtype), NORM(jax.tree.map(widened, tensors), ord=ord))
 
 
 @register(NORM)
-def foreach_norm(tensors: Tree, ord: float = 2) -> Tree:
+def foreach_norm(tensors: Tree, ord: float = 2, dtype: DTypeLike | None = None) -> Tree:
     """`sum(|x|**ord)**(1 / ord)` over all the elements of each array `x` of a pytree.
 
     Args:
-        tensors: A pytree of float32, float16 and bfloat16 arrays. Each gives a scalar of its dtype.
+        tensors: A pytree of float32, float16 and bfloat16 arrays. Each gives a scalar.
         ord: A static number. `inf` and `-inf` give the largest and smallest magnitude, and 0
             counts the elements that are not zero. The gradient at a zero vector is 0.
+        dtype: That of the results; by default each member's own. A float16 norm overflows at
+            65,504, so ask for float32.
 
     Examples:
         >>> print(*jax_aclnn.foreach_norm([jnp.array([3.0, 4.0]), jnp.ones((2, 2))]))
         5.0 2.0
     """
-    return _norms(tensors, ord=parse_order("foreach_norm", ord))
+    if dtype is not None:
+        dtype = jnp.dtype(dtype)
+        if dtype not in arguments.FLOATS:
+            allowed = arguments.one_of(arguments.FLOATS)
+            raise AclnnTypeError(f"foreach_norm: dtype is {dtype}, but must be {allowed}.")
+    return _norms(tensors, ord=parse_order("foreach_norm", ord), dtype=dtype)

@@ -21,6 +21,11 @@ Outcome RunFromHost(Runtime& runtime, const Call& call, int32_t xla_ordinal) {
     }
     for (size_t i = 0; i < call.operand_count; ++i) {
       stream.CopyToDevice(buffers[i], call.arrays[i].data);
+      // XLA gives a result the memory of an operand when the kernel updates that in place.
+      for (size_t result = call.operand_count; result < buffers.size(); ++result) {
+        if (call.arrays[result].data != call.arrays[i].data) continue;
+        stream.CopyToDevice(buffers[result], call.arrays[i].data);
+      }
     }
     outcome.workspace_bytes = stream.Enqueue(call.launch, buffers);
     for (size_t i = call.operand_count; i < buffers.size(); ++i) {

@@ -89,8 +89,8 @@ class Reader {
   }
 
   Tensor ReadTensor() {
-    return {
-        ReadSlot(), Flag() ? Tensor::kWrite : Tensor::kRead, &ReadDtype(), Words(), Words(), Word()};
+    return {ReadSlot(), Flag() ? Tensor::kWrite : Tensor::kRead, &ReadDtype(), Words(), Words(),
+            Word()};
   }
 
   Scalar ReadScalar() {

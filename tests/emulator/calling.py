@@ -24,6 +24,7 @@ NUMBERS = {
     "double": ctypes.c_double,
     "bool": ctypes.c_bool,
     "int32_t": ctypes.c_int32,
+    "uint64_t": SIZE,
     "int8_t": ctypes.c_int8,
     "aclDataType": lambda name: ctypes.c_int(DTYPES[name]),
 }

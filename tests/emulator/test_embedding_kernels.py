@@ -3,8 +3,6 @@
 import numpy as np
 import pytest
 from calling import (
-    NUMBERS,
-    SIZE,
     Out,
     StatusError,
     f16,
@@ -15,11 +13,6 @@ from calling import (
 )
 from jax.numpy import bfloat16
 from numpy.testing import assert_array_equal
-
-
-@pytest.fixture(autouse=True)
-def unsigned_arguments(monkeypatch):
-    monkeypatch.setitem(NUMBERS, "uint64_t", SIZE)
 
 
 def backward(grad, indices, rows, padding=-1, scale=False):

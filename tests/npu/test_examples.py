@@ -1,5 +1,6 @@
 """The models in examples/ give the CPU's losses, with no host operation."""
 
+import collections
 import importlib
 import os
 import subprocess
@@ -15,6 +16,7 @@ import jax_aclnn
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 MODELS = ["resnet", "unet", "gpt", "lstm"]
+DTYPES = [("float32", 1e-3), pytest.param("bfloat16", 5e-2, marks=pytest.mark.long)]
 CPU = jax.devices("cpu")[0]
 
 
@@ -33,7 +35,7 @@ def on_cpu_too(task):
     return task._make([task.loss, *copies])
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 5e-2)])
+@pytest.mark.parametrize(("dtype", "tolerance"), DTYPES)
 @pytest.mark.parametrize("name", MODELS)
 def test_the_losses_are_the_cpus(name, dtype, tolerance):
     example, training = load(name, "training")
@@ -44,6 +46,25 @@ def test_the_losses_are_the_cpus(name, dtype, tolerance):
     np.testing.assert_allclose(losses, expected, tolerance)
     assert losses[-1] < losses[0]
     assert {x.device.platform for x in jax.tree.leaves(state)} == {"npu"}
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), DTYPES)
+def test_the_llama_on_the_fused_kernels_matches_plain_jax_on_the_cpu(dtype, tolerance):
+    llama, training = load("llama", "training")
+    with jax.default_device(CPU):
+        _, expected = training.train(llama.make_task(dtype, llama.PLAIN), 6)
+    task = llama.make_task(dtype)
+    np.testing.assert_allclose(training.train(task, 6)[1], expected, tolerance)
+    report = jax_aclnn.explain(training.step, task.loss, training.start(task), task.batch)
+    counts = collections.Counter(launch.kernel.removeprefix("aclnn") for launch in report.launches)
+    each_layer = {
+        "FlashAttentionScore": 1,
+        "RotaryPositionEmbedding": 2,
+        "SwiGlu": 1,
+        "RmsNorm": 2.5,
+    }
+    for kernel, count in each_layer.items():  # so no forward kernel runs twice
+        assert counts[kernel] == counts[f"{kernel}Grad"] == count * llama.LAYERS
 
 
 def test_the_gpt_writes_what_it_learnt_and_updates_its_cache_in_place():
@@ -77,7 +98,7 @@ def test_an_orbax_checkpoint_moves_between_platforms(source, target, tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", ["gpt", "llama"])
 def test_it_runs_as_a_script(name):
     chosen = {"JAX_PLATFORMS": "npu,cpu", "JAX_ACLNN_BACKEND": "emulator"}
     command = [sys.executable, EXAMPLES / f"{name}.py", "--steps=2"]

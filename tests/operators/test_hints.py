@@ -26,7 +26,9 @@ def message_of(function, *args):
 
 def follow(message, **arguments):
     """Replace each argument by the last expression of it that the message suggests."""
-    hint = re.sub(r"For other probabilities.*| \[ACLNN.*", "", message.split(". ", 1)[1]).strip()
+    hint = re.sub(
+        r"For (other probabilities|that).*| \[ACLNN.*", "", message.split(". ", 1)[1]
+    ).strip()
     changed = dict(arguments)
     for match in re.finditer(r"(?:[Uu]se|with) (.+?)(?= with |, or |\.?$)", hint):
         (name,) = (name for name in arguments if re.search(rf"(^|\(){name}\b", match[1]))
@@ -50,7 +52,7 @@ def follow(message, **arguments):
     ],
 )
 def test_class_labels(x, target, right, not_suggested):
-    message = message_of(ja.cross_entropy, x, target)
+    message = message_of(ja.nll_loss, x, target)
     assert not_suggested not in message
     expected = table.REFERENCES["cross_entropy"](np.float64(right[0]), right[1])
     assert_close(ja.cross_entropy(*follow(message, x=x, target=target)), expected)
@@ -58,7 +60,7 @@ def test_class_labels(x, target, right, not_suggested):
 
 def test_probabilities_are_given_their_formula():
     target = np.float32([[0.2, 0.3, 0.5]] * 4)
-    formula = re.search(r"the loss is (.*sum\(\d\))", message_of(ja.cross_entropy, X, target))[1]
+    formula = re.search(r"the loss is (.*sum\(\d\))", message_of(ja.nll_loss, X, target))[1]
     losses = eval(formula, {"target": target, "log_probabilities": ja.log_softmax(X)})
     assert_close(losses, np.log(np.exp(np.float64(X)).sum(1)) - (target * X).sum(1))
 

@@ -12,6 +12,7 @@ from hypothesis.extra import numpy as arrays
 from table import SAMPLES, TOLERANCES, assert_close, every_sample, representatives
 
 import jax_aclnn
+from jax_aclnn._core.registry import FUNCTIONS
 from jax_aclnn._core.samples import EDGES, Draw
 from jax_aclnn.testing import emulator
 
@@ -45,7 +46,7 @@ def with_overflow(expected, dtype):
 
 def test_the_table_covers_every_operator():
     primitives = {name[:-2] for name in vars(jax_aclnn.primitives) if name.endswith("_p")}
-    operators = {name.removesuffix("_scalar") for name in primitives}
+    operators = {name.partition("_scalar")[0] for name in primitives}
     assert operators == set(table.REFERENCES) == {sample.operator for sample in SAMPLES}
     assert operators < set(jax_aclnn.__all__)
 
@@ -83,9 +84,7 @@ class TestEverySample:
         list(run(sample))
         launched = {launch.kernel for launch in emulator.launches()}
         name = sample.operator
-        if {"other", "weight"} & sample.options.keys():
-            name += "_scalar"
-        operator = getattr(jax_aclnn.primitives, f"{name}_p").operator
+        [operator] = (each for each in FUNCTIONS[name] if sample in each.samples)
         declared = {kernel.name for kernel in operator.forward_kernels + operator.backward_kernels}
         if name == "foreach_norm":
             declared = {

@@ -28,7 +28,7 @@ def _custom_call(op: Operation, *operands: Value) -> Sequence[Value]:
     attributes = attributes if isinstance(attributes, Mapping) else {}
     if target.startswith("jax_aclnn."):
         types = tuple(result.type for result in op.results)
-        return _launch_kernel(decoding.decode(target, attributes), operands, types)
+        return _launch_kernel(decoding.decode(target, attributes), operands, types, _aliases(op))
     if target in FFI_HANDLERS:
         return _call_handler(op, attributes, operands)
     if target in python_callbacks.TARGETS:
@@ -43,11 +43,23 @@ def _custom_call(op: Operation, *operands: Value) -> Sequence[Value]:
     raise NoKernelError
 
 
+def _aliases(op: Operation) -> tuple[tuple[int, int], ...]:
+    """Each result that takes over the memory of an operand, and that operand."""
+    return tuple(
+        (next(iter(alias["output_tuple_indices"]), 0), alias["operand_index"])
+        for alias in op.attributes.get("output_operand_aliases", ())
+    )
+
+
 @builder.memoized
 def _launch_kernel(
-    call: decoding.StoredCall, operands: tuple[Value, ...], types: tuple[ArrayType, ...]
+    call: decoding.StoredCall,
+    operands: tuple[Value, ...],
+    types: tuple[ArrayType, ...],
+    aliases: tuple[tuple[int, int], ...],
 ) -> list[Value]:
-    results = list(map(builder.allocate, types))
+    in_place = {result: writable(operands[operand]) for result, operand in aliases}
+    results = [in_place.get(i) or builder.allocate(each) for i, each in enumerate(types)]
 
     def resolve(value: Any) -> Any:
         if isinstance(value, decoding.BufferView):
@@ -85,10 +97,7 @@ def _call_handler(
 
     orders = zip(operands, major_to_minor("operand", op.operands), strict=True)
     inputs = [whole(in_order(x, order)) for x, order in orders]
-    aliased = {
-        next(iter(alias["output_tuple_indices"]), 0): alias["operand_index"]
-        for alias in op.attributes.get("output_operand_aliases", ())
-    }
+    aliased = dict(_aliases(op))
     outputs, results = [], []
     for i, order in enumerate(major_to_minor("result", op.results)):
         shape, dtype = op.results[i].type
