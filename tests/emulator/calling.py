@@ -95,6 +95,8 @@ class Call(contextlib.ExitStack):
             return NUMBERS[c_type](value)
         if value is None:
             return POINTER()
+        if c_type.endswith("char*"):
+            return ctypes.create_string_buffer(value.encode())
         kind = c_type.removeprefix("const ").removeprefix("acl").removesuffix("*")
         if kind == "Tensor":
             handle = self.tensor(value)

@@ -1,0 +1,256 @@
+"""The emulator's fused attention and its gradient: values, refusals and traps."""
+
+import ctypes
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from calling import A3, DTYPES, POINTER, SIZE, Call, Out, cann, f16, fails_with, run
+from numpy.testing import assert_allclose, assert_array_equal
+
+NULL, INVALID, UNSUPPORTED, FAULT, TILING = 161001, 161002, 207000, 507015, 561002
+LARGEST = np.finfo(np.float32).max
+TRIANGLE = np.triu(np.ones((2048, 2048), bool), 1)
+OPTIONS = dict(
+    scale=0.5, keep=1.0, before=2**31 - 1, after=2**31 - 1, heads=None, layout="BNSD", precise=0,
+    mode=0,
+)  # fmt: skip
+
+
+def normal(*shape, dtype="float32", seed=0):
+    return np.random.default_rng([seed, *shape]).normal(size=shape).astype(jnp.dtype(dtype))
+
+
+def inputs(queries=3, keys=5, dtype="float32"):
+    shapes = (2, 4, queries, 7), (2, 2, keys, 7), (2, 2, keys, 3)
+    return [normal(*shape, dtype=dtype, seed=i) for i, shape in enumerate(shapes)]
+
+
+def like(x):
+    return Out(x.shape, x.dtype.name)
+
+
+def attributes(q, options):
+    options = OPTIONS | options
+    heads, queries = q.shape[1:3] if options["layout"] == "BNSD" else q.shape[2:0:-1]
+    options["heads"] = heads if options["heads"] is None else options["heads"]
+    return options.values(), Out((q.shape[0], heads, queries, 8))
+
+
+def forward(q, k, v, mask=None, bias=None, prefix=None, soc=A3, **options):
+    values, saved = attributes(q, options)
+    outputs = saved, saved, None, Out(q.shape[:3] + v.shape[3:], q.dtype.name)
+    tensors = q, k, v, bias, None, None, mask
+    return run("FlashAttentionScore", *tensors, prefix, *values, *outputs, soc=soc)
+
+
+def backward(q, k, v, dy, saved, mask=None, dbias=None, **options):
+    values, _ = attributes(q, options)
+    tensors = q, k, v, dy, None, None, None, mask, *saved[:2], None, saved[2]
+    outputs = like(q), like(k), like(v), dbias
+    return run("FlashAttentionScoreGrad", *tensors, None, *values, *outputs)
+
+
+def reference(q, k, v, dy, mask):
+    """The result and the three gradients, with zeros for a fully masked row."""
+    q, k, v, dy = (x.astype(np.float64) for x in (q, k.repeat(2, 1), v.repeat(2, 1), dy))
+    weights = np.where(mask, 0, np.exp(q @ k.swapaxes(2, 3) / 2))
+    weights /= np.maximum(weights.sum(-1, keepdims=True), 1e-300)
+    out = weights @ v
+    slopes = weights * (dy @ v.swapaxes(2, 3) - (dy * out).sum(-1, keepdims=True)) / 2
+    shared = slopes.swapaxes(2, 3) @ q, weights.swapaxes(2, 3) @ dy
+    return out, slopes @ k, *(x[:, ::2] + x[:, 1::2] for x in shared)
+
+
+def check(q, k, v, excluded, mask=None, tolerance=1e-5, **options):
+    dy = normal(*q.shape[:3], 3, dtype=q.dtype)
+    order = (0, 2, 1, 3) if options.get("layout") == "BSND" else (0, 1, 2, 3)
+    given = [x.transpose(order) for x in (q, k, v, dy)]
+    saved = forward(*given[:3], mask, **options)
+    results = saved[2], *backward(*given, saved, mask, **options)
+    for result, expected in zip(results, reference(q, k, v, dy, excluded), strict=True):
+        assert_allclose(result.transpose(order).astype(float), expected, atol=tolerance)
+
+
+@pytest.mark.parametrize("layout", ["BSND", "BNSD"])
+@pytest.mark.parametrize(
+    "dtype, tolerance", [("float32", 1e-5), ("float16", 5e-3), ("bfloat16", 4e-2)]
+)
+def test_grouped_queries_with_a_narrower_value(layout, dtype, tolerance):
+    check(*inputs(dtype=dtype), False, tolerance=tolerance, layout=layout)
+
+
+def test_the_saved_maximum_is_scaled_and_both_come_eight_times():
+    q, k, v = inputs()
+    maxima, sums, out = forward(q, k, v)
+    scores = q @ k.repeat(2, 1).swapaxes(2, 3) / 2
+    largest = scores.max(-1, keepdims=True)
+    assert_allclose(maxima, largest.repeat(8, -1), atol=1e-6)
+    assert_allclose(sums, np.exp(scores - largest).sum(-1, keepdims=True).repeat(8, -1), 1e-5)
+    sums = np.where(np.arange(8) == 3, np.float32("nan"), sums)
+    assert np.isnan(backward(q, k, v, out, (maxima, sums, out))[0]).all()
+
+
+@pytest.mark.parametrize("leading", [(), (1, 1), (2, 1), (2, 4)])
+@pytest.mark.parametrize("dtype, mode", [(bool, 0), (np.uint8, 1)])
+def test_masks(leading, dtype, mode):
+    mask = normal(*leading, 3, 5) > 0
+    check(*inputs(), mask, mask.astype(dtype), mode=mode, precise=2, layout="BSND")
+
+
+@pytest.mark.parametrize("shape", [(5,), (1, 3, 5), (1, 4, 3, 5), (2, 1, 1, 5), (2, 2, 3, 5), (0,)])
+def test_masks_do_not_broadcast(shape):
+    q, k, v = inputs()
+    saved = forward(q, k, v)
+    with fails_with(TILING):
+        forward(q, k, v, np.zeros(shape, bool))
+    with fails_with(NULL):
+        backward(q, k, v, saved[2], saved, np.zeros(shape, bool))
+
+
+@pytest.mark.parametrize("queries, keys", [(3, 5), (5, 3)])
+@pytest.mark.parametrize("mode", [2, 3])
+def test_mode_2_aligns_the_starts_and_mode_3_the_ends(queries, keys, mode):
+    excluded = ~np.tri(queries, keys, 0 if mode == 2 else keys - queries, bool)
+    check(*inputs(queries, keys), excluded, TRIANGLE, mode=mode, before=0, after=0)
+
+
+def test_a_mode_or_band_without_a_mask_is_ignored():
+    check(*inputs(), False, mode=2)
+    check(*inputs(), False, before=0, after=0)
+
+
+def test_the_mask_must_agree_with_the_mode_and_band():
+    band = ~np.tri(3, 5, 1, bool) | np.tri(3, 5, -1, bool)
+    check(*inputs(), band, band, before=0, after=1)
+    for mask, options in [
+        (band, dict(after=0)),
+        (~TRIANGLE, dict(mode=2)),
+        (band * np.uint8(2), {}),
+    ]:
+        with fails_with(FAULT):
+            forward(*inputs(), mask, **options)
+    for options in dict(mode=2), dict(before=1, after=-2), dict(before=-5), dict(after=-3):
+        with fails_with(TILING):
+            forward(*inputs(), band, **options)
+
+
+@pytest.mark.parametrize("precise", [0, 1])
+def test_a_fully_masked_row_leaks_unless_the_forward_kernel_clears_it(precise):
+    q, k, v = inputs()
+    mask, dy = np.ones((3, 5), bool), normal(2, 4, 3, 3)
+    saved = forward(q, k, v, mask, precise=precise)
+    assert_allclose(saved[2][:, ::2, 0], v.sum(2) / 64, atol=1e-7)
+    assert all(x.all() for x in backward(q, k, v, dy, saved, mask, precise=2))
+    saved = forward(q, k, v, mask, precise=2)
+    assert [set(x.flat) for x in saved] == [{-LARGEST}, {LARGEST}, {0}]
+    assert all(abs(x).max() < 1e-36 for x in backward(q, k, v, dy, saved, mask, precise=precise))
+
+
+def test_the_mask_hides_nan_in_a_key_only_going_forward_and_never_in_a_value():
+    q, k, v = inputs()
+    mask = np.tile(np.arange(5) == 4, (3, 1))
+    k[:, :, 4] = np.nan
+    saved = forward(q, k, v, mask)
+    assert np.isfinite(saved[2]).all()
+    assert np.isnan(backward(q, k, v, saved[2], saved, mask)[0]).all()
+    v[:, :, 4] = np.inf
+    assert np.isnan(forward(q, k, v, mask)[2]).all()
+
+
+def test_half_precision_rounding():
+    def column(*values):
+        return f16(*values).reshape(1, 1, -1, 1)
+
+    # The weight exp(-18) becomes 0, and the tie at 1024.5 goes up.
+    assert forward(column(1), column(0, -18), column(0, 6e4), scale=1)[2] == 0
+    assert forward(column(0), column(0, 0), column(1024, 1025))[2] == 1025
+    # The gradient of the scores overflows before it is scaled.
+    q, k, v = column(0), column(1, 0), column(1000, -1000)
+    saved = forward(q, k, v, scale=1e-3)
+    assert not np.isfinite(backward(q, k, v, column(1000), saved, scale=1e-3)[0])
+
+
+@pytest.mark.parametrize("queries, keys", [(0, 5), (3, 0)])
+def test_empty_inputs_give_zeros(queries, keys):
+    q, k, v = inputs(queries, keys)
+    saved = forward(q, k, v)
+    assert not any(x.any() for x in (*saved, *backward(q, k, v, saved[2], saved)))
+
+
+def test_inputs_may_be_views():
+    class Transposing(Call):
+        def tensor(self, value):
+            if isinstance(value, Out):
+                return super().tensor(value)
+            memory = self.allocate(value.nbytes)
+            cann("jax_aclnn_emulator_write", memory, value.T.tobytes(), SIZE(value.nbytes))
+            dims = (ctypes.c_int64 * 4)(*value.shape)
+            strides = (ctypes.c_int64 * 4)(*np.cumprod((1, *value.shape[:3])))
+            layout = dims, SIZE(4), DTYPES["float32"], strides, SIZE(0), 2, dims, SIZE(4)
+            return cann("aclCreateTensor", *layout, memory, returns=POINTER)
+
+    q, k, v = inputs()
+    values, saved = attributes(q, {})
+    arguments = q, k, v, *[None] * 5, *values, saved, saved, Out((0,)), Out((2, 4, 3, 3))
+    with Transposing() as call:
+        size, executor = call.plan("aclnnFlashAttentionScore", arguments)
+        cann("aclnnFlashAttentionScore", call.allocate(size.value), size, executor, None)
+        cann("aclrtSynchronizeStream", None)
+        del call.outputs[2]
+        result = list(call.results())[-1]
+    assert_array_equal(result, forward(q, k, v)[2])
+
+
+@pytest.mark.parametrize(
+    "status, q, k, v",
+    [
+        (INVALID, (1, 1, 1, 769), (1, 1, 1, 769), (1, 1, 1, 1)),
+        (INVALID, (1, 257, 1, 1), (1, 1, 1, 1), (1, 1, 1, 1)),
+        (INVALID, (1, 1, 1, 2), (1, 1, 1, 2), (1, 1, 1, 3)),
+        (INVALID, (1, 1, 1, 2), (1, 1, 1, 3), (1, 1, 1, 2)),
+        (INVALID, (1, 1, 1, 2), (1, 1, 1, 2), (1, 1, 2, 2)),
+        (TILING, (1, 3, 1, 2), (1, 2, 1, 2), (1, 2, 1, 2)),
+        (TILING, (2, 1, 1, 2), (1, 1, 1, 2), (1, 1, 1, 2)),
+    ],
+)
+def test_refused_shapes(status, q, k, v):
+    with fails_with(status):
+        forward(normal(*q), normal(*k), normal(*v))
+
+
+@pytest.mark.parametrize(
+    "status, options",
+    [
+        (INVALID, dict(heads=0)),
+        (INVALID, dict(layout="bsnd")),
+        (NULL, dict(layout=None)),
+        (TILING, dict(heads=2)),
+        (TILING, dict(keep=0)),
+        (TILING, dict(mask=normal(3, 5))),
+        (UNSUPPORTED, dict(keep=0.5)),
+        (UNSUPPORTED, dict(mode=4)),
+        (UNSUPPORTED, dict(layout="BSH")),
+        (UNSUPPORTED, dict(prefix=[1, 1])),
+        (UNSUPPORTED, dict(bias=normal(2, 4, 3, 5))),
+        (561103, dict(soc="Ascend310P3")),
+    ],
+)
+def test_refused_options(status, options):
+    with fails_with(status):
+        forward(*inputs(), **options)
+
+
+def test_what_the_gradient_demands():
+    q, k, v = inputs()
+    maxima, sums, out = saved = forward(q, k, v, prefix=[])
+    for broken in (None, sums, out), (maxima, sums, None), (maxima, sums[..., :1], out):
+        with fails_with(NULL):
+            backward(q, k, v, out, broken)
+    for options in dict(before=2**31), dict(before=-1, after=0):
+        with fails_with(NULL):
+            backward(q, k, v, out, saved, **options)
+    with fails_with(INVALID):
+        backward(q, k, v, out.astype(np.float16), saved)
+    with fails_with(INVALID):
+        backward(q, k, v, out, saved, dbias=Out((1,), "float16"))
