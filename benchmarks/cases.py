@@ -108,6 +108,40 @@ _ACTIVATIONS = [
     _case("log_softmax[10]", inputs.short_rows, jax.nn.log_softmax),
 ]
 
+
+def _rms_norm(x: Array, weight: Array, eps: float = 1e-6) -> Array:
+    wide = x.astype(jnp.float32)
+    return (wide * jax.lax.rsqrt((wide**2).mean(-1, keepdims=True) + eps) * weight).astype(x.dtype)
+
+
+def _layer_norm(x: Array, weight: Array, bias: Array) -> Array:
+    wide = x.astype(jnp.float32)
+    return (_rms_norm(wide - wide.mean(-1, keepdims=True), weight, 1e-5) + bias).astype(x.dtype)
+
+
+def _swiglu(x: Array) -> Array:
+    gate, value = jnp.split(x, 2, -1)
+    return jax.nn.silu(gate) * value
+
+
+def _rotary_embedding(x: Array, cos: Array, sin: Array) -> Array:
+    first, second = jnp.split(x, 2, -1)
+    return x * cos + jnp.concatenate([-second, first], -1) * sin
+
+
+_LAYERS = [
+    _case("layer_norm", inputs.rows_and_vectors(2), _layer_norm),
+    _case("rms_norm", inputs.rows_and_vectors(1), _rms_norm),
+    _case("swiglu", inputs.activations, _swiglu),
+    _case("rotary_embedding", inputs.heads_and_angles, _rotary_embedding),
+    _case(
+        "dot_product_attention",
+        inputs.attention,
+        partial(jax.nn.dot_product_attention, is_causal=True),
+        is_causal=True,
+    ),
+]
+
 _UNARY: dict[tuple[float, float], dict[str, Function]] = {  # by the range of their inputs
     (-0.99, 0.99): {"acos": jnp.arccos, "asin": jnp.arcsin},
     (0.1, 10): {
@@ -135,6 +169,9 @@ _FOREACH = [
     _case("foreach_sub", _TWO, _mapped(lambda x, y: x - 0.3 * y), alpha=0.3),
     _case("foreach_mul", _TWO, _mapped(jnp.multiply)),
     _case("foreach_div", _TWO, _mapped(jnp.divide)),
+    _case("foreach_maximum", _TWO, _mapped(jnp.maximum)),
+    _case("foreach_minimum", _TWO, _mapped(jnp.minimum)),
+    _case("foreach_pow", _TWO, _mapped(jnp.power)),
     _case("foreach_lerp", _TWO, _mapped(lambda x, y: x + 0.3 * (y - x)), weight=0.3),
     _case("foreach_addcmul", _THREE, _mapped(lambda x, y, z: x + 0.3 * y * z), value=0.3),
     _case("foreach_addcdiv", _THREE, _mapped(lambda x, y, z: x + 0.3 * y / z), value=0.3),
@@ -152,7 +189,7 @@ _TRAINING = Case(
     "training_step", inputs.classifier, training.plain_step, training.step, modes=("forward",)
 )
 
-_WRITTEN = [*_LOSSES, *_ACTIVATIONS, *_FOREACH, MANY_ARRAYS, _TRAINING]
+_WRITTEN = [*_LOSSES, *_ACTIVATIONS, *_LAYERS, *_FOREACH, MANY_ARRAYS, _TRAINING]
 
 
 def _from_declaration(name: str) -> Case:

@@ -105,3 +105,23 @@ def classifier(size: int) -> Arguments:
     )
     batch = max(size // 256, 1)
     return parameters, first, second, _uniform((batch, 32), -2, 2), _labels((batch,), 21)
+
+
+def rows_and_vectors(count: int) -> Inputs:
+    return lambda size: (x := _matrix(size), *_uniform((count, x.shape[1]), 0.5, 1.5, seed=1))
+
+
+def _heads(size: int, seed: int = 0) -> np.ndarray:
+    """Sequences of up to 256 positions, with four heads of 64."""
+    length = min(max(size // 256, 1), 256)
+    return _uniform((max(size // (256 * length), 1), length, 4, 64), -1, 1, seed)
+
+
+def heads_and_angles(size: int) -> Arguments:
+    x = _heads(size)
+    angles = _uniform((1, x.shape[1], 1, 64), -3, 3, seed=1)
+    return x, np.cos(angles), np.sin(angles)
+
+
+def attention(size: int) -> Arguments:
+    return tuple(_heads(size, seed) for seed in range(3))

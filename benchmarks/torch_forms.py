@@ -28,7 +28,29 @@ def _adam(adam: Adam, parameters: Any, first: Any, second: Any, gradients: Any) 
     return torch._foreach_addcdiv(parameters, first, scale, value=-adam.step_size), first, second
 
 
+def _swiglu(x: Any) -> Any:
+    gate, value = x.chunk(2, -1)
+    return functional.silu(gate) * value
+
+
+def _rotary_embedding(x: Any, cos: Any, sin: Any) -> Any:
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat([-second, first], -1) * sin
+
+
+def _attention(*arrays: Any) -> Any:
+    query, key, value = (x.transpose(1, 2) for x in arrays)
+    return functional.scaled_dot_product_attention(query, key, value, is_causal=True).transpose(
+        1, 2
+    )
+
+
 _SPELLED_OUT: dict[str, Callable[..., Any]] = {
+    "layer_norm": lambda x, weight, bias: functional.layer_norm(x, weight.shape, weight, bias),
+    "rms_norm": lambda x, weight: functional.rms_norm(x, weight.shape, weight, 1e-6),
+    "swiglu": _swiglu,
+    "rotary_embedding": _rotary_embedding,
+    "dot_product_attention": _attention,
     "mse_loss_out": lambda x, y: functional.mse_loss(x, y, reduction="none").mean(0),
     "nll_loss2d": functional.nll_loss,
     "kl_div": lambda x, y: functional.kl_div(x, y, reduction="sum"),

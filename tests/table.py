@@ -208,12 +208,34 @@ REPRESENTATIVES = [
     "foreach_norm()",
 ]
 
+LAYERS = [
+    "layer_norm(weight, eps=0.25)",
+    "rms_norm(weight, eps=0.25)",
+    "swiglu()",
+    "rotary_embedding()",
+    "dot_product_attention(is_causal=True, scale=0.3)",
+]
+# These have tests of their own too, so the generic ones leave them to the long run.
+MORE_REPRESENTATIVES = [*LAYERS, "foreach_addcmul(value=(0.3, -2.0))"]
+
 BY_NAME = {str(sample): sample for sample in SAMPLES}
 every_sample = pytest.mark.parametrize("sample", SAMPLES, ids=str)
-representatives = pytest.mark.parametrize("sample", [BY_NAME[n] for n in REPRESENTATIVES], ids=str)
+representatives = pytest.mark.parametrize(
+    "sample",
+    [BY_NAME[name] for name in REPRESENTATIVES]
+    + [pytest.param(BY_NAME[name], marks=pytest.mark.long) for name in MORE_REPRESENTATIVES],
+    ids=str,
+)
+of_any_shape = pytest.mark.parametrize("sample", [BY_NAME[n] for n in REPRESENTATIVES], ids=str)
 
 # Relative, and for half precision one rounding.
 TOLERANCES = {"float32": 4e-6, "float16": 2**-11 + 4e-6, "bfloat16": 2**-8 + 4e-6}
+
+
+def slack(sample, backend, dtype):
+    """Flash attention rounds its weights to the inputs' dtype. The sample's values are up to 1."""
+    is_flash = (sample.operator, backend) == ("dot_product_attention", "emulator")
+    return 2 * TOLERANCES[dtype] * (is_flash and dtype != "float32")
 
 
 def function_of(sample):

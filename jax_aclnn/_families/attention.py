@@ -32,7 +32,9 @@ _COPIES = 8
 
 def _sample_arrays(draw: Draw) -> tuple[Any, ...]:
     batch, length = (*draw.shape, 1, 1)[:2]
-    return tuple(draw.floats(-1, 1, (batch, length, heads, 2)) for heads in (2, 1, 1))
+    query, key, value = (draw.floats(-1, 1, (batch, length, heads, 2)) for heads in (2, 1, 1))
+    # Which elements an infinite score spoils is not defined, so the edges stay moderate.
+    return np.where(abs(query) <= 3, query, query.dtype.type(3)), key, value
 
 
 class Attention(Layer):

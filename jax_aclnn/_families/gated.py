@@ -5,11 +5,12 @@ from collections.abc import Collection, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jax_aclnn._core.call import Call
 from jax_aclnn._core.options import Integer
-from jax_aclnn._core.samples import ANY, Sample, complete, uniform
+from jax_aclnn._core.samples import Draw, Sample, complete
 from jax_aclnn._errors import AclnnValueError
 from jax_aclnn._families.kernel_rule import select
 from jax_aclnn._families.layer import Layer
@@ -23,6 +24,10 @@ _CLOSED = -1e4
 BLOCK_BYTES = 64
 
 
+def _sample_arrays(draw: Draw) -> tuple[np.ndarray]:
+    return (draw.floats(shape=[size + size % 2 for size in draw.shape or (2,)]),)
+
+
 class SwiGlu(Layer):
     """The kernels see rows of everything from ``axis`` on, whose halves are the same."""
 
@@ -33,7 +38,7 @@ class SwiGlu(Layer):
             options=[Integer("axis", -1)],
             forward_kernels=[forward],
             backward_kernels=[backward],
-            samples=complete([Sample(), Sample(axis=0)], name, uniform(ANY)),
+            samples=complete([Sample(), Sample(axis=0)], name, _sample_arrays),
         )
 
     def check(self, call: Call) -> None:
@@ -50,6 +55,10 @@ class SwiGlu(Layer):
 
     def of_example(self, call: Call) -> list[Array]:
         return [transformer.swiglu(call["x"], call["axis"])]
+
+    def can_launch(self, launcher: Launcher, call: Call) -> bool:
+        is_static = isinstance(math.prod(call["x"].shape[_axis(call) :]), int)
+        return is_static and super().can_launch(launcher, call)
 
     def launch_forward(
         self, launcher: Launcher, call: Call, with_residuals: bool = False
@@ -86,6 +95,6 @@ def _axis(call: Call) -> int:
 
 def _with_finite_gates(call: Call) -> Array:
     """As rows, with no gate at -inf."""
-    x = lax.collapse(call["x"], _axis(call))
-    is_gate = jnp.arange(x.shape[-1]) < x.shape[-1] // 2
-    return jnp.maximum(x, select(is_gate, _CLOSED, -math.inf).astype(x.dtype))
+    x, axis = call["x"], _axis(call)
+    halves = x.reshape(*x.shape[:axis], 2, -1)
+    return lax.collapse(jnp.maximum(halves, np.array([[_CLOSED], [-math.inf]], x.dtype)), axis)

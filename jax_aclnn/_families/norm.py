@@ -42,7 +42,7 @@ class _Norm(Layer):
             name,
             tensors=["x"],
             optional_tensors=self._affine,
-            options=[Real("eps", eps, "a number from 0 up", lambda eps: eps >= 0)],
+            options=[Real("eps", eps)],
             forward_kernels=[forward],
             backward_kernels=[backward],
             samples=complete(samples, name, lambda draw: (draw.floats(),)),
@@ -158,6 +158,9 @@ def _statistic(x: Array) -> jax.ShapeDtypeStruct:
 class LayerNorm(_Norm):
     is_centred = True
 
+    def can_launch(self, launcher: Launcher, call: Call) -> bool:
+        return super().can_launch(launcher, call) and isinstance(call["x"].shape[-1], int)
+
     def _forward(
         self, launcher: Launcher, x: Array, weight: Shared, bias: Shared | None, eps: float
     ) -> Sequence[Array]:
@@ -189,6 +192,9 @@ class LayerNorm(_Norm):
 
 class RmsNorm(_Norm):
     is_centred = False
+
+    def can_launch(self, launcher: Launcher, call: Call) -> bool:
+        return super().can_launch(launcher, call) and call["eps"] >= 0
 
     def _forward(
         self, launcher: Launcher, x: Array, weight: Shared, bias: Shared | None, eps: float

@@ -191,7 +191,7 @@ def _lists_and_scalar(
 ) -> tuple[Foreach, Foreach]:
     """An operator of two lists, and its twin that takes a scalar for the second."""
     stem = f"aclnnForeach{name.capitalize()}"
-    list_kernel = foreach_kernel(f"{stem}List", _LIST, unlisted="950")
+    list_kernel = foreach_kernel(f"{stem}List", _LIST)
     trees = {"tensors": ranges[0], other: ranges[1]}
     return Foreach(f"foreach_{name}", formula, KernelRule(list_kernel), trees=trees), Foreach(
         f"foreach_{name}_scalar",
@@ -241,7 +241,7 @@ POW_SCALAR_BASE = Foreach(
         Kernel(
             "aclnnForeachPowScalarAndTensor",
             "aclScalar* scalar, aclTensorList* x, out aclTensorList* out",
-            "A2 A3",
+            "A2 A3 950",
         ),
         lambda run, exponents, base: run(base, exponents),
         lambda run, exponents, bases: run(bases, exponents, kernel=POW.kernels[0]),
@@ -252,7 +252,7 @@ POW_SCALAR_BASE = Foreach(
 )
 
 
-@register(POW, POW_SCALAR, POW_SCALAR_BASE)
+@register(POW_SCALAR_BASE, POW_SCALAR, POW)
 @jit_over_trees
 def foreach_pow(tensors: Tree | ArrayLike, exponent: Tree | ArrayLike) -> Tree:
     """`x ** y` for the partners in two pytrees. Either one may be a single scalar instead.

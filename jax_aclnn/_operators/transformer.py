@@ -45,7 +45,7 @@ def layer_norm(
         x: The result has its shape and dtype.
         weight: A vector as long as the last axis. It may be float32 beside a half-precision `x`.
         bias: Another such vector.
-        eps: From 0 up. If it is traced, no kernel runs.
+        eps: Keeps a constant row finite. If it is traced, no kernel runs.
 
     Examples:
         >>> print(jax_aclnn.layer_norm(jnp.array([1.0, 5.0]), eps=0))

@@ -48,7 +48,9 @@ def test_signatures_are_the_vendors():
         return "int32_t" if c_type == "int" else c_type
 
     vendor = json.loads((VENDOR_DATA / "kernels.json").read_text())
-    ours = {k: v for k, v in emulator.kernels().items() if not k.startswith("aclnnTest")}
+    # The vendor's list leaves out its ops-transformer repository.
+    unlisted = "aclnnTest", "aclnnFlashAttention", "aclnnRotaryPosition"
+    ours = {k: v for k, v in emulator.kernels().items() if not k.startswith(unlisted)}
     assert "aclnnMseLoss" in ours
     for kernel, parameters in ours.items():
         expected = [normal(c_type) for c_type, _ in vendor[kernel]["parameters"]]

@@ -43,7 +43,8 @@ def test_the_compilers_kernels_are_listed_for_its_chips():
 @needs_vendor
 def test_signatures_and_chips_are_the_vendors():
     vendor = json.loads(VENDOR_KERNELS.read_text())
-    for kernel in KERNELS:
+    # The vendor's list leaves out its ops-transformer repository.
+    for kernel in (k for k in KERNELS if not k.name.startswith(("aclnnFlash", "aclnnRotary"))):
         entry = vendor[kernel.name]
         assert [p.kind for p in kernel.parameters] == kinds(entry["parameters"]), kernel
         chips = {"A2" if product == "910b" else product.upper() for product in entry["products"]}

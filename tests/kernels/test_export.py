@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 import table
-from table import assert_close, every_sample, representatives
+from table import assert_close, every_sample
 
 import jax_aclnn
 from jax_aclnn._core.samples import Draw
@@ -37,7 +37,9 @@ def test_every_operator_lowers_to_kernels_for_npu(sample):
     traced = with_gradients(sample).trace(*sample.arrays(Draw()))
     kernels = kernels_in(traced.lower(lowering_platforms=("npu",)).as_text())
     assert kernels and kernels <= set(emulator.kernels())
-    assert any("Backward" in name for name in kernels) != sample.operator.startswith("foreach")
+    assert any(
+        "Backward" in name or "Grad" in name for name in kernels
+    ) != sample.operator.startswith("foreach")
 
 
 @pytest.mark.parametrize(
@@ -60,7 +62,7 @@ def test_a_traced_scalar_never_goes_to_the_host_on_npu():
     assert not kernels_in(traced.lower(lowering_platforms=("npu",)).as_text())
 
 
-@representatives
+@table.of_any_shape
 def test_symbolic_shapes(sample, backend):
     rows, columns = jax.export.symbolic_shape("rows, columns")
     sizes = {4: rows, 6: columns}
@@ -76,6 +78,19 @@ def test_symbolic_shapes(sample, backend):
     args, reference = sample.arrays(Draw((2, 5))), table.reference_of(sample)
     actual = jax.jit(lambda *args: table.value_and_gradients(loaded.call, args))(*args)
     assert_close(actual, (reference(*args), table.numerical_gradients(reference, args)))
+
+
+@pytest.mark.parametrize("name", table.LAYERS)
+def test_a_layer_with_a_symbolic_batch(name, on_emulator):
+    sample, [batch] = table.BY_NAME[name], jax.export.symbolic_shape("batch")
+    specs = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct([batch if n == 8 else n for n in x.shape], x.dtype),
+        sample.arrays(Draw((8, 6))),
+    )
+    loaded = round_trip(jax.jit(table.function_of(sample)), *specs, platforms=("cpu",))
+    args = sample.arrays(Draw((2, 6)))
+    assert kernels_in(loaded.mlir_module())
+    assert_close(loaded.call(*args), table.reference_of(sample)(*args))
 
 
 def test_an_export_for_npu_alone():

@@ -7,7 +7,6 @@ from collections import Counter
 import jax
 import numpy as np
 import pytest
-from table import SAMPLES
 
 import jax_aclnn
 from jax_aclnn import primitives
@@ -31,16 +30,10 @@ KERNELS = {
 
 def programs_for(name, direction):
     """Programs that between them launch every kernel of the primitive."""
-    samples = [s for s in SAMPLES if s.operator == name.removesuffix("_scalar")]
+    samples = OPERATORS[name].samples[:1]
     if name == "foreach_norm":
-        samples = [s for s in samples if s.options.get("ord", 2) in (2, 3)]
+        samples = [s for s in OPERATORS[name].samples if s.options.get("ord", 2) in (2, 3)]
         yield lambda: jax.device_get(jax.vmap(jax_aclnn.foreach_norm)([np.eye(2, dtype="f")]))
-    elif f"{name}_scalar" in OPERATORS:
-        samples = [s for s in samples if len(s.arrays(Draw())) > 1 + (name == "foreach_lerp")]
-    elif name.endswith("_scalar"):
-        samples = [s for s in samples if {"other", "weight"} & set(s.options)]
-    else:
-        samples = samples[:1]
     for sample in samples:
         first, *others = sample.arrays(Draw())
 

@@ -42,7 +42,7 @@ from operators.test_vmap import (
     test_per_example_gradients_with_any_arguments_shared,
     test_the_gradient_of_nested_maps_past_rank_eight,
 )
-from table import TOLERANCES, assert_close, every_sample
+from table import TOLERANCES, assert_close, every_sample, slack
 
 import jax_aclnn
 from jax_aclnn._core.samples import EDGES
@@ -62,4 +62,4 @@ def test_values_gradients_and_edges(sample, name):
         values_and_gradients(sample, name)
         for dtype, args, (result, _) in run(sample, edges=EDGES):
             expected = with_overflow(table.reference_of(sample)(*args), dtype)
-            assert_close(result, expected, TOLERANCES[dtype])
+            assert_close(result, expected, TOLERANCES[dtype], 1e-6 + slack(sample, name, dtype))

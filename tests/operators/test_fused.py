@@ -55,7 +55,12 @@ def test_every_operator_sees_its_rounded_argument(family, dtype, shape, backend)
         with np.errstate(over="ignore"):
             expected = jax.tree.map(lambda y: (-2 * y).astype(dtype), expected)
         try:
-            assert_close(result, expected, rtol, 1e-5)
+            assert_close(
+                result,
+                expected,
+                rtol,
+                1e-5 + 2 * table.slack(sample, backend, np.dtype(dtype).name),
+            )
         except AssertionError as error:
             error.add_note(str(sample))
             raise

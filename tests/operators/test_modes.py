@@ -28,7 +28,13 @@ def pulled_back(function, args):
 
 def check(sample, actual, args, tolerance=1e-5):
     reference = table.reference_of(sample)
-    assert_close(actual, (reference(*args), table.numerical_gradients(reference, args)), tolerance)
+    more = table.slack(sample, jax_aclnn.get_backend(), jax.tree.leaves(args)[0].dtype.name)
+    assert_close(
+        actual,
+        (reference(*args), table.numerical_gradients(reference, args)),
+        tolerance,
+        1e-6 + more,
+    )
 
 
 @representatives

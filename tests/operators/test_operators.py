@@ -9,7 +9,7 @@ import numpy as np
 import table
 from hypothesis import given, settings, strategies as st
 from hypothesis.extra import numpy as arrays
-from table import SAMPLES, TOLERANCES, assert_close, every_sample, representatives
+from table import SAMPLES, TOLERANCES, assert_close, every_sample, slack
 
 import jax_aclnn
 from jax_aclnn._core.registry import FUNCTIONS
@@ -17,6 +17,7 @@ from jax_aclnn._core.samples import EDGES, Draw
 from jax_aclnn.testing import emulator
 
 CHIPS = ("Ascend910B1", "Ascend950PR_9599")
+NOT_ON_950 = "foreach_maximum(other", "foreach_minimum(other", "foreach_pow(exponent"
 
 
 @functools.cache
@@ -32,8 +33,9 @@ def run(sample, **draw):
     return zip(TOLERANCES, calls, results, strict=True)
 
 
-def on_each_chip(backend):
-    for soc in CHIPS if backend == "emulator" else CHIPS[:1]:
+def on_each_chip(sample, backend):
+    is_on_950 = backend == "emulator" and not str(sample).startswith(NOT_ON_950)
+    for soc in CHIPS if is_on_950 else CHIPS[:1]:
         with emulator.configured(soc=soc):
             yield
             emulator.assert_clean()
@@ -57,28 +59,32 @@ class TestEverySample:
         reference = table.reference_of(sample)
         for dtype, args, (result, gradients) in run(sample):
             assert {y.dtype.name for y in jax.tree.leaves((result, gradients))} == {dtype}
-            assert_close(result, reference(*args), TOLERANCES[dtype])
+            tolerance, more = TOLERANCES[dtype], slack(sample, backend, dtype)
+            assert_close(result, reference(*args), tolerance, 1e-6 + more)
             expected = table.numerical_gradients(reference, args)
             pairs = zip(jax.tree.leaves(gradients), jax.tree.leaves(expected), strict=True)
             for actual, slope in pairs:
                 smooth = ~np.isnan(slope)
                 assert smooth.mean() > 0.6
-                assert_close(np.asarray(actual)[smooth], slope[smooth], TOLERANCES[dtype], 2e-6)
+                assert_close(np.asarray(actual)[smooth], slope[smooth], tolerance, 2e-6 + more)
 
     def test_values_at_the_edges(self, sample, backend):
-        for _ in on_each_chip(backend):
+        for _ in on_each_chip(sample, backend):
             for dtype, args, (result, _) in run(sample, edges=EDGES):
                 expected = with_overflow(table.reference_of(sample)(*args), dtype)
-                assert_close(result, expected, TOLERANCES[dtype])
+                assert_close(
+                    result, expected, TOLERANCES[dtype], 1e-6 + slack(sample, backend, dtype)
+                )
 
     def test_backends_agree_on_gradients_at_the_edges(self, sample, on_emulator):
         with jax_aclnn.backend("xla"):
             expected = [gradients for *_, (_, gradients) in run(sample, edges=EDGES)]
-        for _ in on_each_chip("emulator"):
+        for _ in on_each_chip(sample, "emulator"):
             for (dtype, _, (_, actual)), wanted in zip(
                 run(sample, edges=EDGES), expected, strict=True
             ):
-                assert_close(actual, wanted, 2 * TOLERANCES[dtype])
+                more = slack(sample, "emulator", dtype)
+                assert_close(actual, wanted, 2 * TOLERANCES[dtype], 1e-6 + more)
 
     def test_launches_its_kernels(self, sample, on_emulator):
         list(run(sample))
@@ -93,7 +99,7 @@ class TestEverySample:
         assert launched == declared
 
 
-@representatives
+@table.of_any_shape
 def test_scalar_empty_and_rank_eight_shapes(sample, backend):
     function, reference = table.function_of(sample), table.reference_of(sample)
     largest = (2, 1, 2, 1, 1, 3, 1, 2)[: 7 if sample.operator == "cross_entropy" else 8]

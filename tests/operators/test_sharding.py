@@ -53,7 +53,7 @@ def shard_by_size(mesh, tree, axis_of_size):
 
 
 @both_kinds
-@representatives
+@table.of_any_shape
 def test_values_and_gradients_gather_nothing(sample, kind):
     args, mesh = sample.arrays(Draw((4, 6))), mesh_of(kind, rows=2, columns=2)
     # The softmax kernels need their whole axis.
@@ -74,6 +74,21 @@ def test_values_and_gradients_gather_nothing(sample, kind):
         return  # its gradient is a constant, which XLA may put anywhere
     for x, gradient in zip(jax.tree.leaves(sharded[0]), jax.tree.leaves(gradients[0]), strict=True):
         assert gradient.sharding.is_equivalent_to(x.sharding, x.ndim)
+
+
+@both_kinds
+@pytest.mark.parametrize("name", table.LAYERS)
+def test_a_layer_shards_over_its_batch(name, kind):
+    sample, mesh = table.BY_NAME[name], mesh_of(kind, batch=4)
+    args, function = sample.arrays(Draw((8, 6))), table.function_of(sample)
+    run = jax.jit(lambda *args: table.value_and_gradients(function, args))
+    with jax.set_mesh(mesh):
+        sharded = shard_by_size(mesh, args, {8: "batch"})
+        compiled = run.lower(*sharded).compile()
+        result, gradients = compiled(*sharded)
+    assert_close((result, gradients), run(*args), atol=1e-5)
+    assert {name for name, _ in collectives(compiled)} <= {"all-reduce"}
+    assert gradients[0].sharding.is_equivalent_to(sharded[0].sharding, args[0].ndim)
 
 
 @both_kinds

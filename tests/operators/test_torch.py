@@ -14,8 +14,15 @@ torch = pytest.importorskip("torch")
 def in_torch(name, *args, **options):
     options = {"dim" if key == "axis" else key: value for key, value in options.items()}
     if name.startswith("foreach_"):
-        scalars = [options.pop(key) for key in ("other", "weight") if key in options]
+        scalars = [options.pop(key) for key in ("other", "weight", "exponent") if key in options]
+        if isinstance(options.get("value"), tuple):
+            scalars = [options.pop("value")]
+        if name == "foreach_pow" and not isinstance(args[0], list):
+            return [args[0] ** exponent for exponent in args[1]]
         return list(getattr(torch, f"_{name}")(*args, *scalars, **options))
+    if name.endswith("_norm"):
+        eps = options.get("eps", 1e-5 if name == "layer_norm" else 1e-6)
+        return getattr(torch.nn.functional, name)(args[0], args[0].shape[-1:], *args[1:], eps=eps)
     if name == "mse_loss_out":
         losses, reduction = (args[0] - args[1]) ** 2, options.get("reduction", "mean")
         return losses if reduction == "none" else getattr(losses, reduction)(0)
@@ -33,6 +40,8 @@ def in_torch(name, *args, **options):
 
 @every_sample
 def test_values_and_gradients(sample):
+    if sample.operator in ("swiglu", "rotary_embedding", "dot_product_attention"):
+        pytest.skip("PyTorch has no such function, or its layout differs: see test_torch_opinfo.py")
     args = sample.arrays(Draw(edges=FINITE_EDGES))
     tensors = jax.tree.map(
         lambda x: torch.tensor(x if table.is_float(x) else np.int64(x)), table.widened(args)

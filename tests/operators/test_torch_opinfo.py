@@ -1,7 +1,6 @@
 """PyTorch's own sample inputs for every operator that we share, against PyTorch in float64."""
 
 import functools
-import inspect
 import warnings
 
 import jax
@@ -57,17 +56,6 @@ def call_attention(function, *arrays, attn_mask=None, dropout_p=0, enable_gqa=Fa
     return result[:, 0] if is_bare else result
 
 
-def call_foreach(function, *args, **options):
-    """One scalar for each member is a list of scalars to us, and scalars may be tensors."""
-    first = next((arg for arg in args if isinstance(arg, list)), None)
-    if function in (jax_aclnn.foreach_addcmul, jax_aclnn.foreach_addcdiv):
-        args += tuple(options.pop(name) for name in ("scalars",) if name in options)
-    shapes = [jax.tree.map(np.shape, arg, is_leaf=np.isscalar) for arg in args]
-    if any(isinstance(arg, list) and len(arg) != len(first) for arg in args):
-        raise NotOurs(f"lists of different lengths: {shapes}")
-    return function(*args, **options)
-
-
 def ours(name, *args, **options):
     function = getattr(jax_aclnn, name)
     options = {"axis" if key == "dim" else key: value for key, value in options.items()}
@@ -79,11 +67,11 @@ def ours(name, *args, **options):
         return call_norm(function, *args, **options)
     if name == "dot_product_attention":
         return call_attention(function, *args, **options)
-    if "axis" in inspect.signature(function).parameters and name in ("cross_entropy", "nll_loss"):
+    if name in ("cross_entropy", "nll_loss"):
         options["axis"] = min(args[0].ndim - 1, 1)
-    return (call_foreach if name.startswith("foreach") else lambda f, *a, **o: f(*a, **o))(
-        function, *args, **options
-    )
+    if "scalars" in options:
+        options["value"] = options.pop("scalars")
+    return function(*args, **options)
 
 
 def is_float(leaf):
@@ -98,66 +86,71 @@ def to_numpy(leaf):
     return leaf.detach().numpy().astype(np.float32 if is_float(leaf) else np.int32)
 
 
+def widened(leaf):
+    if is_float(leaf):
+        return leaf.detach().double().requires_grad_(leaf.requires_grad)
+    return torch.float64 if isinstance(leaf, torch.dtype) else leaf
+
+
+def samples_of(name):
+    """PyTorch's function, and each sample's arguments."""
+    info, is_foreach = INFOS[RENAMED.get(name, name)], name.startswith("foreach")
+    options = {"num_input_tensors": [2]} if is_foreach else {}
+    torch.manual_seed(0)
+    for sample in info.sample_inputs("cpu", torch.float32, requires_grad=True, **options):
+        sample.kwargs.pop("disable_fastpath", None)
+        args = sample.input, *sample.args
+        if is_foreach:  # where PyTorch cannot differentiate a scalar that is a tensor
+            args = [arg.detach() if isinstance(arg, torch.Tensor) else arg for arg in args]
+        yield info.method_variant if is_foreach else info.op, (args, sample.kwargs)
+
+
 @functools.cache
 def cases(name):
     """Each sample's leaves and structure, those with gradients, and PyTorch's answers."""
-    info, found = INFOS[RENAMED.get(name, name)], []
-    torch.manual_seed(0)
-    with warnings.catch_warnings(action="ignore"):
-        options = {"num_input_tensors": [2]} if name.startswith("foreach") else {}
-        for sample in info.sample_inputs("cpu", torch.float32, requires_grad=True, **options):
-            sample.kwargs.pop("disable_fastpath", None)
-            leaves, tree = jax.tree.flatten(((sample.input, *sample.args), sample.kwargs))
-            if any(isinstance(leaf, complex) for leaf in leaves):
-                continue
-            wrt = [i for i, leaf in enumerate(leaves) if is_float(leaf) and leaf.requires_grad]
-            wide = [
-                x.detach().double().requires_grad_(x.requires_grad) if is_float(x) else x
-                for x in leaves
-            ]
-            wide = [torch.float64 if isinstance(x, torch.dtype) else x for x in wide]
-            args, kwargs = tree.unflatten(wide)
-            try:
-                results = jax.tree.leaves(
-                    (info.method_variant if "foreach" in name else info.op)(*args, **kwargs)
-                )
-            except RuntimeError:  # some of its foreach samples are meant to fail
-                continue
-            seeds = [
-                torch.tensor(table.weights_like(y.detach().numpy())).to(y.dtype) for y in results
-            ]
-            slopes = torch.autograd.grad(
-                results, [wide[i] for i in wrt], seeds, materialize_grads=True
-            )
-            found.append(
-                (list(map(to_numpy, leaves)), tree, wrt, list(map(to_numpy, [*results, *slopes])))
-            )
+    found = []
+    for function, sample in samples_of(name):
+        leaves, tree = jax.tree.flatten(sample)
+        if any(isinstance(leaf, complex) for leaf in leaves):
+            continue
+        wide = list(map(widened, leaves))
+        args, kwargs = tree.unflatten(wide)
+        try:
+            results = jax.tree.leaves(function(*args, **kwargs))
+        except (RuntimeError, IndexError):  # some of its foreach samples are meant to fail
+            continue
+        wrt = [i for i, leaf in enumerate(wide) if is_float(leaf) and leaf.requires_grad]
+        seeds = [y.new_tensor(table.weights_like(to_numpy(y))) for y in results]
+        slopes = torch.autograd.grad(results, [wide[i] for i in wrt], seeds, materialize_grads=True)
+        expected = list(map(to_numpy, [*results, *slopes]))
+        found.append((list(map(to_numpy, leaves)), tree, wrt, expected))
     return found
 
 
+@pytest.mark.filterwarnings("ignore:.*broadcast")
 @pytest.mark.parametrize("name", sorted(FUNCTIONS.keys() - NOT_SHARED))
 def test_values_and_gradients(name, backend, record_property):
     compared, left_out = 0, []
-    for leaves, tree, wrt, expected in cases(name):
+    with warnings.catch_warnings(action="ignore"):
+        samples = cases(name)
+    # Attention's samples have scores in the hundreds, whose rounding in float32 the softmax shows.
+    tolerance = 1e-4 if name == "dot_product_attention" else 2e-6
+    for leaves, tree, wrt, expected in samples:
 
         def run(floats, leaves=leaves, tree=tree, wrt=wrt):
             changed = dict(enumerate(leaves)) | dict(zip(wrt, floats, strict=True))
             args, kwargs = tree.unflatten(changed.values())
             return ours(name, *args, **kwargs)
 
+        both = jax.jit(lambda floats, run=run: table.value_and_gradients(run, [floats]))
         try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", ".*broadcast")
-                both = jax.jit(lambda floats, run=run: table.value_and_gradients(run, [floats]))
-                actual = jax.tree.leaves(both([leaves[i] for i in wrt]))
+            actual = jax.tree.leaves(both([leaves[i] for i in wrt]))
         except NotOurs as reason:
             left_out.append(str(reason))
             continue
         for got, wanted in zip(actual, expected, strict=True):
             scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
-            np.testing.assert_allclose(
-                got, wanted, 2e-5, 2e-6 * scale, err_msg=str(tree.unflatten(leaves))
-            )
+            np.testing.assert_allclose(got, wanted, 2e-5, tolerance * scale, err_msg=str(tree))
         compared += 1
     record_property("samples", f"{compared} compared, {len(left_out)} left out {set(left_out)}")
     assert compared

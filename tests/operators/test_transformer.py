@@ -156,7 +156,7 @@ X = normal(2, 3, 4, 6)
     [
         (lambda: ja.layer_norm(X, X[0, 0]), r"weight has shape \(4, 6\).* must be \(6,\)"),
         (lambda: ja.rms_norm(1.0), "x is a scalar"),
-        (lambda: ja.rms_norm(X, eps=-1), "eps is -1"),
+        (lambda: ja.rms_norm(X, eps=np.nan), "eps is nan"),
         (lambda: ja.swiglu(X, 1), "even length"),
         (lambda: ja.swiglu(X, 4), "axis is 4"),
         (lambda: ja.rotary_embedding(X[0], X, X), "batch, length, heads, size"),
