@@ -136,7 +136,7 @@ class _Norm(Layer):
     def _shared_affine(self, call: Call, is_mapped: bool) -> tuple[Shared, Shared | None]:
         given = {} if is_mapped else call.operands
         weight, bias = (
-            Shared(given[name].astype(FLOAT32)) if name in given else None
+            Shared(to_float32(given[name])) if name in given else None
             for name in ("weight", "bias")
         )
         return weight or Shared(jnp.ones(call["x"].shape[-1], FLOAT32)), bias

@@ -5,7 +5,6 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jax_aclnn._core import arguments
@@ -17,6 +16,7 @@ from jax_aclnn._families.layer import Layer, is_at_most
 from jax_aclnn._kernels.kernel import Kernel
 from jax_aclnn._kernels.launcher import Launcher
 from jax_aclnn._numerics import transformer
+from jax_aclnn._numerics.rounding import to_float32
 
 # The kernels' limits: on the size of a head, and on how many heads may share one row of the tables.
 MOST_SIZE, MOST_SHARING = 894, 512
@@ -120,10 +120,9 @@ def _as_table(table: Array, x: Array, is_interleaved: bool) -> Array:
 
 def _arrange(launcher: Launcher, call: Call, x: Array) -> tuple[Array, Array, Array, int | None]:
     """The kernels' tensors in one dtype, and how many of their leading axes are rows."""
-    dtypes = {call[name].dtype for name in call.operands}
-    dtype = dtypes.pop() if len(dtypes) == 1 else np.float32
-    x = x.astype(dtype)
-    cos, sin = (call.with_batch_axes(name).astype(dtype) for name in ("cos", "sin"))
+    cos, sin = map(call.with_batch_axes, ("cos", "sin"))
+    if not x.dtype == cos.dtype == sin.dtype:
+        x, cos, sin = map(to_float32, (x, cos, sin))
     *batch, length, heads, size = x.shape
     sharing = math.prod(batch) * heads
     is_one_table = cos.shape == sin.shape == (*[1] * len(batch), length, 1, size)

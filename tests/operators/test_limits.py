@@ -91,7 +91,7 @@ def test_an_explicit_default_is_the_default(backend):
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_the_gradient_of_an_empty_array_inside_shard_map(kind, backend):
     samples = list({sample.operator: sample for sample in SAMPLES}.values())
-    calls = [sample.arrays(Draw((0, 3))) for sample in samples]
+    calls = [sample.arrays(Draw((0, 2))) for sample in samples]
     mesh = jax.make_mesh((4,), ("rows",), (kind,), devices=jax.devices("cpu"))
     specs = jax.tree.map(lambda x: P("rows") if x.shape[0] == 0 else P(), calls)
 

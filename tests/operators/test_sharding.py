@@ -88,7 +88,7 @@ def test_a_layer_shards_over_its_batch(name, kind):
         result, gradients = compiled(*sharded)
     assert_close((result, gradients), run(*args), atol=1e-5)
     assert {name for name, _ in collectives(compiled)} <= {"all-reduce"}
-    assert gradients[0].sharding.is_equivalent_to(sharded[0].sharding, args[0].ndim)
+    assert result.sharding.is_equivalent_to(sharded[0].sharding, result.ndim)
 
 
 @both_kinds
