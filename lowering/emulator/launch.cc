@@ -56,12 +56,14 @@ void check_padding(std::vector<Range> ranges) {
 
 // Pooled memory may still hold an earlier call's answer, which would hide an unwritten output.
 void poison_outputs(const std::vector<Range>& ranges) {
+  std::vector<Range> read;
+  for (const Range& range : ranges) {
+    if (!range.written) read.push_back(range);
+  }
   for (const Range& range : ranges) {
     unsigned char* bytes = task_bytes(range.begin, range.bytes);
-    const auto is_read = [&](const Range& other) {
-      return !other.written && overlap(range, other);
-    };
-    if (range.written && std::none_of(ranges.begin(), ranges.end(), is_read)) {
+    const auto is_read = [&](const Range& other) { return overlap(range, other); };
+    if (range.written && std::none_of(read.begin(), read.end(), is_read)) {
       std::memset(bytes, kPoison, range.bytes);
     }
   }
@@ -124,9 +126,9 @@ void launch(const char* kernel, Executor executor, uintptr_t workspace, uint64_t
   check_padding(ranges);
   check_no_other_thread_is_launching(kernel, executor.planned_by);
   check_no_other_stream_runs_kernels(kernel, queue);
-  enqueue(queue, {kernel, ranges, [ranges, work = std::move(executor.work)] {
+  enqueue(queue, {kernel, ranges, [ranges, steps = std::move(executor.steps)] {
                     poison_outputs(ranges);
-                    if (work) work();
+                    for (const auto& step : steps) step();
                   }});
   queue.last_kernel = queue.queued;
   executor.launch.kernel = kernel;

@@ -122,7 +122,7 @@ struct Executor {
   bool generated = false, missing = false;
   std::vector<std::pair<Handle, Kind>> descriptors;
   std::vector<Range> ranges;
-  std::function<void()> work;
+  std::vector<std::function<void()>> steps;
 };
 
 struct Violation {

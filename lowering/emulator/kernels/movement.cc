@@ -81,6 +81,42 @@ ACLNN_KERNEL(aclnnCat, InList tensors, int64_t dim, Out out) {
   require(filled == 0 || filled == out.shape[axis], "the tensors do not fill out");
 }
 
+// Any number of outputs: the wrapper works through them 32 or 512 at a time.
+ACLNN_KERNEL(aclnnSplitWithSize, In self, InInts splitSize, int64_t dim, OutList out) {
+  missing_on(k310P | k310B);
+  Dtypes allowed = on(k950) ? all_dtypes() : torch_dtypes();
+  // Only the page states this limit.
+  if (out.size() > 32 && !on(k950)) allowed = floats() | kIntegers | ACL_BOOL;
+  check_dtypes({self}, allowed);
+  check_rank(self, 1, 8);
+  const int64_t axis = check_axis(self, dim);
+  require(splitSize.size() == out.size(), "splitSize and out differ in length");
+  int64_t total = 0;
+  for (size_t i = 0; i < out.size(); ++i) {
+    check_dtypes({out[i]}, allowed);
+    check_max_rank({out[i]});
+    // The wrapper checks only the sum, and what a chip then does is unsettled.
+    require(splitSize[i] >= 0, "splitSize holds a negative size");
+    total += splitSize[i];
+  }
+  require(total == self.shape[axis], "splitSize does not add up to the length of dim");
+  if (self.empty()) return;
+
+  int64_t start = 0;
+  for (size_t i = 0; i < out.size(); ++i) {
+    Tensor piece = slice<Tensor>(self, axis, start, splitSize[i]);
+    start += splitSize[i];
+    // The wrapper skips this check for one output, and when it works in batches. It promises
+    // nothing of another shape there, so that is refused too.
+    if (piece.size() == 1 && out[i].size() == 1) {
+      piece.shape = out[i].shape;
+      piece.strides.clear();
+    }
+    check_shape(out[i], piece.shape);
+    copy(out[i], piece);
+  }
+}
+
 // `pad` holds a pair (before, after) for each axis, the last axis first. A negative one crops.
 ACLNN_KERNEL(aclnnConstantPadNd, In self, InInts pad, InScalar value, Out out) {
   missing_on(k310B);

@@ -38,14 +38,7 @@ void missing_on(Chip chips) { planned().missing |= on(chips); }
 void mark_generated() { planned().generated = true; }
 void add_workspace(uint64_t bytes) { planned().launch.workspace_bytes += round_up(bytes, 512); }
 
-void run(std::function<void()> work) {
-  std::function<void()>& all = planned().work;
-  if (!all) return all.swap(work);
-  all = [earlier = std::move(all), work = std::move(work)] {
-    earlier();
-    work();
-  };
-}
+void run(std::function<void()> work) { planned().steps.push_back(std::move(work)); }
 
 namespace detail {
 
