@@ -214,7 +214,7 @@ def live_resources() -> dict[str, int]:
     """What is held now, by kind; kinds with nothing held are left out.
 
     The kinds are allocations, device_bytes, host_allocations, descriptors, executors, streams,
-    events, contexts and queued_tasks.
+    events, graphs, contexts and queued_tasks.
     """
     return {kind: count for kind, count in _query("resources").items() if count}
 

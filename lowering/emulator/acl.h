@@ -6,6 +6,7 @@
 
 using aclError = int;
 using aclnnStatus = int32_t;
+using aclmdlRI = void*;
 using aclrtContext = void*;
 using aclrtEvent = void*;
 using aclrtStream = void*;
@@ -62,6 +63,11 @@ enum aclrtEventRecordedStatus : int {
   ACL_EVENT_RECORDED_STATUS_COMPLETE = 1,
 };
 enum aclrtStreamStatus : int { ACL_STREAM_STATUS_COMPLETE = 0, ACL_STREAM_STATUS_NOT_READY = 1 };
+enum aclmdlRICaptureMode : int {
+  ACL_MODEL_RI_CAPTURE_MODE_GLOBAL = 0,
+  ACL_MODEL_RI_CAPTURE_MODE_THREAD_LOCAL = 1,
+  ACL_MODEL_RI_CAPTURE_MODE_RELAXED = 2,
+};
 constexpr uint32_t ACL_EVENT_SYNC = 0x1;
 
 namespace emulator {
@@ -73,11 +79,21 @@ enum Status : int {
   kBadDevice = 107001,
   kNoContext = 107002,
   kStreamOfOtherContext = 107003,
+  kGraphOfOtherContext = 107004,
+  kCaptureDependency = 107024,
+  kStreamCaptured = 107027,
+  kEventCaptured = 107028,
+  kStreamNotCaptured = 107029,
+  kCaptureModeForbids = 107030,
+  kDefaultStreamInCapture = 107031,
+  kCaptureOfOtherThread = 107038,
   kParamNull = 161001,
   kParamInvalid = 161002,
   kUnsupported = 207000,
   kOutOfMemory = 207001,
+  kNoStreamLeft = 207008,
   kDeviceFault = 507015,
+  kCaptureInvalidated = 507903,
   kInnerError = 561000,
   kTilingError = 561002,
   kKernelNotFound = 561003,
@@ -139,6 +155,11 @@ aclError aclrtQueryEventStatus(aclrtEvent event, aclrtEventRecordedStatus* statu
 aclError aclrtSynchronizeEvent(aclrtEvent event);
 aclError aclrtStreamWaitEvent(aclrtStream stream, aclrtEvent event);
 aclError aclrtDestroyEvent(aclrtEvent event);
+
+aclError aclmdlRICaptureBegin(aclrtStream stream, aclmdlRICaptureMode mode);
+aclError aclmdlRICaptureEnd(aclrtStream stream, aclmdlRI* modelRI);
+aclError aclmdlRIExecuteAsync(aclmdlRI modelRI, aclrtStream stream);
+aclError aclmdlRIDestroy(aclmdlRI modelRI);
 
 aclTensor* aclCreateTensor(const int64_t* viewDims, uint64_t viewDimsNum, aclDataType dataType,
                            const int64_t* stride, int64_t offset, aclFormat format,

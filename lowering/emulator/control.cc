@@ -35,6 +35,7 @@ void jax_aclnn_emulator_reset() {
   const Locked m;
   m->streams.clear();
   m->events.clear();
+  m->graphs.clear();
   m->allocations.clear();
   m->memory_in_use.clear();
   m->pinned.clear();

@@ -63,7 +63,7 @@ const char* jax_aclnn_emulator_violations(void);
 void jax_aclnn_emulator_clear_records(void);
 
 // `kind` is one of allocations, device_bytes, host_allocations, descriptors, executors, streams,
-// events, contexts and queued_tasks. Any other gives -1.
+// events, graphs, contexts and queued_tasks. Any other gives -1.
 int64_t jax_aclnn_emulator_live(const char* kind);
 // JSON: {kind: count}
 const char* jax_aclnn_emulator_resources(void);

@@ -41,7 +41,7 @@ void* new_context(int32_t device) {
   return handle;
 }
 
-// Returns how many streams the caller had left in it.
+// Returns how many streams and graphs the caller had left in it.
 uint64_t destroy_context(Handle handle) {
   auto& streams = machine().streams;
   uint64_t left = 0;
@@ -49,6 +49,12 @@ uint64_t destroy_context(Handle handle) {
     const bool inside = entry->second->context == handle;
     left += inside && entry->first != handle;
     entry = inside ? streams.erase(entry) : std::next(entry);
+  }
+  auto& graphs = machine().graphs;
+  for (auto entry = graphs.begin(); entry != graphs.end();) {
+    const bool inside = entry->second->context == handle;
+    left += inside;
+    entry = inside ? graphs.erase(entry) : std::next(entry);
   }
   machine().contexts.erase(handle);
   return left;
@@ -186,7 +192,8 @@ aclError aclrtResetDevice(int32_t deviceId) {
       free_allocation(entry->first);
       ++left;
     }
-    if (left) violate("leak", kBadRuntimeParameter, "the device still had streams or memory");
+    if (left)
+      violate("leak", kBadRuntimeParameter, "the device still had streams, graphs or memory");
   });
 }
 
@@ -204,7 +211,8 @@ aclError aclrtDestroyContext(aclrtContext context) {
             .references > 0) {
       violate("bad_argument", kBadRuntimeParameter, "a default context cannot be destroyed");
     }
-    if (destroy_context(context)) violate("leak", kBadRuntimeParameter, "it still had streams");
+    if (destroy_context(context))
+      violate("leak", kBadRuntimeParameter, "it still had streams or graphs");
   });
 }
 

@@ -10,8 +10,6 @@ namespace {
 constexpr size_t kLaunchesKept = 4096;
 constexpr uint64_t kWorkspaceAlignment = 64;
 
-bool overlap(const Range& a, const Range& b) { return a.begin < b.end() && b.begin < a.end(); }
-
 void check_workspace(const Executor& executor, uintptr_t address, uint64_t size) {
   const uint64_t needed = executor.launch.workspace_bytes;
   if (size > 0 && address == 0) violate("short_workspace", kParamNull, "workspace is NULL");
@@ -125,19 +123,30 @@ void launch(const char* kernel, Executor executor, uintptr_t workspace, uint64_t
   if (size > 0) ranges.push_back({workspace, size, true});
   check_padding(ranges);
   check_no_other_thread_is_launching(kernel, executor.planned_by);
-  check_no_other_stream_runs_kernels(kernel, queue);
   enqueue(queue, {kernel, ranges, [ranges, steps = std::move(executor.steps)] {
                     poison_outputs(ranges);
                     for (const auto& step : steps) step();
                   }});
-  queue.last_kernel = queue.queued;
   executor.launch.kernel = kernel;
   executor.launch.deterministic = runs_deterministically(executor);
-  if (m.records.launches.size() == kLaunchesKept) m.records.launches.pop_front();
-  m.records.launches.push_back(executor.launch);
+  record_launches(kernel, queue, {executor.launch});
 }
 
 }  // namespace
+
+void record_launches(const char* function, Stream& stream, const std::vector<Launch>& launches) {
+  if (launches.empty()) return;
+  if (stream.capture) {
+    std::vector<Launch>& captured = stream.capture->launches;
+    captured.insert(captured.end(), launches.begin(), launches.end());
+    return;
+  }
+  check_no_other_stream_runs_kernels(function, stream);
+  stream.last_kernel = stream.queued;
+  std::deque<Launch>& log = machine().records.launches;
+  log.insert(log.end(), launches.begin(), launches.end());
+  while (log.size() > kLaunchesKept) log.pop_front();
+}
 
 aclnnStatus detail::phase2(const char* kernel, void* workspace, uint64_t workspace_size,
                            aclOpExecutor* handle, aclrtStream stream) {

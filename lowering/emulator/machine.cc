@@ -25,7 +25,7 @@ thread_local char returned_errors[sizeof unread_errors];
 const char* kind_name(Kind kind) {
   static const char* const names[] = {"tensor",      "scalar",      "int array", "bool array",
                                       "tensor list", "scalar list", "executor",  "stream",
-                                      "event",       "context"};
+                                      "event",       "context",     "graph"};
   return names[static_cast<int>(kind)];
 }
 
@@ -218,6 +218,7 @@ std::vector<std::pair<const char*, uint64_t>> live_resources() {
           {"executors", m.executors.size()},
           {"streams", streams},
           {"events", m.events.size()},
+          {"graphs", m.graphs.size()},
           {"contexts", contexts},
           {"queued_tasks", tasks}};
 }

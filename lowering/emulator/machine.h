@@ -35,6 +35,7 @@ enum class Kind {
   kStream,
   kEvent,
   kContext,
+  kGraph,
 };
 void* new_handle(Kind kind);
 bool has_kind(Handle handle, Kind kind);
@@ -56,12 +57,17 @@ struct Range {
   uintptr_t storage = 0;  // for a tensor, the pointer that it is a view of
   uintptr_t end() const { return begin + bytes; }
 };
+inline bool overlap(const Range& a, const Range& b) {
+  return a.begin < b.end() && b.begin < a.end();
+}
 
 struct Task {
   const char* function;
   std::vector<Range> ranges;
   std::function<void()> work;
 };
+
+struct Graph;
 
 struct Stream {
   Handle context = nullptr;
@@ -73,6 +79,7 @@ struct Stream {
   // For each other stream, how many of its tasks this one has been told to wait for.
   std::map<std::weak_ptr<Stream>, uint64_t, std::owner_less<>> waits_for;
   std::optional<Error> fault;
+  std::shared_ptr<Graph> capture;  // where new tasks go instead of the queue, if anywhere
 };
 
 struct Event {
@@ -80,6 +87,7 @@ struct Event {
   std::shared_ptr<Stream> stream = nullptr;
   uint64_t position = 0;
   bool polled = false;
+  std::shared_ptr<Graph> captured_in = nullptr;
 };
 
 struct Context {
@@ -113,6 +121,22 @@ struct Launch {
   uint64_t workspace_bytes = 0;
   int64_t process_deterministic = 0, context_deterministic = 0;
   bool deterministic = false;  // what the kernel made of those options
+};
+
+struct Graph {
+  void* handle = nullptr;
+  Handle context = nullptr;
+  int32_t device = 0;
+  aclmdlRICaptureMode mode = ACL_MODEL_RI_CAPTURE_MODE_GLOBAL;
+  std::thread::id thread = std::this_thread::get_id();
+  bool capturing = true, invalidated = false;
+  bool lost_host_memory = false;  // unlike a device address, a host address may be reused
+  size_t streams = 0;             // how many of the device's it holds
+  std::vector<Task> tasks;
+  std::vector<Range> ranges;  // of all the tasks
+  std::vector<Launch> launches;
+  // For each stream, its `queued` just after the latest replay there.
+  std::map<std::weak_ptr<Stream>, uint64_t, std::owner_less<>> replayed_until;
 };
 
 struct Executor {
@@ -167,6 +191,7 @@ struct Machine {
   std::map<Handle, Context> contexts;
   std::map<Handle, std::shared_ptr<Stream>> streams;  // a default stream has its context's handle
   std::map<Handle, Event> events;
+  std::map<Handle, std::shared_ptr<Graph>> graphs;  // from the start of their capture
   std::map<uintptr_t, Allocation> allocations;
   std::map<int32_t, uint64_t> memory_in_use;
   std::map<uintptr_t, PinnedBlock> pinned;
@@ -192,6 +217,9 @@ uint64_t report_leaks(const char* function);
 Handle current_context();
 int32_t current_device();
 
+// A full queue makes the caller wait for its oldest task, which also bounds the emulator's memory.
+constexpr size_t kQueueDepth = 2048;
+bool has_stream_left(int32_t device);
 // A stream of the current context; NULL is its default stream.
 const std::shared_ptr<Stream>& find_stream(aclrtStream handle);
 void enqueue(Stream& stream, Task task);
@@ -200,6 +228,15 @@ void run_until(Stream& stream, uint64_t position);
 const Task* conflicting_task(const Range& access);
 // The device whose task this thread is running, if any.
 std::optional<int32_t> running_device();
+// Checks and logs the kernels of the task that was just queued or captured.
+void record_launches(const char* function, Stream& stream, const std::vector<Launch>& launches);
+
+void capture(Graph& graph, Task task);
+// These three invalidate the capture that forbids the action, and throw.
+void forbid_in_capture(const Stream& stream, int status, const char* action);
+void forbid_if_captured(const Event& event);
+void check_synchronous_access(const char* function);
+void note_freed_host_memory(const Range& block);
 
 constexpr unsigned char kPoison = 0xFF;  // NaN in every floating dtype
 constexpr uint64_t round_up(uint64_t n, uint64_t step) { return (n + step - 1) / step * step; }

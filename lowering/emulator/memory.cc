@@ -183,6 +183,10 @@ aclError aclrtFreeWithDevSync(void* devPtr) {
   return call_regardless(__func__, [&] {
     const int32_t device = current_device();
     for (const auto& entry : machine().streams) {
+      if (entry.second->device != device) continue;
+      forbid_in_capture(*entry.second, kStreamCaptured, "synchronising the device");
+    }
+    for (const auto& entry : machine().streams) {
       if (entry.second->device == device) run_until(*entry.second, entry.second->queued);
     }
     free_device_memory(devPtr);
@@ -223,6 +227,7 @@ aclError aclrtFreeHost(void* hostPtr) {
     }
     // Refused, because the queued copy would write into the host's heap.
     require_no_conflict({block->first, block->second.bytes, true});
+    note_freed_host_memory({block->first, block->second.bytes, true});
     machine().pinned.erase(block);
   });
 }
@@ -231,6 +236,7 @@ aclError aclrtMemcpy(void* dst, size_t destMax, const void* src, size_t count,
                      aclrtMemcpyKind kind) {
   return call(__func__, [&] {
     check_copy(dst, destMax, src, count, kind);
+    check_synchronous_access("aclrtMemcpy");
     copy_now(dst, src, count);
   });
 }
@@ -252,11 +258,13 @@ aclError aclrtMemcpyAsync(void* dst, size_t destMax, const void* src, size_t cou
       violate("misaligned", kBadRuntimeParameter, "both addresses must be 64-byte aligned");
     }
     if (is_ordinary(dst) || is_ordinary(src)) {
+      forbid_in_capture(queue, kCaptureModeForbids, "a copy of host memory that is not pinned");
+      check_synchronous_access("aclrtMemcpyAsync");
       run_until(queue, queue.queued);
       return copy_now(dst, src, count);
     }
     // A host that reads too early must not find an earlier call's answer there.
-    if (!is_device_address(to) && !conflicting_task({to, count, true})) {
+    if (!queue.capture && !is_device_address(to) && !conflicting_task({to, count, true})) {
       std::memset(dst, kPoison, count);
     }
     enqueue(queue, {"aclrtMemcpyAsync", {{to, count, true}, {from, count, false}}, [=] {
@@ -268,6 +276,7 @@ aclError aclrtMemcpyAsync(void* dst, size_t destMax, const void* src, size_t cou
 aclError aclrtMemset(void* devPtr, size_t maxCount, int32_t value, size_t count) {
   return call(__func__, [&] {
     check_memset(devPtr, maxCount, count);
+    check_synchronous_access("aclrtMemset");
     require_no_conflict({address_of(devPtr), count, true});
     std::memset(any_bytes(devPtr, count), value, count);
   });

@@ -7,8 +7,6 @@
 namespace emulator {
 namespace {
 
-// A full queue makes the caller wait for its oldest task, which also bounds the emulator's memory.
-constexpr size_t kQueueDepth = 2048;
 constexpr size_t kStreamsPerDevice = 1984;
 
 thread_local const Stream* running_stream = nullptr;
@@ -49,10 +47,23 @@ void create_event(aclrtEvent* handle, bool can_be_waited_on) {
 
 }  // namespace
 
+bool has_stream_left(int32_t device) {
+  size_t count = 0;
+  for (const auto& entry : machine().streams) count += entry.second->device == device;
+  for (const auto& entry : machine().graphs) {
+    if (entry.second->device == device) count += entry.second->streams;
+  }
+  return count < kStreamsPerDevice;
+}
+
 const std::shared_ptr<Stream>& find_stream(aclrtStream handle) {
   const Handle context = current_context();
   auto& streams = machine().streams;
   if (!handle) {
+    for (const auto& entry : streams) {
+      if (entry.second->context != context) continue;
+      forbid_in_capture(*entry.second, kDefaultStreamInCapture, "using the default stream");
+    }
     auto& stream = streams[context];
     if (!stream) stream = new_stream();
     return stream;
@@ -65,6 +76,7 @@ const std::shared_ptr<Stream>& find_stream(aclrtStream handle) {
 }
 
 void enqueue(Stream& stream, Task task) {
+  if (stream.capture) return capture(*stream.capture, std::move(task));
   if (stream.queue.size() == kQueueDepth) run_until(stream, stream.finished + 1);
   stream.queue.push_back(std::move(task));
   ++stream.queued;
@@ -91,8 +103,7 @@ const Task* conflicting_task(const Range& access) {
   for (const auto& entry : machine().streams) {
     for (const Task& task : entry.second->queue) {
       for (const Range& range : task.ranges) {
-        const bool overlap = range.begin < access.end() && access.begin < range.end();
-        if (overlap && (range.written || access.written)) return &task;
+        if (overlap(range, access) && (range.written || access.written)) return &task;
       }
     }
   }
@@ -112,9 +123,7 @@ aclError aclrtCreateStream(aclrtStream* stream) {
   return call(__func__, [&] {
     auto created = new_stream();
     require_pointer(stream, "stream");
-    size_t count = 0;
-    for (const auto& entry : machine().streams) count += entry.second->device == created->device;
-    require(count < kStreamsPerDevice, "the device has no stream left", kOutOfMemory);
+    require(has_stream_left(created->device), "the device has no stream left", kOutOfMemory);
     *stream = new_handle(Kind::kStream);
     machine().streams.emplace(*stream, std::move(created));
   });
@@ -124,6 +133,7 @@ aclError aclrtDestroyStream(aclrtStream stream) {
   return call_regardless(__func__, [&] {
     find_live(machine().streams, stream, Kind::kStream, kBadRuntimeParameter, "double_destroy");
     const std::shared_ptr<Stream> destroyed = find_stream(stream);
+    forbid_in_capture(*destroyed, kStreamCaptured, "destroying the stream");
     const bool busy = !destroyed->queue.empty();
     run_until(*destroyed, destroyed->queued);
     machine().streams.erase(stream);
@@ -134,6 +144,7 @@ aclError aclrtDestroyStream(aclrtStream stream) {
 aclError aclrtSynchronizeStream(aclrtStream stream) {
   return call_regardless(__func__, [&] {
     Stream& queue = *find_stream(stream);
+    forbid_in_capture(queue, kStreamCaptured, "synchronising the stream");
     run_until(queue, queue.queued);
     report_fault(queue);
   });
@@ -143,6 +154,7 @@ aclError aclrtStreamQuery(aclrtStream stream, aclrtStreamStatus* status) {
   return call(__func__, [&] {
     require_pointer(status, "status");
     Stream& queue = *find_stream(stream);
+    forbid_in_capture(queue, kStreamCaptured, "querying the stream");
     run_until(queue, std::exchange(queue.polled_at, queue.queued));
     *status = queue.queue.empty() ? ACL_STREAM_STATUS_COMPLETE : ACL_STREAM_STATUS_NOT_READY;
   });
@@ -162,6 +174,7 @@ aclError aclrtRecordEvent(aclrtEvent event, aclrtStream stream) {
     recorded.stream = find_stream(stream);
     recorded.position = recorded.stream->queued;
     recorded.polled = false;
+    recorded.captured_in = recorded.stream->capture;
   });
 }
 
@@ -169,6 +182,7 @@ aclError aclrtQueryEventStatus(aclrtEvent event, aclrtEventRecordedStatus* statu
   return call(__func__, [&] {
     require_pointer(status, "status");
     Event& polled = find_event(event);
+    forbid_if_captured(polled);
     if (polled.stream && std::exchange(polled.polled, true)) {
       run_until(*polled.stream, polled.position);
     }
@@ -180,6 +194,7 @@ aclError aclrtQueryEventStatus(aclrtEvent event, aclrtEventRecordedStatus* statu
 aclError aclrtSynchronizeEvent(aclrtEvent event) {
   return call_regardless(__func__, [&] {
     const Event& awaited = find_event(event);
+    forbid_if_captured(awaited);
     if (!awaited.stream) return;
     run_until(*awaited.stream, awaited.position);
     report_fault(*awaited.stream);
@@ -195,6 +210,12 @@ aclError aclrtStreamWaitEvent(aclrtStream stream, aclrtEvent event) {
     const std::weak_ptr<Stream> source = awaited.stream;
     const uint64_t position = awaited.position;
     Stream& waiting = *find_stream(stream);
+    if (awaited.captured_in) {
+      require(awaited.captured_in == waiting.capture,
+              "a capture of several streams is not emulated", kUnsupported);
+      return;
+    }
+    forbid_in_capture(waiting, kCaptureDependency, "waiting for an event from outside");
     waiting.waits_for[source] = std::max(waiting.waits_for[source], position);
     enqueue(waiting, {"aclrtStreamWaitEvent", {}, [=] {
                         if (auto live = source.lock()) run_until(*live, position);

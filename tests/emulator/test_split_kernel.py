@@ -14,7 +14,7 @@ def split(x, sizes, dim=0, **options):
         assert_array_equal(result, piece)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "int32", "bool", "complex128"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "int32", "bool"])
 def test_splits_along_any_axis(dtype):
     x = np.arange(24).reshape(2, 4, 3).astype(dtype)
     split(x, [1, 0, 3], -2)

@@ -1,0 +1,227 @@
+"""The emulator's capture and replay."""
+
+import ctypes
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from calling import POINTER, SIZE, Call, Out, cann, f32, fails_with, unwritten
+
+from jax_aclnn.testing import emulator
+
+GLOBAL, THREAD_LOCAL, RELAXED = range(3)
+TO_DEVICE, TO_HOST = 1, 2
+FOUR = SIZE(4)
+
+
+def create(function, *arguments):
+    handle = POINTER()
+    cann(function, ctypes.byref(handle), *arguments)
+    return handle
+
+
+def violations():
+    kinds = [violation.kind for violation in emulator.violations()]
+    cann("jax_aclnn_emulator_clear_records", returns=None)
+    return kinds
+
+
+def on_another_thread(action):
+    with ThreadPoolExecutor(1, initializer=cann, initargs=("aclrtSetDevice", 0)) as pool:
+        try:
+            pool.submit(action).result()
+        finally:
+            pool.submit(cann, "aclrtResetDevice", 0).result()
+
+
+class Capture(Call):
+    def __init__(self):
+        super().__init__()
+        self.stream = create("aclrtCreateStream")
+        self.callback(cann, "aclrtDestroyStream", self.stream)
+        self.memory = self.allocate(4)
+
+    def begin(self, mode=THREAD_LOCAL):
+        cann("aclmdlRICaptureBegin", self.stream, mode)
+
+    def end(self):
+        graph = POINTER()
+        cann("aclmdlRICaptureEnd", self.stream, ctypes.byref(graph))
+        return graph
+
+    def launch(self, kernel, *values):
+        size, executor = self.plan(kernel, values)
+        cann(kernel, self.allocate(size.value), size, executor, self.stream)
+
+    def fill(self, memory):
+        cann("aclrtMemsetAsync", memory, FOUR, 0, FOUR, self.stream)
+
+    def replay(self, graph):
+        cann("aclmdlRIExecuteAsync", graph, self.stream)
+
+    def wait(self):
+        cann("aclrtSynchronizeStream", self.stream)
+
+
+@pytest.fixture
+def c(device):
+    with Capture() as capture:
+        yield capture
+    assert violations() == []
+
+
+def test_kernels_run_only_in_replays_and_outputs_are_poisoned(c):
+    c.begin()
+    c.launch("aclnnLeakyRelu", f32(-2, 3), 0.5, Out((2,)))
+    c.launch("aclnnSplitWithSize", f32(), [0], 0, [Out((1,))])  # writes nothing
+    graph = c.end()
+    c.wait()
+    assert not emulator.launches() and not any(out.any() for out in c.results())
+    for count in 1, 2:
+        for _, memory, size in c.outputs:
+            cann("aclrtMemset", memory, SIZE(size), 0, SIZE(size))
+        c.replay(graph)
+        c.wait()
+        result, untouched = c.results()
+        assert result.tolist() == [-1, 3] and unwritten(untouched)
+        assert len(emulator.launches()) == 2 * count
+        calls = emulator.call_counts()
+        assert (calls["aclnnLeakyRelu"], calls["aclmdlRIExecuteAsync"]) == (1, count)
+    assert emulator.live_resources()["graphs"] == 1
+    cann("aclmdlRIDestroy", graph)
+
+
+def test_copies_read_pinned_memory_at_each_replay(c):
+    source, target = create("aclrtMallocHost", FOUR), create("aclrtMallocHost", FOUR)
+    c.begin()
+    cann("aclrtMemcpyAsync", c.memory, FOUR, source, FOUR, TO_DEVICE, c.stream)
+    cann("aclrtMemcpyAsync", target, FOUR, c.memory, FOUR, TO_HOST, c.stream)
+    graph = c.end()
+    for data in b"abcd", b"efgh":
+        ctypes.memmove(source, data, 4)
+        c.replay(graph)
+        assert ctypes.string_at(target, 4) == b"\xff" * 4
+        c.wait()
+        assert ctypes.string_at(target, 4) == data
+    cann("aclmdlRIDestroy", graph)
+    cann("aclrtFreeHost", source)
+    cann("aclrtFreeHost", target)
+
+
+@pytest.mark.parametrize("where", ["", "Host"])
+def test_replay_of_freed_memory(c, where):
+    c.begin(GLOBAL)
+    memory = create(f"aclrtMalloc{where}", FOUR, 0)
+    c.fill(memory)
+    cann(f"aclrtFree{where}", memory)
+    graph = c.end()
+    c.replay(graph)
+    with fails_with(507015):
+        c.wait()
+    assert violations() == ["use_after_free"]
+    cann("aclmdlRIDestroy", graph)
+
+
+def memset(c):
+    cann("aclrtMemset", c.memory, FOUR, 0, FOUR)
+
+
+def memcpy(c):
+    cann("aclrtMemcpy", c.memory, FOUR, b"abcd", FOUR, TO_DEVICE)
+
+
+def query(c):
+    cann("aclrtStreamQuery", c.stream, ctypes.byref(ctypes.c_int()))
+
+
+def wait_for_event(c):
+    event = create("aclrtCreateEvent")
+    c.callback(cann, "aclrtDestroyEvent", event)
+    cann("aclrtRecordEvent", event, c.stream)
+    cann("aclrtSynchronizeEvent", event)
+
+
+@pytest.mark.parametrize(
+    ("mode", "action", "status"),
+    [
+        (RELAXED, Capture.wait, 107027),
+        (RELAXED, lambda c: on_another_thread(lambda: query(c)), 107027),
+        (RELAXED, lambda c: cann("aclrtFreeWithDevSync", c.memory), 107027),
+        (RELAXED, lambda c: cann("aclrtDestroyStream", c.stream), 107027),
+        (RELAXED, wait_for_event, 107028),
+        (RELAXED, lambda c: cann("aclrtSynchronizeStream", None), 107031),
+        (THREAD_LOCAL, memset, 107030),
+        (GLOBAL, memcpy, 107030),
+        (GLOBAL, lambda c: on_another_thread(lambda: memcpy(c)), 107030),
+    ],
+)
+def test_what_invalidates_a_capture(c, mode, action, status):
+    c.begin(mode)
+    with fails_with(status):
+        action(c)
+    with fails_with(507903):
+        c.fill(c.memory)
+    with fails_with(507903):
+        c.end()
+    assert violations() == ["illegal_in_capture"]
+    c.wait()
+
+
+def test_relaxed_mode_allows_only_the_capturing_threads_copies(c):
+    c.begin(RELAXED)
+    memcpy(c)
+    assert violations() == []
+    on_another_thread(lambda: memcpy(c))
+    assert violations() == ["illegal_in_capture"]
+    cann("aclmdlRIDestroy", c.end())
+
+
+def test_begin_and_end_must_match(c):
+    with fails_with(107000):
+        cann("aclmdlRICaptureBegin", None, GLOBAL)
+    with fails_with(107029):
+        c.end()
+    c.begin()
+    with fails_with(107027):
+        c.begin()
+    with fails_with(107038):
+        on_another_thread(c.end)
+    assert len(violations()) == 4
+
+
+def test_an_injected_failure_ends_the_capture(c):
+    c.begin()
+    cann("jax_aclnn_emulator_fail_next", b"aclmdlRICaptureEnd", 507000, returns=None)
+    with fails_with(507000):
+        c.end()
+    c.wait()
+
+
+def test_graphs_use_up_streams(c):
+    graphs = []
+    with fails_with(207008):
+        for _ in range(2000):
+            c.begin()
+            graphs.append(c.end())
+    assert len(graphs) == 1983
+    cann("aclmdlRIDestroy", graphs.pop())
+    c.begin()
+    for _ in range(2016):
+        c.fill(c.memory)
+    with fails_with(207008):
+        c.fill(c.memory)
+    with fails_with(507903):
+        c.end()
+    for graph in graphs:
+        cann("aclmdlRIDestroy", graph)
+
+
+def test_destruction(c):
+    c.begin()
+    graph = c.end()
+    c.replay(graph)
+    cann("aclmdlRIDestroy", graph)
+    with fails_with(107000):
+        c.replay(graph)
+    with fails_with(107000):
+        cann("aclmdlRIDestroy", graph)
+    assert violations() == ["missing_synchronisation", "use_after_destroy", "double_destroy"]
