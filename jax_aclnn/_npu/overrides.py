@@ -42,15 +42,17 @@ def _lower_to_lapack(primitive: Primitive, ctx: Any, *operands: Any, **params: A
 
 # JAX's usual expansion of a primitive, for the composite to fall back on.
 _expansion_p = Primitive("expansion")
-_expansion_p.def_abstract_eval(lambda x, of: x)
-mlir.register_lowering(_expansion_p, lambda ctx, x, of: private_jax.default_lowering(of)(ctx, x))
+_expansion_p.def_abstract_eval(lambda x, of, **params: x)
+mlir.register_lowering(
+    _expansion_p, lambda ctx, x, of, **params: private_jax.default_lowering(of)(ctx, x, **params)
+)
 
 
-def _lower_whole(primitive: Primitive, ctx: Any, x: Any) -> Any:
+def _lower_whole(primitive: Primitive, ctx: Any, x: Any, **params: Any) -> Any:
     """A kernel does in one launch what JAX would expand into dozens of operations."""
 
     def expansion(x: Array) -> Array:
-        return _expansion_p.bind(x, of=primitive)
+        return _expansion_p.bind(x, of=primitive, **params)
 
     composite = lax.composite(expansion, COMPOSITE_PREFIX + primitive.name)
     return mlir.lower_fun(composite, multiple_results=False)(ctx, x)
