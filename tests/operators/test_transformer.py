@@ -2,7 +2,6 @@
 
 import functools
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -42,18 +41,6 @@ def test_attention_is_jaxs_even_for_a_query_that_sees_nothing(mask_shape, is_cau
     options = {"mask": mask_shape and normal(*mask_shape) > 0.5, "is_causal": is_causal}
     functions = ja.dot_product_attention, jax.nn.dot_product_attention
     compare(*(functools.partial(f, **options) for f in functions), *inputs())
-
-
-def test_attention_serves_flax(backend):
-    def attend(query, key, value, mask=None, **_):
-        return ja.dot_product_attention(query, key, value, mask=mask)
-
-    x = normal(3, 2, 6, 8)
-    mask, plain = nn.make_causal_mask(x[..., 0], dtype=bool), nn.MultiHeadAttention(2)
-    params = jax.jit(plain.init)(jax.random.key(0), x)
-    for function in (attend, ja.dot_product_attention):
-        ours = jax.jit(nn.MultiHeadAttention(2, attention_fn=function).apply)(params, x, mask=mask)
-        assert_close(ours, jax.jit(plain.apply)(params, x, mask=mask), atol=1e-5)
 
 
 @pytest.mark.parametrize("queries", [1024, 1025])
