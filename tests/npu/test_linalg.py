@@ -54,3 +54,29 @@ def test_what_jax_builds_from_them():
         return jnp.linalg.solve(a, b), jnp.linalg.inv(a), jnp.linalg.slogdet(a)
 
     check(run, positive_definite(size=6)[::-1], normal(6, 2), roundings=4, atol=1e-5)
+
+
+def solve(a, b, lower):
+    return lax.linalg.triangular_solve(a, b, left_side=True, lower=lower)
+
+
+@pytest.mark.parametrize("lower", [True, False])
+@pytest.mark.parametrize("size", [LARGEST_BLOCK, LARGEST_BLOCK + 1])
+class TestSubstitution:
+    def test_what_is_not_finite_spoils_only_the_rows_after_it(self, size, lower):
+        a, b = positive_definite(3, size=size), normal(3, size, 2)
+        b[0, 20, 0], b[1, 20, 0], a[2, 20, 20] = np.nan, np.inf, 0
+        actual, expected = (run(lambda a, b: solve(a, b, lower), a, b) for run in (on_npu, on_cpu))
+        assert np.isfinite(actual[:, :20] if lower else actual[:, 21:]).all()
+        assert_same(actual, expected, 4, atol=1e-5)
+
+    def test_a_matrix_whose_inverse_overflows(self, size, lower):
+        a = np.float32(np.eye(size) - 5 * np.eye(size, k=-1 if lower else 1))
+        x = np.ones((size, 1), np.float32)
+        assert_same(on_npu(lambda a, b: solve(a, b, lower), a, a @ x), x)
+
+    def test_the_residual_is_a_few_roundings_however_ill_conditioned(self, size, lower):
+        a = (np.tril if lower else np.triu)(normal(size, size))
+        b = a @ normal(size, 8)
+        x = np.float64(on_npu(lambda a, b: solve(a, b, lower), a, b))
+        assert (abs(a @ x - b) <= 4 * np.finfo(np.float32).eps * (abs(a) @ abs(x))).all()

@@ -1,12 +1,10 @@
-"""Cholesky factors and triangular solves, as matrix products and a few elementwise steps.
+"""Cholesky factors and triangular solves, as matrix products and loops over small blocks.
 
 The vendor's triangular solve runs only on the AI CPU, and its Cholesky faults on a matrix that is
 not positive definite. Matrices here have the axes (batch, row, column).
 """
 
 import math
-
-import numpy as np
 
 from jax_aclnn._npu import builder
 from jax_aclnn._npu.copies import copy_into, reshape
@@ -22,7 +20,7 @@ from jax_aclnn._npu.rules.dot import multiply_rows
 from jax_aclnn._npu.rules.functions import apply_function
 from jax_aclnn._npu.rules.reductions import reduce_with_kernel
 from jax_aclnn._npu.rules.shapes import concatenate, iota
-from jax_aclnn._npu.values import Value, constant, full, slice_axis, transpose
+from jax_aclnn._npu.values import Value, full, slice_axis, transpose
 
 # A larger matrix is split in two.
 LARGEST_BLOCK = 64
@@ -55,25 +53,26 @@ def _quarters(a: Value) -> tuple[Value, ...]:
     return tuple(quarter for half in _halve(a, 1) for quarter in _halve(half, 2))
 
 
-def _invert(a: Value, is_lower: bool, has_unit_diagonal: bool) -> Value:
-    """Inverts the diagonal's blocks of 1, 2, 4 and more rows. Each size takes two products."""
-    rows, columns = np.indices(a.shape[1:])
-    in_triangle = rows > columns if is_lower else rows < columns
-    diagonal = full((a.shape[0], 1, 1), 1, FLOAT32)
-    if not has_unit_diagonal:
-        diagonal = divide(1, _diagonal(a))
-    inverse, size = select(constant(rows == columns), diagonal, 0), 1
-    while size < a.shape[1]:
-        joins_blocks = in_triangle & ((rows // size) ^ (columns // size) == 1)
-        corners = select(constant(joins_blocks), a, 0)
-        inverse, size = subtract(inverse, _matmul(inverse, _matmul(corners, inverse))), 2 * size
-    return inverse
+def _substitute(a: Value, b: Value, is_lower: bool, has_unit_diagonal: bool) -> Value:
+    """A row at a time. The other triangle of ``a`` spoils only the rows that are finished."""
+    x, size = builder.allocate(b.type), a.shape[1]
+
+    def step(i: Register, rest: Value) -> list[Value]:
+        j = i if is_lower else builder.compute("subtract", size - 1, i)
+        row, column = slice_at(rest, 1, j), slice_at(a, 2, j)
+        if not has_unit_diagonal:
+            row = divide(row, slice_at(column, 1, j))
+        copy_into(slice_at(x, 1, j), row)
+        return [subtract(rest, multiply(column, row))]
+
+    counted_loop(size, step, b)
+    return x
 
 
 def _solve(a: Value, b: Value, is_lower: bool, has_unit_diagonal: bool = False) -> Value:
     """The ``x`` of ``a @ x = b``. Only one triangle of ``a`` is read."""
     if a.shape[1] <= LARGEST_BLOCK:
-        return _matmul(_invert(a, is_lower, has_unit_diagonal), b)
+        return _substitute(a, b, is_lower, has_unit_diagonal)
     # An upper triangle is solved from the bottom.
     order = 1 if is_lower else -1
     (first, _, corner, second), (b_first, b_second) = _quarters(a)[::order], _halve(b, 1)[::order]
