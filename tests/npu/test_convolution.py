@@ -106,11 +106,73 @@ def test_both_sides_of_the_kernels_limits(limit, rank, excess):
     assert_same(*(run(with_gradients(convolve), *operands) for run in (on_npu, on_cpu)))
 
 
-def test_a_long_filter_is_not_copied_for_every_place_at_once():
-    x, taps = array((20_000,)), array((2_000,), seed=1)
+@pytest.mark.parametrize(
+    ("rank", "kernel", "count"), [(1, "aclnnConvolution", 1), (3, "aclnnMm", 4)]
+)
+def test_a_long_filter_is_not_copied_for_every_place_at_once(rank, kernel, count):
+    def correlate(*operands):
+        x, taps = (a.reshape(*[1] * (rank + 1), -1) for a in operands)
+        return lax.conv(x, taps, [1] * rank, "VALID").ravel()
+
+    x, taps = array((22_000,)), array((2_000,), seed=1)
     assert x.size * taps.size > 2 * convolution.MOST_COPIED
-    np.testing.assert_array_equal(on_npu(jnp.convolve, x, taps), np.convolve(x, taps))
-    assert kernels_of(jnp.convolve, x, taps).count("aclnnMm") == 4
+    np.testing.assert_array_equal(on_npu(correlate, x, taps), np.correlate(x, taps))
+    assert kernels_of(correlate, x, taps).count(kernel) == count
+
+
+@pytest.mark.parametrize(
+    ("sizes", "spreads", "dilations", "launches"),
+    [
+        ([255], [256], [1], 1),
+        ([256], [256], [1], 2),
+        ([510], [2], [1], 2),
+        ([511], [2], [1], 1),
+        ([130], [70], [4], 3),
+        ([2], [70], [255], 2),
+        ([2], [70], [256], 1),
+        ([2, 300], [2, 64], [1, 1], 2),
+    ],
+)
+def test_a_long_transposed_window_goes_in_pieces(sizes, spreads, dilations, launches):
+    def layer(x, weight):
+        padding = [
+            (size * step, size * step - 3) for size, step in zip(sizes, dilations, strict=True)
+        ]
+        return lax.conv_general_dilated(x, weight, [1] * len(sizes), padding, spreads, dilations)
+
+    x, weight = array((2, 2, *[3] * len(sizes)), "bfloat16"), array((1, 2, *sizes), "bfloat16", 1)
+    wide = on_cpu(with_gradients(layer), np.float32(x), np.float32(weight))
+    expected = jax.tree.map(lambda y: y.astype(x.dtype), wide)
+    assert_same(on_npu(with_gradients(layer), x, weight), expected)
+    assert kernels_of(layer, x, weight).count("aclnnConvolution") == launches
+
+
+@pytest.mark.parametrize("channels", [1, 2])
+@pytest.mark.parametrize("size", [convolution.MOST_STRIDE, convolution.MOST_STRIDE + 1])
+def test_frames_of_a_signal_with_a_remainder(size, channels):
+    frames = with_gradients(lambda x, weight: lax.conv(x, weight, [size], "VALID"))
+    operands = array((3, channels, 200)), array((2, channels, size), seed=1)
+    assert_same(on_npu(frames, *operands), on_cpu(frames, *operands))
+
+
+def upsample(x, weight):
+    return lax.conv_transpose(x, weight, [256], "SAME")
+
+
+def depthwise(x, weight):
+    numbers = "NWC", "WIO", "NWC"
+    return lax.conv_general_dilated(x, weight, [1], [(4095, 0)], None, None, numbers, 256)
+
+
+@pytest.mark.parametrize(
+    ("layer", "shapes"),
+    [(upsample, [(4, 200, 512), (1024, 512, 1)]), (depthwise, [(4, 4096, 256), (4096, 1, 256)])],
+)
+def test_a_long_window_takes_few_launches_and_little_memory(layer, shapes):
+    operands = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
+    report = jax_aclnn.explain(with_gradients(layer), *operands)
+    assert len(report.launches) < 50
+    assert report.peak_bytes < 8 * sum(4 * x.size for x in operands)
 
 
 def test_halves_into_float32_are_not_rounded():

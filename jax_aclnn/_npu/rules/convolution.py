@@ -8,6 +8,8 @@ Here ``x`` has the axes (group, batch, channel, *space), ``weight`` has (group, 
 *space), and a result has (group, batch, feature, *space).
 """
 
+import functools
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -27,7 +29,8 @@ from jax_aclnn._npu.windows import Window, parse_windows, windows_view
 
 Windows = tuple[Window, ...]
 
-# The strictest limits that the vendor states for any form or rank. The first bounds padding too.
+# The vendor's limits. The first bounds padding too, and spares the windows of the forward kernel in
+# 1-D and 2-D. The second holds only in 3-D.
 MOST_REACH, MOST_STRIDE, MOST_LENGTH, MOST_GROUPS = 255, 63, 10**6, 65535
 _MOST_TRANSPOSED_WIDTH_IN_3D = 4096
 # How many elements of windows a matrix product may copy, unless the operands are larger.
@@ -90,24 +93,29 @@ def _counts(x: Value, windows: Windows) -> Shape:
 @memoized
 def _convolve(x: Value, weight: Value, windows: Windows, flipped: Shape, math_type: int) -> Value:
     counts = _counts(x, windows)
+    is_gradient = math.prod(weight.shape[3:]) > math.prod(counts)
+    spread = math.prod(w.base_dilation for w in windows)
+    if is_gradient and spread > 1 and all(w.dilation == 1 for w in windows):
+        return _commuted(x, reverse(weight, flipped), windows, math_type)
+
     lengths = [*map(Window.padded_length, windows, x.shape[3:]), *counts]
     lengths += [x.shape[0] * size for size in (*x.shape[1:3], weight.shape[1])]
     has_kernel = is_float(x.dtype) and 1 <= len(windows) <= 3
     has_kernel &= x.shape[0] <= MOST_GROUPS and max(lengths) <= MOST_LENGTH
-    fits_forward = has_kernel and all(map(_is_within_limits, windows))
     # The backward kernel sees the result as a window, and our window as its result.
     exchanged = tuple(
         w._replace(size=count, stride=w.dilation, dilation=w.stride)
         for w, count in zip(windows, counts, strict=True)
     )
-    is_gradient = math.prod(weight.shape[3:]) > math.prod(counts)
 
-    if has_kernel and is_gradient and all(map(_is_within_limits, exchanged)):
+    if has_kernel and is_gradient and _are_within_limits(exchanged):
         return _as_weight_gradient(x, reverse(weight, flipped), exchanged, math_type)
-    if fits_forward and _suits_transposed(windows, counts, flipped):
+    # With more pieces than that, it is cheaper to dilate the input.
+    has_few_pieces = math.prod(len(_pieces(w)) for w in windows) <= spread
+    if has_kernel and has_few_pieces and _suits_transposed(windows, counts, flipped):
         unflipped = [axis for axis in range(3, x.ndim) if axis not in flipped]
-        return _as_transposed(x, reverse(weight, unflipped), windows, math_type)
-    if fits_forward:
+        return _as_transposed_pieces(x, reverse(weight, unflipped), windows, math_type)
+    if has_kernel and _suits_forward(x, windows):
         return _as_forward(x, reverse(weight, flipped), windows, math_type)
     wide = FLOAT32 if is_float(x.dtype) else x.dtype
     padded = pad_for_windows(convert(x, wide), full((), 0, wide), windows)
@@ -115,18 +123,39 @@ def _convolve(x: Value, weight: Value, windows: Windows, flipped: Shape, math_ty
     return _as_matrix_product(windows_view(padded, windows), weight, math_type)
 
 
-def _is_within_limits(window: Window) -> bool:
-    return max(window.reach, window.dilation) <= MOST_REACH and window.stride <= MOST_STRIDE
+def _commuted(x: Value, weight: Value, windows: Windows, math_type: int) -> Value:
+    """Slide ``x`` over ``weight``, the other way. A dilated window needs no zeros in memory."""
+    slid = []
+    for w, length in zip(windows, x.shape[3:], strict=True):
+        travel = (w.count(length) - 1) * w.stride
+        window = Window(length, w.stride, low=travel - w.low, dilation=w.base_dilation)
+        slid.append(window._replace(high=w.low + window.reach - w.size))
+    return reverse(_swap(_convolve(weight, x, tuple(slid), (), math_type), 1, 2), range(3, x.ndim))
+
+
+def _are_within_limits(windows: Windows) -> bool:
+    if len(windows) == 3 and any(w.stride > MOST_STRIDE for w in windows):
+        return False
+    return all(max(w.reach, w.dilation) <= MOST_REACH for w in windows)
+
+
+def _suits_forward(x: Value, windows: Windows) -> bool:
+    if len(windows) == 1 and x.shape[0] * x.shape[2] == 1:
+        # The wrapper cuts such a signal into frames, and misplaces them if there is a remainder.
+        return not MOST_STRIDE < windows[0].stride == windows[0].size
+    return len(windows) < 3 or _are_within_limits(windows)
 
 
 def _suits_transposed(windows: Windows, counts: Shape, flipped: Shape) -> bool:
     """It spares dilating the input, or else flipping the weight."""
-    if any(w.stride > 1 or w.base_dilation > MOST_STRIDE for w in windows):
+    if any(w.stride > 1 or w.dilation > MOST_REACH for w in windows):
         return False
     if len(windows) == 3:
         depth, _, width = windows
         length = counts[2] + abs(width.low) + abs(width.high) + 2 * MOST_REACH
         if depth.base_dilation > depth.size or length > _MOST_TRANSPOSED_WIDTH_IN_3D:
+            return False
+        if any(w.base_dilation > MOST_STRIDE or w.reach > MOST_REACH for w in windows):
             return False
     return len(flipped) == len(windows) or any(w.base_dilation > 1 for w in windows)
 
@@ -166,6 +195,29 @@ def _as_forward(x: Value, weight: Value, windows: Windows, math_type: int) -> Va
     counts, (x, padding) = _counts(x, windows), _leave_padding(x, windows)
     geometry = *_geometry(windows, padding), False, (0,) * len(windows)
     return _launch(x, weight, counts, weight.shape[1], geometry, math_type)
+
+
+def _pieces(window: Window) -> list[range]:
+    """Its offsets, in runs that the transposed kernel takes."""
+    offsets, most = range(window.size), (MOST_REACH - 1) // window.dilation + 1
+    return [offsets[start : start + most] for start in offsets[::most]]
+
+
+def _as_transposed_pieces(x: Value, weight: Value, windows: Windows, math_type: int) -> Value:
+    """The sum over the pieces of a long window. ``weight`` runs backwards, as the kernel has it."""
+    pieces = list(itertools.product(*map(_pieces, windows)))
+    if len(pieces) > 1:
+        x, weight = convert(x, FLOAT32), convert(weight, FLOAT32)
+
+    def term(piece: Sequence[range]) -> Value:
+        part, shorter = weight, []
+        for axis, (w, run) in enumerate(zip(windows, piece, strict=True), 3):
+            part = slice_axis(part, axis, run.start, run.stop)
+            low, high = w.low - (w.size - run.stop) * w.dilation, w.high - run.start * w.dilation
+            shorter.append(w._replace(size=len(run), low=low, high=high))
+        return _as_transposed(x, part, tuple(shorter), math_type)
+
+    return functools.reduce(add, map(term, pieces))
 
 
 def _as_transposed(x: Value, weight: Value, windows: Windows, math_type: int) -> Value:
