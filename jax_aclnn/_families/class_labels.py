@@ -15,8 +15,6 @@ from jax_aclnn._numerics.labels import SKIPPED, is_counted
 
 Shape = tuple[int, ...]
 
-_OR_AXIS = " For that, nll_loss and cross_entropy also take axis=-1."
-
 
 def class_axis(scores: Shape, axis: int | None = None) -> int:
     """By default it is PyTorch's."""
@@ -42,10 +40,12 @@ def warn_if_ambiguous(owner: str, x: Any) -> None:
         )
 
 
-def check_labels(owner: str, dtype: Any, shape: Shape, scores: Shape, axis: int) -> None:
+def check_labels(
+    owner: str, dtype: Any, shape: Shape, scores: Shape, axis: int, takes_axis: bool
+) -> None:
     expected = scores[:axis] + scores[axis + 1 :]
     is_integer = jnp.issubdtype(dtype, jnp.integer)
-    hint = _hint(is_integer, shape, scores, axis)
+    hint = _hint(is_integer, shape, scores, axis, takes_axis)
     if not is_integer:
         raise AclnnTypeError(
             f"{owner}: target has dtype {dtype} and shape {shape}, but must hold integer class "
@@ -58,14 +58,15 @@ def check_labels(owner: str, dtype: Any, shape: Shape, scores: Shape, axis: int)
         )
 
 
-def _hint(is_integer: bool, shape: Shape, scores: Shape, axis: int) -> str:
+def _hint(is_integer: bool, shape: Shape, scores: Shape, axis: int, takes_axis: bool) -> str:
     """The likely cure, judged from the shapes; nothing if they suggest none."""
     expected, is_default = scores[:axis] + scores[axis + 1 :], axis == class_axis(scores)
     to_integers = "" if is_integer else ".astype(jnp.int32)"
+    for_last = "pass axis=-1" if takes_axis else "use jnp.moveaxis(x, -1, 1)"
     if shape == expected:
         return f" If it holds whole numbers, use target{to_integers}."
     if shape == scores and scores[axis] != 1:
-        last = ", or if the classes are last, use jnp.moveaxis(x, -1, 1) with target.argmax(-1)"
+        last = f", or if the classes are last, {for_last} with target.argmax(-1)"
         return (
             f" If it is one-hot, use target.argmax({axis})"
             f"{last * (is_default and len(scores) > 2)}. For other probabilities the loss is "
@@ -78,7 +79,7 @@ def _hint(is_integer: bool, shape: Shape, scores: Shape, axis: int) -> str:
     if len(scores) > 2 and _without_ones(shape) == _without_ones(scores[:-1]):
         reshape = f".reshape({scores[:-1]})" * (shape != scores[:-1])
         target = f" with target{reshape}{to_integers}" * bool(reshape or to_integers)
-        return f" If the classes are last, use jnp.moveaxis(x, -1, 1){target}.{_OR_AXIS}"
+        return f" If the classes are last, {for_last}{target}."
     if len(scores) == 2 and math.prod(shape) == scores[1]:
         return " If the classes are first, use x.T."
     return ""

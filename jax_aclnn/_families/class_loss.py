@@ -131,7 +131,8 @@ class ClassLoss(Operator):
             raise AclnnValueError(f"{self.name}: x has shape {shape}, but must be {allowed}.")
         class_labels.check_axis(self.name, shape, call.options.get("axis"))
         dtype, classes, axis = call["target"].dtype, _classes(call), _axis(call) - len(call.batch)
-        class_labels.check_labels(self.name, dtype, call.example_shape("target"), shape, axis)
+        labels, takes_axis = call.example_shape("target"), not self._kernels.plane_rank
+        class_labels.check_labels(self.name, dtype, labels, shape, axis, takes_axis)
         if not is_relaxed:
             arguments.check_dtype(self.name, "target", dtype, _KERNEL_LABELS)
         if "weight" in call.operands:

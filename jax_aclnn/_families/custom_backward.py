@@ -32,12 +32,14 @@ class BackwardFunction:
         if isinstance(given, Mapping):
             gradients = {name.removeprefix(GRADIENT): value for name, value in given.items()}
         else:
-            given = given if isinstance(given, tuple) else (given,)
+            # Where the first input is a list of tensors, a list is the gradient of that alone.
+            is_one = isinstance(values[self._tensors[0]], list | tuple)
+            given = given if isinstance(given, tuple if is_one else tuple | list) else (given,)
             gradients = dict(zip(self._tensors, given, strict=False))
         if len(gradients) < len(given) or not gradients.keys() <= set(self._tensors):
             raise TypeError(
                 f"{self._owner}: the backward function must return the gradients of "
-                f"{', '.join(self._tensors)}, as a tuple in that order or as a dict."
+                f"{', '.join(self._tensors)}, as a tuple or list in that order, or as a dict."
             )
         gradients = {name: value for name, value in gradients.items() if value is not None}
         for name, gradient in gradients.items():

@@ -332,6 +332,7 @@ def foreach_addcmul(tensors: Tree, tensors1: Tree, tensors2: Tree, value: Any = 
     """`x + value * a * b` for the partners `x`, `a` and `b` in three pytrees of one structure.
 
     `value` is one scalar, or one for each member: in a vector, a flat list or a fourth such pytree.
+    A vector or a flat list follows the order of `jax.tree.leaves`, which sorts a dict's keys.
 
     Examples:
         >>> grads = [jnp.array([2.0, 4.0])]

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from table import assert_close
 
 import jax_aclnn
 from jax_aclnn import Kernel, define
@@ -186,6 +187,7 @@ def test_a_bad_declaration(parameters, message):
     [
         (lambda dy: dy, "nothing connects to the parameter 'dy'"),
         (lambda grad_y: (grad_y,) * 3, "must return the gradients of a, b"),
+        (lambda grad_y: [grad_y] * 3, "must return the gradients of a, b"),
         (lambda grad_y: grad_y, r"the shape \(2, 4\) for the gradient of a"),
     ],
 )
@@ -193,6 +195,24 @@ def test_a_bad_backward_function(backward, message, on_emulator):
     with pytest.raises((TypeError, ValueError), match=message):
         function = define("f", MATMUL, lambda a, b: a @ b, backward=backward)
         jax.grad(lambda a: function(a, normal(3, 4)).sum())(normal(2, 3))
+
+
+def test_a_backward_function_may_return_a_list(on_emulator):
+    function = define(
+        "f", MATMUL, lambda a, b: a @ b, backward=lambda grad_y, a, b: [grad_y @ b.T, a.T @ grad_y]
+    )
+    a, b, ones = normal(2, 3), normal(3, 4), np.ones((2, 4))
+    gradients = jax.jit(jax.grad(lambda a, b: function(a, b).sum(), (0, 1)))(a, b)
+    assert_close(gradients, (ones @ b.T, a.T @ ones))
+
+
+def test_a_list_is_one_gradient_if_the_first_input_is_a_list(on_emulator):
+    kernel = Kernel("aclnnCat", "aclTensorList* xs, int64_t axis = 0, out aclTensor* y")
+    join = define(
+        "f", kernel, lambda xs: jnp.concatenate(xs), backward=lambda grad_y: jnp.split(grad_y, 2)
+    )
+    gradients = jax.jit(jax.grad(lambda xs: join(xs) @ np.float32([2, 3])))([normal(1)] * 2)
+    assert_close(gradients, [np.array([2]), np.array([3])])
 
 
 def test_a_reference_must_keep_the_type_of_what_is_updated_in_place():

@@ -19,6 +19,11 @@ def test_each_member_has_its_own_scalar_whatever_its_dtype(form, backend):
     assert result["b"].dtype == jnp.bfloat16
 
 
+def test_a_flat_list_of_scalars_follows_the_sorted_keys():
+    ones = {"weight": np.float32(1), "bias": np.float32(1)}
+    assert ja.foreach_addcmul(ones, ones, ones, [10.0, 20.0]) == {"bias": 11, "weight": 21}
+
+
 def test_those_scalars_may_be_mapped_and_differentiated(on_emulator):
     members = [np.float32([1, 2]), np.float32([[3]])]
     check_operator(ja.foreach_addcmul, members, members, members, np.float32([0.5, -2]))

@@ -26,9 +26,7 @@ def message_of(function, *args):
 
 def follow(message, **arguments):
     """Replace each argument by the last expression of it that the message suggests."""
-    hint = re.sub(
-        r"For (other probabilities|that).*| \[ACLNN.*", "", message.split(". ", 1)[1]
-    ).strip()
+    hint = re.sub(r"For other probabilities.*| \[ACLNN.*", "", message.split(". ", 1)[1]).strip()
     changed = dict(arguments)
     for match in re.finditer(r"(?:[Uu]se|with) (.+?)(?= with |, or |\.?$)", hint):
         (name,) = (name for name in arguments if re.search(rf"(^|\(){name}\b", match[1]))
@@ -40,12 +38,12 @@ def follow(message, **arguments):
     ("x", "target", "right", "not_suggested"),
     [
         (X, np.float32(LABELS), (X, LABELS), "argmax"),
-        (X, LABELS[:, None], (X, LABELS), "moveaxis"),
-        (X, np.float32(LABELS)[:, None], (X, LABELS), "moveaxis"),
-        (X, np.eye(3, dtype=np.int32)[LABELS], (X, LABELS), "moveaxis"),
+        (X, LABELS[:, None], (X, LABELS), "are last"),
+        (X, np.float32(LABELS)[:, None], (X, LABELS), "are last"),
+        (X, np.eye(3, dtype=np.int32)[LABELS], (X, LABELS), "are last"),
         (X, np.eye(3, dtype=np.float32)[LABELS], (X, LABELS), "astype"),
-        (X.T, LABELS, (X, LABELS), "moveaxis"),
-        (SEQUENCES, TOKENS[:, None], (SEQUENCES, TOKENS), "moveaxis"),
+        (X.T, LABELS, (X, LABELS), "are last"),
+        (SEQUENCES, TOKENS[:, None], (SEQUENCES, TOKENS), "are last"),
         (CLASSES_LAST, TOKENS, (SEQUENCES, TOKENS), "argmax"),
         (CLASSES_LAST, np.float32(TOKENS)[..., None], (SEQUENCES, TOKENS), "argmax"),
         (CLASSES_LAST, np.eye(3, dtype=np.float32)[TOKENS], (SEQUENCES, TOKENS), "astype"),
@@ -55,7 +53,17 @@ def test_class_labels(x, target, right, not_suggested):
     message = message_of(ja.nll_loss, x, target)
     assert not_suggested not in message
     expected = table.REFERENCES["cross_entropy"](np.float64(right[0]), right[1])
-    assert_close(ja.cross_entropy(*follow(message, x=x, target=target)), expected)
+    axis = -1 if "pass axis=-1" in message else 1
+    assert_close(ja.cross_entropy(*follow(message, x=x, target=target), axis=axis), expected)
+
+
+def test_classes_that_are_last_are_moved_only_where_there_is_no_axis():
+    x, target = Draw((2, 4, 5)).labelled(3)
+    last = np.moveaxis(x, 1, -1)
+    assert "If the classes are last, pass axis=-1." in message_of(ja.cross_entropy, last, target)
+    message = message_of(ja.nll_loss2d, last, target)
+    expected = table.REFERENCES["nll_loss2d"](np.float64(x), target)
+    assert_close(ja.nll_loss2d(*follow(message, x=last, target=target)), expected)
 
 
 def test_probabilities_are_given_their_formula():
