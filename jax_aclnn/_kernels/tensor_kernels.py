@@ -128,3 +128,54 @@ AVERAGE_POOL = _kernel(
     *(_SELF, *_WINDOW, "bool ceilMode", "bool countIncludePad", "int64_t divisorOverride"),
     *("int8_t cubeMathType", _OUT),
 )
+
+# The kernels that the compiler's fusions launch.
+ADD_PRODUCT = _kernel(
+    "Addcmul", _SELF, "aclTensor* tensor1", "aclTensor* tensor2", "aclScalar* value", _OUT
+)
+MATMUL_WITH_BIAS = _kernel(
+    "Addmm",
+    *(_SELF, "aclTensor* mat1", "aclTensor* mat2", "aclScalar* beta", _ALPHA),
+    *(_OUT, "int8_t cubeMathType"),
+)
+SPLIT = _kernel("SplitWithSize", _SELF, "aclIntArray* splitSize", _DIM, "out aclTensorList* out")
+PAD = _kernel("ConstantPadNd", _SELF, "aclIntArray* pad", "aclScalar* value", _OUT)
+EMBEDDING_BACKWARD = _kernel(
+    "EmbeddingDenseBackward",
+    *("aclTensor* grad", "aclTensor* indices", "uint64_t numWeights", "uint64_t paddingIdx"),
+    *("bool scaleGradByFreq", _OUT),
+)
+
+_COTANGENT = "aclTensor* gradOutput"
+GELU = _kernel("GeluV2", _SELF, "int64_t approximate", _OUT)
+GELU_BACKWARD = _kernel("GeluBackwardV2", _COTANGENT, _SELF, "char* approximate", _OUT)
+# By whether it is the logarithm, and whether it is the gradient.
+SOFTMAX = {
+    (False, False): _kernel("Softmax", _SELF, _DIM, _OUT),
+    (True, False): _kernel("LogSoftmax", _SELF, _DIM, _OUT),
+    (False, True): _kernel("SoftmaxBackward", _COTANGENT, "aclTensor* output", _DIM, _OUT),
+    (True, True): _kernel("LogSoftmaxBackward", _COTANGENT, "aclTensor* output", _DIM, _OUT),
+}
+
+_ROW, _AFFINE = "aclIntArray* normalizedShape", "aclTensor* weight, aclTensor* bias"
+LAYER_NORM = _kernel(
+    "LayerNorm",
+    *("aclTensor* input", _ROW, _AFFINE, "double eps"),
+    *(_OUT, "out aclTensor* mean", "out aclTensor* rstd"),
+)
+LAYER_NORM_BACKWARD = _kernel(
+    "LayerNormBackward",
+    *("aclTensor* gradOut", "aclTensor* input", _ROW, "aclTensor* mean", "aclTensor* rstd"),
+    *(_AFFINE, "aclBoolArray* outputMask", "out aclTensor* gradInput"),
+    *("out aclTensor* gradWeight", "out aclTensor* gradBias"),
+)
+RMS_NORM = _kernel(
+    "RmsNorm",
+    *("aclTensor* x", "aclTensor* gamma", "double epsilon"),
+    *("out aclTensor* y", "out aclTensor* rstd"),
+)
+RMS_NORM_BACKWARD = _kernel(
+    "RmsNormGrad",
+    *("aclTensor* dy", "aclTensor* x", "aclTensor* rstd", "aclTensor* gamma"),
+    *("out aclTensor* dx", "out aclTensor* dgamma"),
+)

@@ -4,7 +4,9 @@ from jax_aclnn._npu import builder, dtypes, rules
 from jax_aclnn._npu.copies import copy, whole
 from jax_aclnn._npu.errors import UnimplementedError, called_from
 from jax_aclnn._npu.evaluate import evaluate
+from jax_aclnn._npu.fusions import fuse
 from jax_aclnn._npu.graph import Function, Module, Var
+from jax_aclnn._npu.hoist import hoist_loop_invariants
 from jax_aclnn._npu.host import name_of
 from jax_aclnn._npu.memory import plan_memory
 from jax_aclnn._npu.program import TOKEN, Program
@@ -17,6 +19,8 @@ def compile_stablehlo(artifact: bytes) -> Program:
     module = read(artifact, rules.RULES)
     simplify(module.main)
     _check_dtypes(module.main)
+    fuse(module.main)
+    hoist_loop_invariants(module.main)
     return plan_memory(_select_kernels(module))
 
 

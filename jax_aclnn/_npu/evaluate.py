@@ -1,4 +1,4 @@
-"""The third pass: select kernels, by running each operation's rule in turn."""
+"""The fourth pass: select kernels, by running each operation's rule in turn."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar

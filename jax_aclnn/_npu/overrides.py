@@ -1,9 +1,11 @@
 """Lowerings of JAX's own primitives for ``npu``, where the default is poor or missing."""
 
 import functools
+import math
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.extend.mlir.dialects import stablehlo
@@ -30,8 +32,9 @@ def install() -> None:
         override(name, _lower_to_lapack)
     for name in _CALLBACKS:
         override(name, python_callbacks.lower)
-    for name in ("erfc", "erf_inv"):
+    for name in ("erfc", "erf_inv", "threefry2x32"):
         override(name, _lower_whole)
+    override("iota_2x32_shape", _lower_counters)
     override("logistic", _lower_logistic)
     override("approx_top_k", _lower_exact_top_k)
 
@@ -42,20 +45,38 @@ def _lower_to_lapack(primitive: Primitive, ctx: Any, *operands: Any, **params: A
 
 # JAX's usual expansion of a primitive, for the composite to fall back on.
 _expansion_p = Primitive("expansion")
-_expansion_p.def_abstract_eval(lambda x, of, **params: x)
+_expansion_p.multiple_results = True
+_expansion_p.def_abstract_eval(lambda *operands, of, count, **params: operands[:count])
 mlir.register_lowering(
-    _expansion_p, lambda ctx, x, of, **params: private_jax.default_lowering(of)(ctx, x, **params)
+    _expansion_p,
+    lambda ctx, *operands, of, count, **params: private_jax.default_lowering(of)(
+        ctx, *operands, **params
+    ),
 )
 
 
-def _lower_whole(primitive: Primitive, ctx: Any, x: Any, **params: Any) -> Any:
-    """A kernel does in one launch what JAX would expand into dozens of operations."""
+def _lower_whole(primitive: Primitive, ctx: Any, *operands: Any, **params: Any) -> Any:
+    """For an elementwise primitive whose rule is far cheaper than JAX's expansion."""
 
-    def expansion(x: Array) -> Array:
-        return _expansion_p.bind(x, of=primitive, **params)
+    def expansion(*arrays: Array) -> list[Array]:
+        return _expansion_p.bind(*arrays, of=primitive, count=len(ctx.avals_out), **params)
 
     composite = lax.composite(expansion, COMPOSITE_PREFIX + primitive.name)
-    return mlir.lower_fun(composite, multiple_results=False)(ctx, x)
+    return mlir.lower_fun(lambda *arrays: composite(*jnp.broadcast_arrays(*arrays)))(ctx, *operands)
+
+
+def _lower_counters(primitive: Primitive, ctx: Any, *, shape: tuple[Any, ...]) -> Any:
+    """The high and the low word of each element's position. JAX would count in 64 bits."""
+    if not all(isinstance(size, int) for size in shape) or math.prod(shape) >= 2**32:
+        return private_jax.default_lowering(primitive)(ctx, shape=shape)
+
+    def words() -> list[Array]:
+        high = low = jnp.zeros(shape, np.uint32)
+        for axis, size in enumerate(shape):
+            low = low * np.uint32(size) + lax.broadcasted_iota(np.uint32, shape, axis)
+        return [high, low]
+
+    return mlir.lower_fun(words)(ctx)
 
 
 def _lower_logistic(primitive: Primitive, ctx: Any, x: Any, **params: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The second pass: name patterns that have their own rule, drop dead code, and slim loops.
+"""The second pass: name patterns that have their own rule, and drop dead code.
 
 Constants are folded and repeats are merged later, in the builder, which also sees the steps that
 each rule is made of.
@@ -9,7 +9,6 @@ from typing import Any
 
 from jax_aclnn._npu.dtypes import value_range
 from jax_aclnn._npu.graph import Function, Operation, Var
-from jax_aclnn._npu.hoist import hoist_loop_invariants
 
 
 def simplify(main: Function) -> None:
@@ -20,7 +19,6 @@ def simplify(main: Function) -> None:
         if op.name == "convolution":
             _absorb_reversal(op, producers)
     _drop_dead_code(main, set())
-    hoist_loop_invariants(main)
 
 
 def _drop_dead_code(function: Function, used: set[Var]) -> None:

@@ -145,6 +145,14 @@ def untranspose(x: Value, permutation: Sequence[int]) -> Value:
     return transpose(x, sorted(range(x.ndim), key=permutation.__getitem__))
 
 
+def memory_order(x: Value) -> list[int]:
+    """The axes from outermost in memory to innermost. One with no stride keeps its place."""
+    by_stride = iter(
+        sorted(filter(x.strides.__getitem__, range(x.ndim)), key=lambda i: -x.strides[i])
+    )
+    return [next(by_stride) if stride else axis for axis, stride in enumerate(x.strides)]
+
+
 def slice_axis(x: Value, axis: int, start: int, stop: int | None = None, step: int = 1) -> Value:
     chosen = range(x.shape[axis])[start:stop:step]
     shape, strides = list(x.shape), list(x.strides)

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from hypothesis import strategies as st
 
+import jax_aclnn
+
 INTEGERS = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
 FLOATS = list(map(jnp.dtype, ("float32", "float16", "bfloat16")))
 BOOL = np.dtype(bool)
@@ -81,6 +83,11 @@ def on_npu(function, *args):
     results = jax.jit(function)(*args)
     assert all(result.device.platform == "npu" for result in jax.tree.leaves(results))
     return jax.device_get(results)
+
+
+def kernels_of(function, *args):
+    launches = jax_aclnn.explain(function, *args).launches
+    return [launch.kernel.removeprefix("aclnn") for launch in launches]
 
 
 def assert_same(actual, expected, roundings=0, atol=0):

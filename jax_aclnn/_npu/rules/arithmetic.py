@@ -34,7 +34,7 @@ def unit_alpha(dtype: np.dtype) -> np.generic:
 
 @elementwise("add", on_host="add")
 def add(x: Value, y: Value) -> Value:
-    if not is_float(x.dtype) and 0 in (x.number, y.number):
+    if 0 in (x.number, y.number):
         return y if x.number == 0 else x
     return _wrapping(kernels.ADD, x, y, unit_alpha(x.dtype))
 
@@ -113,6 +113,8 @@ def _extreme(kernel: Kernel, x: Value, y: Value) -> Value:
 
 @elementwise("maximum", on_host="maximum")
 def maximum(x: Value, y: Value) -> Value:
+    if -np.inf in (x.number, y.number):
+        return y if x.number == -np.inf else x
     return _extreme(kernels.MAXIMUM, x, y)
 
 

@@ -24,7 +24,7 @@ from jax_aclnn._npu.rules.arithmetic import add, bitwise_or
 from jax_aclnn._npu.rules.conversions import convert
 from jax_aclnn._npu.rules.dot import as_matrices, math_type_of, multiply_rows, product_dtype
 from jax_aclnn._npu.rules.shapes import pad, pad_for_windows, reverse
-from jax_aclnn._npu.values import Value, full, slice_axis, transpose, untranspose
+from jax_aclnn._npu.values import Value, broadcast_in_dim, full, slice_axis, transpose, untranspose
 from jax_aclnn._npu.windows import Window, parse_windows, windows_view
 
 Windows = tuple[Window, ...]
@@ -38,10 +38,13 @@ MOST_COPIED = 2**24
 
 
 @rule("convolution")
-def _convolution(op: Operation, x: Value, weight: Value) -> Value:
+def _convolution(op: Operation, x: Value, weight: Value, bias: Value | None = None) -> Value:
+    """A fusion may have added a bias, which has an element for each feature."""
     numbers, (shape, dtype) = op["dimension_numbers"], op.type
+    bias = bias and reshape(bias, (-1,))
     if x.size == 0 or weight.size == 0:
-        return full(shape, 0, dtype)
+        axis = numbers["output_feature_dimension"]
+        return broadcast_in_dim(bias, shape, [axis]) if bias else full(shape, 0, dtype)
 
     def order(side: str, first: str, second: str) -> list[int]:
         leading = (numbers[f"{side}_{name}_dimension"] for name in (first, second))
@@ -61,7 +64,14 @@ def _convolution(op: Operation, x: Value, weight: Value) -> Value:
     flipped = tuple(
         3 + i for i, flag in enumerate(op.attributes.get("window_reversal", ())) if flag
     )
-    result = _convolve(x, weight, windows, flipped, math_type_of(op, common))
+    math_type = math_type_of(op, common)
+    if bias and not flipped and _is_plain_layer(x, weight, windows):
+        result = _as_forward(x, weight, windows, math_type, convert(bias, common))
+    else:
+        result = _convolve(x, weight, windows, flipped, math_type)
+        if bias:
+            features = _split(convert(bias, result.dtype), 0, x.shape[0])
+            result = add(result, broadcast_in_dim(features, result.shape, [0, 2]))
     return untranspose(convert(_to_channels(result), dtype), order("output", "batch", "feature"))
 
 
@@ -90,6 +100,18 @@ def _counts(x: Value, windows: Windows) -> Shape:
     return tuple(map(Window.count, windows, x.shape[3:]))
 
 
+def _has_kernel(x: Value, weight: Value, windows: Windows) -> bool:
+    lengths = [*map(Window.padded_length, windows, x.shape[3:]), *_counts(x, windows)]
+    lengths += [x.shape[0] * size for size in (*x.shape[1:3], weight.shape[1])]
+    fits = x.shape[0] <= MOST_GROUPS and max(lengths) <= MOST_LENGTH
+    return fits and is_float(x.dtype) and 1 <= len(windows) <= 3
+
+
+def _is_plain_layer(x: Value, weight: Value, windows: Windows) -> bool:
+    is_dense = all(w.base_dilation == 1 for w in windows)
+    return is_dense and _has_kernel(x, weight, windows) and _suits_forward(x, windows)
+
+
 @memoized
 def _convolve(x: Value, weight: Value, windows: Windows, flipped: Shape, math_type: int) -> Value:
     counts = _counts(x, windows)
@@ -98,10 +120,7 @@ def _convolve(x: Value, weight: Value, windows: Windows, flipped: Shape, math_ty
     if is_gradient and spread > 1 and all(w.dilation == 1 for w in windows):
         return _commuted(x, reverse(weight, flipped), windows, math_type)
 
-    lengths = [*map(Window.padded_length, windows, x.shape[3:]), *counts]
-    lengths += [x.shape[0] * size for size in (*x.shape[1:3], weight.shape[1])]
-    has_kernel = is_float(x.dtype) and 1 <= len(windows) <= 3
-    has_kernel &= x.shape[0] <= MOST_GROUPS and max(lengths) <= MOST_LENGTH
+    has_kernel = _has_kernel(x, weight, windows)
     # The backward kernel sees the result as a window, and our window as its result.
     exchanged = tuple(
         w._replace(size=count, stride=w.dilation, dilation=w.stride)
@@ -184,17 +203,20 @@ def _launch(
     features: int,
     geometry: Sequence[object],
     math_type: int,
+    bias: Value | None = None,
 ) -> Value:
     groups, batch = x.shape[:2]
     out = ArrayType((batch, groups * features, *counts), x.dtype)
-    arguments = _to_channels(x), _merge(weight, 0), None, *geometry, groups, math_type
+    arguments = _to_channels(x), _merge(weight, 0), bias, *geometry, groups, math_type
     return _from_channels(launch(kernels.CONVOLUTION, *arguments, out=out), groups)
 
 
-def _as_forward(x: Value, weight: Value, windows: Windows, math_type: int) -> Value:
+def _as_forward(
+    x: Value, weight: Value, windows: Windows, math_type: int, bias: Value | None = None
+) -> Value:
     counts, (x, padding) = _counts(x, windows), _leave_padding(x, windows)
     geometry = *_geometry(windows, padding), False, (0,) * len(windows)
-    return _launch(x, weight, counts, weight.shape[1], geometry, math_type)
+    return _launch(x, weight, counts, weight.shape[1], geometry, math_type, bias)
 
 
 def _pieces(window: Window) -> list[range]:

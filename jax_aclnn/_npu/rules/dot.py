@@ -16,7 +16,7 @@ from jax_aclnn._npu.rules.arithmetic import add, bitwise_and, bitwise_or, multip
 from jax_aclnn._npu.rules.conversions import convert
 from jax_aclnn._npu.rules.elementwise import as_wrapping
 from jax_aclnn._npu.rules.reductions import reduce_with_kernel
-from jax_aclnn._npu.values import Value, full, slice_axis, transpose
+from jax_aclnn._npu.values import Value, broadcast_to, full, memory_order, slice_axis, transpose
 
 # Two values of cubeMathType. HF32 is float32 with the precision of float16.
 _KEEP_DTYPE, _USE_HF32 = 0, 3
@@ -28,7 +28,12 @@ def as_matrices(x: Value, batch: Sequence[int], contracted: Sequence[int]) -> Va
     """With the axes (batch, free, contracted)."""
     free = [axis for axis in range(x.ndim) if axis not in (*batch, *contracted)]
     shape = tuple(math.prod(x.shape[axis] for axis in axes) for axes in (batch, free, contracted))
-    return reshape(transpose(x, [*batch, *free, *contracted]), shape)
+    innermost = next((axis for axis in reversed(memory_order(x)) if x.strides[axis]), None)
+    if innermost not in free:
+        return reshape(transpose(x, [*batch, *free, *contracted]), shape)
+    # If it must be copied, the gradients can use the same copy, transposed for free.
+    swapped = reshape(transpose(x, [*batch, *contracted, *free]), (shape[0], shape[2], shape[1]))
+    return transpose(swapped, [0, 2, 1])
 
 
 def product_dtype(op: Operation, lhs: Value, rhs: Value) -> np.dtype:
@@ -44,10 +49,12 @@ def math_type_of(op: Operation, dtype: np.dtype) -> int:
 
 
 @rule("dot_general")
-def _dot_general(op: Operation, lhs: Value, rhs: Value) -> Value:
+def _dot_general(op: Operation, lhs: Value, rhs: Value, bias: Value | None = None) -> Value:
+    """A fusion may have added a bias, which has an element for each column."""
     numbers, (shape, dtype) = op["dot_dimension_numbers"], op.type
     if lhs.size == 0:
-        return full(shape, 0, dtype)
+        row = reshape(bias, (-1,)) if bias else full((1,), 0, dtype)
+        return reshape(broadcast_to(row, (op.type.size // row.size, row.size)), shape)
     common = product_dtype(op, lhs, rhs)
     lhs, rhs = (
         as_matrices(
@@ -57,7 +64,18 @@ def _dot_general(op: Operation, lhs: Value, rhs: Value) -> Value:
         )
         for side, x in (("lhs", lhs), ("rhs", rhs))
     )
-    return reshape(convert(multiply_rows(lhs, rhs, math_type_of(op, common)), dtype), shape)
+    math_type = math_type_of(op, common)
+    if bias:
+        product = _multiply_with_bias(lhs, rhs, reshape(convert(bias, common), (-1,)), math_type)
+    else:
+        product = multiply_rows(lhs, rhs, math_type)
+    return reshape(convert(product, dtype), shape)
+
+
+def _multiply_with_bias(lhs: Value, rhs: Value, bias: Value, math_type: int) -> Value:
+    matrices = reshape(lhs, lhs.shape[1:]), transpose(reshape(rhs, rhs.shape[1:]), [1, 0])
+    out, one = ArrayType((lhs.shape[1], bias.size), lhs.dtype), np.float32(1)
+    return launch(kernels.MATMUL_WITH_BIAS, bias, *matrices, one, one, math_type, out=out)
 
 
 def multiply_rows(lhs: Value, rhs: Value, math_type: int = _KEEP_DTYPE) -> Value:

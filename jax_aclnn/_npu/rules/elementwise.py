@@ -19,13 +19,16 @@ from jax_aclnn._npu.values import (
     broadcast_to,
     constant,
     full,
+    memory_order,
     merge_axes,
+    transpose,
     unbroadcast,
+    untranspose,
 )
 
 # The kernels whose results are exact, so that NumPy can stand in for them on constants.
 _FOLDS: dict[Kernel, Callable[..., Any]] = {
-    kernels.ADD: lambda x, y, alpha: x + y,
+    kernels.ADD: lambda x, y, alpha: x + y * alpha.astype(y.dtype),
     kernels.SUBTRACT: lambda x, y, alpha: x - y,
     kernels.MULTIPLY: np.multiply,
     kernels.DIVIDE: np.divide,
@@ -90,26 +93,44 @@ def _compute(operation: str, values: list[Value], result_type: ArrayType) -> Val
     return builder.in_register(register, result_type)
 
 
-def launch_elementwise(kernel: Kernel, *inputs: Any, gives: np.dtype | None = None) -> Value:
-    """The values come first, and have one shape. No broadcast axis is computed more than once."""
+def launch_elementwise(
+    kernel: Kernel, *inputs: Any, gives: np.dtype | None = None, broadcasts: bool = True
+) -> Value:
+    """The values come first, and have one shape. No broadcast axis is computed more than once.
+
+    The result has the largest operand's order in memory, since CANN would copy a permuted view.
+    """
     values = [x for x in inputs if isinstance(x, Value)]
     others, full_shape = inputs[len(values) :], values[0].shape
     dtype = values[-1].dtype if gives is None else gives
     values = list(map(unbroadcast, values))
     out = ArrayType(broadcast_shapes(*(x.shape for x in values)), dtype)
+    if not broadcasts:
+        values = [broadcast_to(x, out.shape) for x in values]
 
     if kernel in _FOLDS and out.size <= MOST_FOLDED and all(x.is_constant for x in values):
         with np.errstate(all="ignore"):
             folded = _FOLDS[kernel](*(x.to_numpy() for x in values), *others)
         result = constant(np.asarray(folded, dtype))
     elif len(out.shape) <= MAX_RANK:
-        result = builder.launch(kernel, *values, *others, out=out)
+        result = _launch_in_memory_order(kernel, values, others, out)
     else:
         values = merge_axes([broadcast_to(x, out.shape) for x in values])
         if values[0].ndim > MAX_RANK:
             values = [reshape(x, (-1,)) for x in values]
         result = reshape(launch_elementwise(kernel, *values, *others, gives=dtype), out.shape)
     return broadcast_to(result, full_shape)
+
+
+def _launch_in_memory_order(
+    kernel: Kernel, values: list[Value], others: tuple[Any, ...], out: ArrayType
+) -> Value:
+    if all(x.is_row_major for x in values):
+        return builder.launch(kernel, *values, *others, out=out)
+    order = memory_order(max(values, key=lambda x: x.size))
+    out = out._replace(shape=tuple(out.shape[axis] for axis in order))
+    inputs = (transpose(x, order) for x in values)
+    return untranspose(builder.launch(kernel, *inputs, *others, out=out), order)
 
 
 def cast(x: Value, dtype: np.dtype) -> Value:

@@ -1,6 +1,6 @@
-"""XLA's two generators of random bits, with the bits that its CPU backend gives.
+"""JAX's and XLA's generators of random bits, with the bits that the CPU backend gives.
 
-Both are from Salmon et al., "Parallel random numbers: as easy as 1, 2, 3". The state is a 64-bit
+They are from Salmon et al., "Parallel random numbers: as easy as 1, 2, 3". The state is a 64-bit
 key and then a counter. The vendor's generators would give other bits.
 """
 
@@ -12,11 +12,18 @@ from jax_aclnn._npu.dtypes import INT64, UINT32, UINT64, unsigned
 from jax_aclnn._npu.evaluate import rule
 from jax_aclnn._npu.graph import Operation
 from jax_aclnn._npu.program import ArrayType, Shape
-from jax_aclnn._npu.rules.arithmetic import add, bitwise_or, bitwise_xor, less, multiply
+from jax_aclnn._npu.rules.arithmetic import add, bitwise_xor, less, multiply
 from jax_aclnn._npu.rules.elementwise import convert_integer
 from jax_aclnn._npu.rules.rows import arange
 from jax_aclnn._npu.rules.shapes import concatenate
-from jax_aclnn._npu.values import Value, filling, slice_axis
+from jax_aclnn._npu.values import (
+    Value,
+    broadcast_shapes,
+    broadcast_to,
+    filling,
+    slice_axis,
+    unbroadcast,
+)
 
 _THREEFRY_PARITY = 0x1BD11BDA
 _THREEFRY_ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
@@ -34,16 +41,36 @@ def _wide_product(x: Value, factor: int) -> list[Value]:
 
 
 def threefry(key: Sequence[Value], counter: Sequence[Value]) -> list[Value]:
-    """Threefry-2x32 with 20 rounds."""
-    keys = [*key, bitwise_xor(bitwise_xor(*key), _THREEFRY_PARITY)]
-    x, y = map(add, counter, key)
+    """Threefry-2x32 with 20 rounds. Keys and counters broadcast.
+
+    The AI Core has no shift. So each word is kept twice, side by side. Multiplied as one int64 by
+    2**r, the pair has the word rotated by r as its high half.
+    """
+    shape = broadcast_shapes(*(x.shape for x in (*key, *counter)))
+
+    def as_column(x: Value) -> Value:
+        x = unbroadcast(x) if not any(x.strides) else broadcast_to(x, shape)
+        return reshape(x, (-1, 1))
+
+    first, second = map(as_column, key)
+    keys = [first, second, bitwise_xor(bitwise_xor(first, second), _THREEFRY_PARITY)]
+    x, y = map(add, map(as_column, counter), keys)
+    # Only the first of these needs a copy. The others come out in pairs by themselves.
+    y = whole(broadcast_to(y, (math.prod(shape), 2)))
     for group in range(1, 6):
         for rotation in _THREEFRY_ROTATIONS[(group - 1) % 2]:
             x = add(x, y)
-            # The bits that a shift pushes out land in the high half.
-            y = bitwise_xor(x, bitwise_or(*_wide_product(y, 2**rotation)))
+            pairs = filling(whole(y).storage, ArrayType((y.shape[0], 1), INT64))
+            y = bitwise_xor(x, _halves(multiply(pairs, 2**rotation))[1])
+        if group == 5:
+            x, y = (slice_axis(word, 1, 0, 1) for word in (x, y))
         x, y = add(x, keys[group % 3]), add(y, add(keys[(group + 1) % 3], group))
-    return [x, y]
+    return [reshape(x, shape), reshape(y, shape)]
+
+
+@rule("threefry2x32")
+def _threefry2x32(op: Operation, *operands: Value) -> list[Value]:
+    return threefry(operands[:2], operands[2:])
 
 
 def _philox(key: Sequence[Value], counter: Sequence[Value]) -> list[Value]:

@@ -28,8 +28,10 @@ from jax_aclnn._npu.values import (
     Value,
     broadcast_in_dim,
     broadcast_to,
+    memory_order,
     move_axes_last,
     slice_axis,
+    transpose,
 )
 
 
@@ -45,6 +47,10 @@ def reduce_with_kernel(combiner: str, x: Value, axes: Sequence[int]) -> Value:
         return reshape(x, shape)
     if x.ndim > MAX_RANK or (combiner == "multiply" and len(axes) > 1):
         return reshape(reduce_with_kernel(combiner, _as_matrix(x, axes), [1]), shape)
+    if (order := memory_order(x)) != sorted(order):  # CANN would copy the permuted view
+        result = reduce_with_kernel(combiner, transpose(x, order), list(map(order.index, axes)))
+        kept = [axis for axis in order if axis not in axes]
+        return transpose(result, list(map(kept.index, sorted(kept))))
     axes = tuple(sorted(axes))
     if x.dtype == BOOL:
         kernel = kernels.ALL if combiner in ("and", "minimum") else kernels.ANY

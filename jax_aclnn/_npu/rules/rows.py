@@ -73,6 +73,8 @@ def as_rows(
 
 def select_rows(table: Value, index: Value) -> Value:
     out = ArrayType((index.size, *table.shape[1:]), dtypes.movable(table.dtype))
+    if index.is_constant and np.array_equal(index.to_numpy(), np.arange(index.size)):
+        return slice_axis(table, 0, 0, index.size)
     if table.is_constant and index.is_constant and out.size <= MOST_FOLDED:
         return constant(table.to_numpy()[index.to_numpy()])
     return retag(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from jax_aclnn._kernels import tensor_kernels as kernels
 from jax_aclnn._npu import builder, dtypes
 from jax_aclnn._npu.bodies import ASSOCIATIVE, apply_body, combiner_name
-from jax_aclnn._npu.copies import fetch, reshape, writable
+from jax_aclnn._npu.copies import copy_into, fetch, reshape, writable
 from jax_aclnn._npu.errors import NoKernelError, UnimplementedError, called_from
 from jax_aclnn._npu.evaluate import rule
 from jax_aclnn._npu.graph import Function, Operation
@@ -87,6 +87,10 @@ def _update(
         return x
     if combiner == "subtract":
         combiner, update = "add", negate(update)
+    if combiner == "add" and x.number == 0 and dtypes.is_float(x.dtype) and x.size < 2**31:
+        result = builder.allocate(x.type)
+        _add_to_zeros(result, locate(result, update))
+        return result
     # The kernel adds no narrow integers, and widening all of ``x`` is too much for a few updates.
     is_narrow = x.dtype.kind in "iu" and x.dtype.itemsize < 4
     if combiner == "add" and not (is_narrow and update.size * FEW_UPDATES < x.size):
@@ -150,6 +154,18 @@ def _add(updates: _Updates) -> None:
         )
     rows = updates.where_valid(rows, -0.0)  # the one number that changes no other
     builder.launch_into(kernels.INDEX_ADD, table, 0, index, rows, unit_alpha(table.dtype), table)
+
+
+def _add_to_zeros(result: Value, updates: _Updates) -> None:
+    """An embedding's gradient has a kernel that writes the zeros too."""
+    table, index, _, rows = updates
+    if table.size == result.size and table.shape[1] > 1:
+        no_row = 2**64 - 1
+        arguments = updates.where_valid(rows, 0), index, table.shape[0], no_row, False, table
+        builder.launch_into(kernels.EMBEDDING_BACKWARD, *arguments)
+    else:
+        copy_into(result, full((), 0, result.dtype))
+        _add(updates)
 
 
 def _overwrite(updates: _Updates) -> None:

@@ -9,7 +9,7 @@ from jax_aclnn._kernels import tensor_kernels as kernels
 from jax_aclnn._kernels.kernel import MAX_RANK
 from jax_aclnn._npu import builder
 from jax_aclnn._npu.copies import as_movable, copy_into, detach, reshape, retag
-from jax_aclnn._npu.dtypes import BFLOAT16, FLOAT16
+from jax_aclnn._npu.dtypes import BFLOAT16, FLOAT16, FLOATS
 from jax_aclnn._npu.evaluate import rule
 from jax_aclnn._npu.graph import Operation
 from jax_aclnn._npu.program import ArrayType
@@ -21,9 +21,11 @@ from jax_aclnn._npu.values import (
     broadcast_in_dim,
     broadcast_to,
     constant,
+    memory_order,
     slice_axis,
     transpose,
     unbroadcast,
+    untranspose,
 )
 from jax_aclnn._npu.windows import Window
 
@@ -83,6 +85,10 @@ def concatenate(pieces: Sequence[Value], axis: int) -> Value:
     if first.ndim > MAX_RANK:
         matrices = [reshape(piece, (math.prod(shape[:axis]), -1)) for piece in pieces]
         return reshape(concatenate(matrices, 1), shape)
+    order = memory_order(first)
+    if order != sorted(order) and all(memory_order(piece) == order for piece in pieces):
+        joined = concatenate([transpose(piece, order) for piece in pieces], order.index(axis))
+        return untranspose(joined, order)
     moved = tuple(map(as_movable, pieces))
     joined = builder.launch(kernels.CONCATENATE, moved, axis, out=ArrayType(shape, moved[0].dtype))
     return retag(joined, first.dtype)
@@ -107,12 +113,23 @@ def pad(
         return x
     if x.size == 0:
         return broadcast_to(padding, tuple(shape))
+    is_number = padding.number is not None and x.dtype in FLOATS and x.ndim <= MAX_RANK
+    if is_number and all(step == 1 for _, step in places):
+        return _pad_edges(x, padding.number, shape, [start for start, _ in places])
     result = inside = builder.allocate(ArrayType(tuple(shape), x.dtype))
     for axis, (start, step) in enumerate(places):
         inside = slice_axis(inside, axis, start, start + x.shape[axis] * step, step)
     copy_into(result, padding)
     copy_into(inside, x)
     return result
+
+
+def _pad_edges(x: Value, number: float, shape: Sequence[int], lows: Sequence[int]) -> Value:
+    order = memory_order(x)
+    ends = [(lows[axis], shape[axis] - lows[axis] - x.shape[axis]) for axis in reversed(order)]
+    out = ArrayType(tuple(shape[axis] for axis in order), x.dtype)
+    inputs = transpose(x, order), sum(ends, ()), np.float32(number)
+    return untranspose(builder.launch(kernels.PAD, *inputs, out=out), order)
 
 
 def pad_for_windows(x: Value, padding: Value, windows: Sequence[Window]) -> Value:

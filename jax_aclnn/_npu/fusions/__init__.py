@@ -1,0 +1,40 @@
+"""The third pass: replace groups of operations by one that a single kernel does."""
+
+from jax_aclnn._npu.fusions.branches import run_cheap_branches
+from jax_aclnn._npu.fusions.draws import merge_small_draws
+from jax_aclnn._npu.fusions.gelu import fuse_gelu
+from jax_aclnn._npu.fusions.leaves import join_leaves
+from jax_aclnn._npu.fusions.lookups import fuse_lookups
+from jax_aclnn._npu.fusions.norms import fuse_norms
+from jax_aclnn._npu.fusions.products import fuse_products
+from jax_aclnn._npu.fusions.rewriter import Rewriter
+from jax_aclnn._npu.fusions.scaled_sums import fuse_scaled_sums
+from jax_aclnn._npu.fusions.softmax import fuse_softmax
+from jax_aclnn._npu.graph import Function, Operation, Var
+
+# Whole layers come first, while their arithmetic still stands as JAX wrote it.
+FUSIONS = (
+    fuse_norms,
+    fuse_softmax,
+    fuse_gelu,
+    fuse_products,
+    fuse_lookups,
+    fuse_scaled_sums,
+    merge_small_draws,
+    join_leaves,
+)
+
+
+def fuse(main: Function) -> None:
+    run_cheap_branches(main)
+    _fuse(main, {result: op for op in main.walk() for result in op.results})
+
+
+def _fuse(function: Function, producers: dict[Var, Operation]) -> None:
+    for op in function.body:
+        for region in op.regions if op.name in ("while", "case") else ():
+            _fuse(region, producers)
+    graph = Rewriter(function, producers)
+    for fusion in FUSIONS:
+        fusion(graph)
+        graph.reorder()

@@ -1,0 +1,77 @@
+"""Softmax and its logarithm, along one axis."""
+
+import functools
+
+from jax_aclnn._kernels import tensor_kernels as kernels
+from jax_aclnn._npu.builder import launch
+from jax_aclnn._npu.evaluate import rule
+from jax_aclnn._npu.fusions import layers
+from jax_aclnn._npu.fusions.algebra import Algebra
+from jax_aclnn._npu.fusions.layers import COTANGENT, X
+from jax_aclnn._npu.fusions.polynomials import atom
+from jax_aclnn._npu.fusions.rewriter import Rewriter
+from jax_aclnn._npu.graph import Operation, Var
+from jax_aclnn._npu.values import Value, memory_order, transpose, untranspose
+
+_HIGHEST, _POWER, _LOG = atom("highest", False), atom("power"), atom("log", False)
+
+
+def fuse_softmax(graph: Rewriter) -> None:
+    for op in graph.operations("exponential", last_first=True):
+        shift = graph.producer(op.operands[0], "subtract")
+        if shift and layers.kernels_take(op.type):
+            x = shift.operands[0]
+            reductions = [user for user in graph.users[x] if user.name == "reduce"]
+            for axes in dict.fromkeys(user["dimensions"] for user in reductions):
+                if len(axes) == 1 and any(_fuse(graph, op, x, *axes, log) for log in (False, True)):
+                    break
+
+
+def _fuse(graph: Rewriter, power: Operation, x: Var, axis: int, is_log: bool) -> bool:
+    algebra, x = Algebra(graph, power.type, (axis,)), graph.before_widening(x)
+    total = _POWER.sum_along(algebra.length)
+    algebra.functions = {
+        "highest": (X, _HIGHEST),
+        "exponential": (X - _HIGHEST, _POWER),
+        "log": (total, _LOG),
+    }
+    algebra.define(x, X)
+    if not algebra.along or not algebra.formula(power.results[0]):
+        return False
+    share = _POWER * total**-1
+    if is_log:
+        gradient = COTANGENT - share * COTANGENT.sum_along(algebra.length)
+        formulas = {"result": X - _HIGHEST - _LOG, "gradient": gradient}
+        find_cotangent = functools.partial(_before_negated_sum, graph)
+        layer = layers.find_layer(algebra, power.results[0], formulas, find_cotangent)
+    else:
+        gradient = share * (COTANGENT - (share * COTANGENT).sum_along(algebra.length))
+        layer = layers.find_layer(
+            algebra, power.results[0], {"result": share, "gradient": gradient}
+        )
+    if not layer:
+        return False
+    x = graph.convert(x, layers.kernel_dtype(graph, layer, x))
+    [y] = graph.add("softmax", [x], [x.type], axis=axis, is_log=is_log)
+    if layer.result:
+        graph.replace(layer.result, y)
+    if cotangent := layers.work_on_gradient(graph, layer):
+        operands = graph.convert(cotangent, x.type.dtype), y
+        [dx] = graph.add("softmax_gradient", operands, [x.type], axis=axis, is_log=is_log)
+        layers.replace_gradient(graph, layer, dx)
+    return True
+
+
+def _before_negated_sum(graph: Rewriter, var: Var) -> Var:
+    """The cotangent of the logarithm is summed before it meets the forward pass."""
+    while op := graph.producer(var, "reshape", "reduce", "convert"):
+        var = op.operands[0]
+    return op.operands[0] if (op := graph.producer(var, "negate")) else var
+
+
+@rule("softmax", "softmax_gradient")
+def _softmax(op: Operation, *operands: Value) -> Value:
+    kernel = kernels.SOFTMAX[op["is_log"], op.name == "softmax_gradient"]
+    order = memory_order(operands[-1])
+    inputs = [transpose(x, order) for x in operands]
+    return untranspose(launch(kernel, *inputs, order.index(op["axis"]), out=inputs[0].type), order)
