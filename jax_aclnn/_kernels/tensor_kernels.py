@@ -31,6 +31,7 @@ FLOOR_DIVIDE = _binary("FloorDivide")
 FMOD = _binary("FmodTensor")
 MAXIMUM = _binary("Maximum")
 MINIMUM = _binary("Minimum")
+CLAMP = _kernel("ClampTensor", _SELF, "aclTensor* min", "aclTensor* max", _OUT)
 POWER = _binary("PowTensorTensor")
 ATAN2 = _binary("Atan2")
 ABS = _unary("Abs")
@@ -178,4 +179,17 @@ RMS_NORM_BACKWARD = _kernel(
     "RmsNormGrad",
     *("aclTensor* dy", "aclTensor* x", "aclTensor* rstd", "aclTensor* gamma"),
     *("out aclTensor* dx", "out aclTensor* dgamma"),
+)
+_RUNNING = "aclTensor* runningMean", "aclTensor* runningVar"
+BATCH_NORM = _kernel(
+    "BatchNorm",
+    *("aclTensor* input", _AFFINE, *_RUNNING, "bool training", "double momentum", "double eps"),
+    *("out aclTensor* output", "out aclTensor* saveMean", "out aclTensor* saveInvstd"),
+)
+BATCH_NORM_BACKWARD = _kernel(
+    "BatchNormBackward",
+    *("aclTensor* gradOut", "aclTensor* input", "aclTensor* weight", *_RUNNING),
+    *("aclTensor* saveMean", "aclTensor* saveInvstd", "bool training", "double eps"),
+    *("aclBoolArray* outputMask", "out aclTensor* gradInput"),
+    *("out aclTensor* gradWeight", "out aclTensor* gradBias"),
 )

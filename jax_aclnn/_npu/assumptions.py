@@ -4,6 +4,7 @@ Each belief has a probe, which `selftest` runs: a small program that relies on i
 worked out in NumPy. docs/npu.md has the same table.
 """
 
+import functools
 import math
 import statistics
 from collections.abc import Callable, Iterator
@@ -63,6 +64,10 @@ def _pairs(*values: float) -> tuple[np.ndarray, ...]:
     return tuple(np.meshgrid(*[np.array(values, np.float32)] * 2))
 
 
+def _clamp(x: jax.Array, most: np.integer) -> jax.Array:
+    return lax.clamp(most * 0, x, most)
+
+
 def _max_pool(x: jax.Array) -> jax.Array:
     return lax.reduce_window(x, -math.inf, lax.max, (1, 2), (1, 1), "VALID")
 
@@ -93,6 +98,8 @@ def _integers_compare_exactly() -> Iterator[Comparison]:
         yield Comparison(lax.le, (x, y), x <= y)
         yield Comparison(lax.max, (x, y), np.maximum(x, y))
         yield Comparison(lax.min, (x, y), np.minimum(x, y))
+        most = np.iinfo(dtype).max // 3
+        yield Comparison(functools.partial(_clamp, most=dtype(most)), (x,), x.clip(0, most))
         yield Comparison(jnp.max, (x,), x.max())
         yield Comparison(jnp.min, (x,), x.min())
 

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from against_cpu import assert_same, kernels_of, on_cpu, on_npu
 
+from jax_aclnn._npu.fusions.norms import FEWEST_CHANNELS
+
 SHAPE = 2, 5, 5  # equal sizes, so that a mistaken axis would still fit
 
 
@@ -187,3 +189,33 @@ def test_infinities_nan_and_constant_rows(name):
     x[0, 0, 0], x[0, 1, 1], x[0, 2, 2], x[0, 3], x[0, 4] = np.inf, -np.inf, np.nan, -np.inf, 3
     actual, expected = (run(LAYERS[name][0], x, w, b) for run in (on_npu, on_cpu))
     assert_same(actual, expected, 10, 1e-6)
+
+
+def batch_norm(x, w, b, axis=-1):
+    variables = {"params": {"scale": w, "bias": b}, "batch_stats": {"mean": b, "var": w}}
+    layer = nn.BatchNorm(False, axis, momentum=0.5, dtype=x.dtype)
+    return layer.apply(variables, x, mutable="batch_stats")
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "dtype"),
+    [
+        ((2, 3, 2, FEWEST_CHANNELS), -1, "float32"),
+        ((2, 3, 2, FEWEST_CHANNELS), -1, "bfloat16"),
+        ((3, FEWEST_CHANNELS, FEWEST_CHANNELS), 1, "float32"),
+        ((FEWEST_CHANNELS, FEWEST_CHANNELS), -1, "float32"),
+        ((6, FEWEST_CHANNELS - 1), -1, "float32"),
+    ],
+)
+def test_batch_norm_gives_its_statistics_too(shape, axis, dtype):
+    def function(g, *primals):
+        y, backward, averages = jax.vjp(lambda *a: batch_norm(*a, axis), *primals, has_aux=True)
+        return y, backward(g), averages
+
+    args = inputs(dtype, shape)
+    assert fused_kernels(function, *args) == []
+    found = kernels_of(function, *args)
+    if shape[axis] >= FEWEST_CHANNELS:
+        assert sorted(found) == ["Add", "Add", "BatchNorm", "BatchNormBackward", "Mul", "Mul"]
+    else:
+        assert "BatchNorm" not in found

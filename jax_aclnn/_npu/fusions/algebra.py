@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from jax_aclnn._npu.program import ArrayType, Shape
 # No layer is this large, and the limits keep the search short in any other program.
 _MOST_DEPTH, _MOST_TERMS = 24, 64
 _ARITHMETIC = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
-_COMPARISONS = {
+_COMPARISONS: dict[str, Callable[..., bool]] = {
     "EQ": operator.eq, "NE": operator.ne, "LT": operator.lt, "LE": operator.le,
     "GT": operator.gt, "GE": operator.ge,
 }  # fmt: skip
@@ -60,13 +60,17 @@ class Algebra:
     def define(self, var: Var, polynomial: Polynomial | None, span: Shape | None = None) -> None:
         """The span is the input's by default. With no polynomial, ``var`` is not looked into."""
         span = self.everywhere if span is None else span
-        self._defined[var] = polynomial and Formula(polynomial, span)
+        self._defined[var] = Formula(polynomial, span) if polynomial else None
         self._found = {each: formula for each, formula in self._found.items() if formula}
 
-    def equals(self, formula: Formula | None, expected: Polynomial, span: Shape) -> bool:
+    def equals(self, formula: Formula | None, expected: Polynomial, span: Shape | None) -> bool:
         if formula is None or formula.span != span:
             return False
         return formula.polynomial.is_close(expected, self.tolerance)
+
+    def holds(self, var: Var, statistic: Polynomial) -> bool:
+        """Whether ``var`` is this, with an element for each row that is reduced."""
+        return self.equals(self.formula(var), statistic, self.across)
 
     def formula(self, var: Var, depth: int = 0) -> Formula | None:
         if var in self._defined:
@@ -149,7 +153,7 @@ class Algebra:
         combiner, start = combiner_name(op.regions[0]), initial.polynomial.number
         if (combiner, start) == ("maximum", -math.inf) and axes == self.along:
             highest = self._function("highest", x.polynomial)
-            return highest and Formula(highest, span)
+            return Formula(highest, span) if highest else None
         if (combiner, start) != ("add", 0):
             return None
         if not axes:

@@ -12,13 +12,13 @@ import numpy as np
 
 from jax_aclnn._kernels.kernel import MAX_RANK
 from jax_aclnn._npu.dtypes import FLOAT32, FLOATS
-from jax_aclnn._npu.fusions.algebra import Algebra
+from jax_aclnn._npu.fusions.algebra import Algebra, Formula
 from jax_aclnn._npu.fusions.polynomials import Polynomial, atom
-from jax_aclnn._npu.fusions.rewriter import Rewriter
+from jax_aclnn._npu.fusions.rewriter import Rewriter, without_ones
 from jax_aclnn._npu.graph import Operation, Var
 from jax_aclnn._npu.program import ArrayType
 
-X, COTANGENT, WEIGHT = atom("x"), atom("cotangent"), atom("weight")
+X, COTANGENT = atom("x"), atom("cotangent")
 _MOST_OPERATIONS = 128
 
 
@@ -47,6 +47,7 @@ def find_layer(
     algebra: Algebra,
     start: Var,
     formulas: Mapping[str, Polynomial],
+    weight: Formula | None = None,
     find_cotangent: Callable[[Var], Var] = lambda var: var,
 ) -> Layer | None:
     """Follow ``start`` to all that it is used for.
@@ -55,6 +56,7 @@ def find_layer(
         algebra: It knows the input and ``start``.
         start: A value inside the layer.
         formulas: By the names of `Layer`'s fields.
+        weight: What stands for the weight, if the layer has one.
         find_cotangent: From the first unknown array that the backward pass uses.
     """
     graph, layer = algebra.graph, Layer()
@@ -76,11 +78,9 @@ def find_layer(
         if op.name in ("multiply", "divide"):
             for var in op.operands:
                 if not algebra.formula(var):
-                    _name_unknown(
-                        algebra, layer, var, "weight_gradient" in formulas, find_cotangent
-                    )
+                    _name_unknown(algebra, layer, var, weight, find_cotangent)
         [var] = op.results
-        if _record(algebra, layer, var, formulas):
+        if _record(algebra, layer, var, formulas, weight):
             algebra.define(var, None)
         elif not (algebra.formula(var) or op.name in ("add", "convert")) or not follow(var):
             return None
@@ -88,23 +88,39 @@ def find_layer(
 
 
 def _name_unknown(
-    algebra: Algebra, layer: Layer, var: Var, has_weight: bool, find_cotangent: Callable[[Var], Var]
+    algebra: Algebra,
+    layer: Layer,
+    var: Var,
+    weight: Formula | None,
+    find_cotangent: Callable[[Var], Var],
 ) -> None:
     """The first one is the weight, if there is one, and the next the cotangent."""
     graph = algebra.graph
-    if has_weight and not layer.weight:
-        if var.type.shape == algebra.shape and (weight := graph.varying_along(var, algebra.along)):
-            layer.weight = graph.before_widening(weight)
-            algebra.define(layer.weight, WEIGHT, algebra.along)
+    if weight and weight.span is not None and not layer.weight:
+        # If it is broadcast along the wrong axes, the algebra will not read it.
+        sizes = tuple(algebra.shape[axis] for axis in weight.span)
+        while op := graph.producer(var, "broadcast_in_dim", "reshape"):
+            if op.name == "reshape" and without_ones(op.operands[0].type.shape) != sizes:
+                break
+            var = op.operands[0]
+        if without_ones(var.type.shape) == sizes:
+            layer.weight = graph.before_widening(var)
+            algebra.define(layer.weight, *weight)
     elif not layer.cotangent and (var := find_cotangent(var)).type.shape == algebra.shape:
         layer.cotangent = graph.before_widening(var)
         algebra.define(layer.cotangent, COTANGENT)
 
 
-def _record(algebra: Algebra, layer: Layer, var: Var, formulas: Mapping[str, Polynomial]) -> bool:
+def _record(
+    algebra: Algebra,
+    layer: Layer,
+    var: Var,
+    formulas: Mapping[str, Polynomial],
+    weight: Formula | None,
+) -> bool:
     """Whether ``var`` is the layer's result or one of its gradients."""
-    spans = {"result": algebra.everywhere, "weight_gradient": algebra.along}
-    for name in spans.keys() & formulas.keys():
+    spans = {"result": algebra.everywhere, "weight_gradient": weight.span if weight else None}
+    for name in filter(formulas.__contains__, spans):
         is_new = getattr(layer, name) is None
         if is_new and algebra.equals(algebra.formula(var), formulas[name], spans[name]):
             setattr(layer, name, var)
@@ -124,7 +140,8 @@ def _record(algebra: Algebra, layer: Layer, var: Var, formulas: Mapping[str, Pol
 
 def _terms(graph: Rewriter, var: Var, cotangent: Var) -> list[Var]:
     """What ``var`` is the sum of, as far back as the backward pass of this layer goes."""
-    terms, pending, start = [], [var], graph.position_of(cotangent)
+    terms: list[Var] = []
+    pending, start = [var], graph.position_of(cotangent)
     while pending:
         op = graph.producer(var := pending.pop(), "add", "convert")
         is_sum = op and all(x.type.dtype in FLOATS for x in op.operands)

@@ -16,6 +16,7 @@ from jax_aclnn._npu.evaluate import rule
 from jax_aclnn._npu.fusions.likeness import Likeness
 from jax_aclnn._npu.fusions.rewriter import Rewriter
 from jax_aclnn._npu.graph import Operation, Var
+from jax_aclnn._npu.program import ArrayType
 from jax_aclnn._npu.values import Value
 
 Pack = tuple[Var, ...]
@@ -25,10 +26,13 @@ FEWEST_LEAVES = 4
 MOST_LEAF_BYTES, MOST_PACK_BYTES = 2**24, 2**28
 
 
+def _joined_type(pieces: Sequence[Var]) -> ArrayType:
+    return pieces[0].type._replace(shape=(sum(var.type.size for var in pieces),))
+
+
 def concatenated(graph: Rewriter, pieces: Sequence[Var]) -> Var:
     flat = [graph.reshape(var, (var.type.size,)) for var in pieces]
-    joined = pieces[0].type._replace(shape=(sum(var.type.size for var in pieces),))
-    return graph.add("concatenate", flat, [joined], dimension=0)[0]
+    return graph.add("concatenate", flat, [_joined_type(pieces)], dimension=0)[0]
 
 
 def join_leaves(graph: Rewriter) -> None:
@@ -100,12 +104,13 @@ class _Joiner:
         for pack in plan:
             operands, step = self._operand_packs(pack), self.likeness.steps.get(pack[0])
             if operands and step:
-                inputs = [self.joined[each] for each in operands]
-                shape = max((var.type.shape for var in inputs), key=sum)
+                shape = _joined_type(pack).shape
+                inputs = [graph.broadcast_scalar(self.joined[each], shape) for each in operands]
                 self.joined[pack] = graph.add_like(step.operation, inputs, shape)
             elif self.likeness.is_one_scalar(pack):
-                scalar = pack[0].type._replace(shape=(1,))
-                self.joined[pack] = graph.add("first_element", pack[:1], [scalar])[0]
+                [self.joined[pack]] = graph.add(
+                    "first_element", pack[:1], [pack[0].type._replace(shape=())]
+                )
                 continue
             else:
                 self.joined[pack] = concatenated(graph, pack)
@@ -157,7 +162,7 @@ class _Joiner:
             var, user = pending.pop()
             if op := graph.feeding(var, user, "add"):
                 pending += [(operand, op) for operand in op.operands[::-1]]
-            else:
+            elif graph.number(var) != 0:
                 terms.append(var)
         sums = {op.operands[0]: op for var in terms if (op := self._total_of_leaf(var))}
         if len(set(terms)) < len(terms) or not (packs := self._packs_among(list(sums))):
@@ -201,7 +206,7 @@ class _Joiner:
 
 @rule("first_element")
 def _first_element(op: Operation, x: Value) -> Value:
-    return x.view([1], [0])
+    return x.view((), ())
 
 
 @rule("split")

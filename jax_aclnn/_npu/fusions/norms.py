@@ -1,134 +1,168 @@
-"""Layer norm and RMS norm over the last axes, with or without a weight and a bias."""
+"""Layer norm and RMS norm over the last axes, and batch norm, with or without weight and bias."""
 
 import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from jax_aclnn._kernels import tensor_kernels as kernels
 from jax_aclnn._npu.bodies import combiner_name
-from jax_aclnn._npu.builder import allocate, launch_into
-from jax_aclnn._npu.copies import reshape, whole
 from jax_aclnn._npu.dtypes import FLOAT32
-from jax_aclnn._npu.evaluate import rule
 from jax_aclnn._npu.fusions import layers
-from jax_aclnn._npu.fusions.algebra import Algebra, possible_inputs
-from jax_aclnn._npu.fusions.layers import COTANGENT, WEIGHT, Layer, X
+from jax_aclnn._npu.fusions.algebra import Algebra, Formula, possible_inputs
+from jax_aclnn._npu.fusions.layers import COTANGENT, Layer, X
 from jax_aclnn._npu.fusions.polynomials import Polynomial, as_polynomial, atom
 from jax_aclnn._npu.fusions.rewriter import Rewriter, without_ones
 from jax_aclnn._npu.graph import Operation, Var
-from jax_aclnn._npu.program import ArrayType
-from jax_aclnn._npu.values import Value, full
+from jax_aclnn._npu.program import ArrayType, Shape
 
+# With fewer, the batch norm kernel's variance can cancel to below 0, and give NaN.
+FEWEST_CHANNELS = 64
 # One over the standard deviation.
 _FACTOR = atom("factor", varies=False)
 
 
+class _Norm(NamedTuple):
+    """``kind`` is "layer", "rms" or "batch". The weight and the bias lie along ``features``."""
+
+    kind: str
+    x: Var
+    features: Shape
+
+    def other_axes(self) -> Shape:
+        return tuple(axis for axis in range(len(self.x.type.shape)) if axis not in self.features)
+
+
 def fuse_norms(graph: Rewriter) -> None:
     for root in graph.operations("rsqrt", "sqrt", last_first=True):
-        if not graph.producer(root.operands[0], "add") or not layers.kernels_take(root.type):
-            continue
-        rows = without_ones(root.type.shape)
-        inputs = [
-            graph.before_widening(x)
-            for x in possible_inputs(graph, root.operands[0], depth=10)
-            if x.type.size > root.type.size
-            and without_ones(x.type.shape)[: len(rows)] == rows
-            and layers.kernels_take(x.type)
-        ]
-        # A layer norm is also an RMS norm of the deviations, so it is tried first.
-        attempts = itertools.product((True, False), dict.fromkeys(inputs), (True, False))
-        any(_fuse(graph, root, x, is_centred, has_weight) for is_centred, x, has_weight in attempts)
+        if graph.producer(root.operands[0], "add") and layers.kernels_take(root.type):
+            attempts = itertools.product(_candidates(graph, root), (True, False))
+            any(_fuse(graph, root, norm, has_weight) for norm, has_weight in attempts)
 
 
-def _fuse(graph: Rewriter, root: Operation, x: Var, is_centred: bool, has_weight: bool) -> bool:
-    shape = x.type.shape
-    wide_axes = [axis for axis, size in enumerate(shape) if size != 1]
-    first = wide_axes[len(without_ones(root.type.shape))]
-    algebra = Algebra(graph, root.type._replace(shape=shape), tuple(range(first, len(shape))))
-    algebra.define(x, X)
+def _candidates(graph: Rewriter, root: Operation) -> Iterator[_Norm]:
+    """A layer norm is also an RMS norm of the deviations, so it comes first."""
+    statistic = without_ones(root.type.shape)
+    inputs = map(graph.before_widening, possible_inputs(graph, root.operands[0], depth=12))
+    wide = {x: None for x in inputs if x.type.size > root.type.size and layers.kernels_take(x.type)}
+    for kind, x in itertools.product(("layer", "batch", "rms"), wide):
+        shape = x.type.shape
+        axes = [axis for axis, size in enumerate(shape) if size != 1]
+        if kind == "batch":
+            is_wide = len(statistic) == 1 and statistic[0] >= FEWEST_CHANNELS
+            yield from (_Norm(kind, x, (i,)) for i in axes if is_wide and shape[i] == statistic[0])
+        elif without_ones(shape)[: len(statistic)] == statistic:
+            yield _Norm(kind, x, tuple(range(axes[len(statistic)], len(shape))))
+
+
+def _fuse(graph: Rewriter, root: Operation, norm: _Norm, has_weight: bool) -> bool:
+    is_batch, is_centred = norm.kind == "batch", norm.kind != "rms"
+    reduced = norm.other_axes() if is_batch else norm.features
+    algebra = Algebra(graph, root.type._replace(shape=norm.x.type.shape), reduced)
+    algebra.define(norm.x, X)
 
     def mean(terms: Polynomial) -> Polynomial:
         return terms.sum_along(algebra.length) * (1 / algebra.length)
 
     deviation = X - mean(X) if is_centred else X
-    if (eps := _find_eps(algebra, root.operands[0], mean(deviation * deviation))) is None:
+    [total], variance = root.operands, mean(deviation * deviation)
+    if (eps := _find_eps(algebra, total, variance)) is None:
         return False
-    algebra.define(root.operands[0], _FACTOR**-2, algebra.across)
+    # Batch norm's running averages read these too.
+    statistics = [
+        [var for var in possible_inputs(graph, total, depth=12) if algebra.holds(var, each)]
+        for each in ((mean(X), variance) if is_batch else ())
+    ]
+    algebra.define(total, _FACTOR**-2, algebra.across)
     algebra.define(root.results[0], _FACTOR ** (1 if root.name == "rsqrt" else -1), algebra.across)
-    normal, gain = deviation * _FACTOR, WEIGHT if has_weight else as_polynomial(1)
-    slope = COTANGENT * gain
+
+    gain = atom("weight", varies=not is_batch) if has_weight else as_polynomial(1)
+    normal, slope = deviation * _FACTOR, COTANGENT * gain
     level = mean(slope) if is_centred else 0
     formulas = {
         "result": normal * gain,
         "gradient": _FACTOR * (slope - level - normal * mean(slope * normal)),
     }
-    if has_weight:
+    if has_weight and is_batch:
+        formulas["weight_gradient"] = (COTANGENT * normal).sum_along(algebra.length)
+    elif has_weight:
         products = COTANGENT * normal
         formulas["weight_gradient"] = products.sum_across() if algebra.across else products
-    layer = layers.find_layer(algebra, root.results[0], formulas)
+    weight = Formula(gain, algebra.across if is_batch else algebra.along) if has_weight else None
+    layer = layers.find_layer(algebra, root.results[0], formulas, weight)
     if not layer or (has_weight and not layer.weight):
         return False
-    _replace(graph, layer, x, first, eps, is_centred)
+    _replace(graph, layer, norm, eps, statistics)
     return True
 
 
 def _find_eps(algebra: Algebra, total: Var, variance: Polynomial) -> float | None:
     """If ``total`` is the variance plus a constant."""
-    graph = algebra.graph
-    for var in possible_inputs(graph, total, depth=3):
-        # Flax keeps its variance from being rounded below 0, which the kernel's never is.
-        if not (floor := graph.producer(var, "maximum")):
-            continue
-        for zero, raw in itertools.permutations(floor.operands):
-            is_variance = algebra.equals(algebra.formula(raw), variance, algebra.across)
-            if graph.number(zero) == 0 and is_variance:
-                algebra.define(var, variance, algebra.across)
-                for op in graph.users[var]:
-                    if op.attributes.get("comparison_direction") == "EQ":
-                        other = op.operands[op.operands[0] is var]
-                        if other is raw or graph.number(other) == 0:
-                            algebra.define(
-                                op.results[0], as_polynomial(other is raw), algebra.across
-                            )
-    for term, constant in itertools.permutations(graph.producers[total].operands):
+    for var in possible_inputs(algebra.graph, total, depth=3):
+        if floor := algebra.graph.producer(var, "maximum"):
+            _ignore_floor(algebra, floor, variance)
+    for term, constant in itertools.permutations(algebra.graph.producers[total].operands):
         eps = algebra.formula(constant)
         number = eps.polynomial.number if eps else None
-        is_variance = algebra.equals(algebra.formula(term), variance, algebra.across)
-        if number is not None and number >= 0 and is_variance:
+        if number is not None and number >= 0 and algebra.holds(term, variance):
             return number
     return None
 
 
+def _ignore_floor(algebra: Algebra, floor: Operation, variance: Polynomial) -> None:
+    """Flax keeps its variance from being rounded below 0, which the kernel's never is."""
+    graph, [var] = algebra.graph, floor.results
+    for zero, raw in itertools.permutations(floor.operands):
+        if graph.number(zero) != 0 or not algebra.holds(raw, variance):
+            continue
+        algebra.define(var, variance, algebra.across)
+        # The gradient asks which side was the greater.
+        for op in graph.users[var]:
+            if op.attributes.get("comparison_direction") == "EQ":
+                other = op.operands[op.operands[0] is var]
+                if other is raw or graph.number(other) == 0:
+                    algebra.define(op.results[0], as_polynomial(other is raw), algebra.across)
+
+
 def _replace(
-    graph: Rewriter, layer: Layer, x: Var, first: int, eps: float, is_centred: bool
+    graph: Rewriter, layer: Layer, norm: _Norm, eps: float, statistics: list[list[Var]]
 ) -> None:
-    shape = x.type.shape
-    bias = _absorb_bias(graph, layer, range(first, len(shape))) if is_centred else None
-    x = graph.convert(x, layers.kernel_dtype(graph, layer, x))
+    bias = None if norm.kind == "rms" else _absorb_bias(graph, layer, norm.features)
+    x = graph.convert(norm.x, layers.kernel_dtype(graph, layer, norm.x))
     # The kernels round their statistics to the weight's dtype.
     weight = [graph.convert(layer.weight, FLOAT32)] if layer.weight else []
     affine = [*weight, *([graph.convert(bias, FLOAT32)] if bias else [])]
-    statistic = ArrayType((*shape[:first], *[1] * len(shape[first:])), FLOAT32)
-    parameter = ArrayType(shape[first:], FLOAT32)
-    options = {"row": shape[first:], "is_centred": is_centred, "has_weight": bool(weight)}
-    types = [x.type, *[statistic] * (1 + is_centred)]
-    y, *statistics = graph.add("norm", [x, *affine], types, eps=eps, **options)
-    forward_position = graph.position_of(layer.result) if layer.result else 0
+    shape, count = x.type.shape, 1 if norm.kind == "rms" else 2
+    parameter = ArrayType(tuple(shape[axis] for axis in norm.features), FLOAT32)
+    rows = ArrayType(tuple(1 if i in norm.features else n for i, n in enumerate(shape)), FLOAT32)
+    name = "batch_norm" if norm.kind == "batch" else "norm"
+    options = {"features": norm.features, "has_weight": bool(weight), "eps": eps}
+    types = [x.type, *[parameter if norm.kind == "batch" else rows] * count]
+    y, *saved = graph.add(name, [x, *affine], types, **options)
+
+    # What comes before an operand of the forward kernel may be needed to compute it.
+    ready = max(graph.position_of(var) for var in (norm.x, layer.weight, bias) if var)
+
+    def replace(var: Var | None, new: Var) -> None:
+        if var and graph.position_of(var) > ready:
+            graph.replace(var, new)
+
     if layer.result:
         graph.replace(layer.result, y)
-    if not (cotangent := layers.work_on_gradient(graph, layer)):
-        return
-    operands = [graph.convert(cotangent, x.type.dtype), x, *weight, *statistics]
-    types = [x.type, *[parameter] * (1 + is_centred)]
-    dx, *totals = graph.add("norm_gradient", operands, types, **options)
-    if layer.weight_gradient:
-        graph.replace(layer.weight_gradient, totals[0])
-    total = _find_bias_gradient(graph, cotangent, first) if bias else None
-    if total and graph.position_of(total) > forward_position:  # or the bias might be made from it
-        graph.replace(total, totals[1])
-    if layer.gradient:
-        layers.replace_gradient(graph, layer, dx)
+    if cotangent := layers.work_on_gradient(graph, layer):
+        operands = [graph.convert(cotangent, x.type.dtype), x, *weight, *saved]
+        types = [x.type, *[parameter] * count]
+        dx, *totals = graph.add(f"{name}_gradient", operands, types, **options)
+        if layer.weight_gradient:
+            graph.replace(layer.weight_gradient, totals[0])
+        if bias:
+            replace(_find_total(graph, cotangent, norm.other_axes()), totals[1])
+        if layer.gradient:
+            layers.replace_gradient(graph, layer, dx)
+    for variables, new in zip(statistics, saved, strict=False):
+        for var in variables:
+            replace(var, new)
 
 
-def _absorb_bias(graph: Rewriter, layer: Layer, axes: range) -> Var | None:
+def _absorb_bias(graph: Rewriter, layer: Layer, axes: Shape) -> Var | None:
     """Moves the layer's result past the addition of a bias, and returns that."""
     if not layer.result or not (addition := graph.only_user(layer.result, "add")):
         return None
@@ -137,49 +171,15 @@ def _absorb_bias(graph: Rewriter, layer: Layer, axes: range) -> Var | None:
     if not bias or any(graph.position_of(var) <= graph.position_of(bias) for var in gradients):
         return None
     layer.result = addition.results[0]
-    return bias
+    return graph.before_widening(bias)
 
 
-def _find_bias_gradient(graph: Rewriter, cotangent: Var, first: int) -> Var | None:
-    widened = (op.results[0] for op in graph.users[cotangent] if op.name == "convert")
-    for var in (cotangent, *widened):
-        for op in graph.users[var] if graph.before_widening(var) is cotangent else ():
-            is_sum = op.name == "reduce" and combiner_name(op.regions[0]) == "add"
-            if (
-                is_sum
-                and op["dimensions"] == tuple(range(first))
-                and graph.number(op.operands[1]) == 0
-            ):
-                return op.results[0]
+def _find_total(graph: Rewriter, cotangent: Var, axes: Shape) -> Var | None:
+    """The sum of the cotangent along these axes, which is the bias's gradient."""
+    converted = (op.results[0] for op in graph.users[cotangent] if op.name == "convert")
+    copies = (var for var in (cotangent, *converted) if graph.before_widening(var) is cotangent)
+    for op in (op for var in copies for op in graph.users[var] if op.name == "reduce"):
+        is_sum = combiner_name(op.regions[0]) == "add" and graph.number(op.operands[1]) == 0
+        if is_sum and op["dimensions"] == axes:
+            return op.results[0]
     return None
-
-
-def _split_weight(op: Operation, operands: tuple[Value, ...]) -> list[Value]:
-    weight, *rest = operands if op["has_weight"] else (full(op["row"], 1, FLOAT32), *operands)
-    return [whole(reshape(weight, op["row"])), *rest]
-
-
-@rule("norm")
-def _norm(op: Operation, x: Value, *affine: Value) -> list[Value]:
-    weight, *biases = _split_weight(op, affine)
-    x, bias = whole(x), whole(reshape(biases[0], op["row"])) if biases else None
-    results = [allocate(var.type) for var in op.results]
-    if op["is_centred"]:
-        launch_into(kernels.LAYER_NORM, x, op["row"], weight, bias, op["eps"], *results)
-    else:
-        launch_into(kernels.RMS_NORM, x, weight, op["eps"], *results)
-    return results
-
-
-@rule("norm_gradient")
-def _norm_gradient(op: Operation, cotangent: Value, x: Value, *rest: Value) -> list[Value]:
-    weight, *statistics = _split_weight(op, rest)
-    inputs = whole(cotangent), whole(x)
-    results = [allocate(var.type) for var in op.results]
-    if op["is_centred"]:
-        # The bias is never read, but must be there if its gradient is wanted.
-        others = op["row"], *statistics, weight, weight, (True, True, True)
-        launch_into(kernels.LAYER_NORM_BACKWARD, *inputs, *others, *results)
-    else:
-        launch_into(kernels.RMS_NORM_BACKWARD, *inputs, *statistics, weight, *results)
-    return results

@@ -129,6 +129,12 @@ class Rewriter:
         assert math.prod(shape) == var.type.size
         return self.add("reshape", [var], [var.type._replace(shape=shape)])[0]
 
+    def broadcast_scalar(self, var: Var, shape: Shape) -> Var:
+        if var.type.shape:
+            return var
+        types = [var.type._replace(shape=shape)]
+        return self.add("broadcast_in_dim", [var], types, broadcast_dimensions=())[0]
+
     def replace(self, var: Var, new: Var) -> None:
         """From now on ``var`` has the elements of ``new``, in its own shape and dtype."""
         old = self.producers[var]

@@ -24,7 +24,8 @@ def fuse_scaled_sums(graph: Rewriter) -> None:
             continue
         orders = itertools.permutations(op.operands) if op.name == "add" else [op.operands]
         for x, addend in orders:
-            if product := graph.feeding(addend, op, "multiply"):
+            product = graph.feeding(addend, op, "multiply")
+            if product and None in map(graph.number, product.operands):
                 operands, sign = [x, *product.operands], 1 if op.name == "add" else -1
                 graph.replace(
                     op.results[0], *graph.add("add_product", operands, [op.type], sign=sign)
@@ -36,6 +37,8 @@ def fuse_scaled_sums(graph: Rewriter) -> None:
 def _add_product(op: Operation, x: Value, y: Value, z: Value) -> Value:
     sign = op["sign"]
     y, z = (z, y) if y.number is not None else (y, z)
+    if x.number == 0 and y == z and sign == 1:  # as optax squares a real number
+        return multiply(y, z)
     # These would fold, or give a product that is smaller than the sum.
     is_cheap_apart = x.number == 0 or (y.is_constant and z.is_constant)
     is_cheap_apart |= max(unbroadcast(y).size, unbroadcast(z).size) < unbroadcast(x).size

@@ -23,7 +23,9 @@ def fuse_softmax(graph: Rewriter) -> None:
             x = shift.operands[0]
             reductions = [user for user in graph.users[x] if user.name == "reduce"]
             for axes in dict.fromkeys(user["dimensions"] for user in reductions):
-                if len(axes) == 1 and any(_fuse(graph, op, x, *axes, log) for log in (False, True)):
+                if len(axes) == 1 and any(
+                    _fuse(graph, op, x, axes[0], log) for log in (False, True)
+                ):
                     break
 
 
@@ -43,7 +45,7 @@ def _fuse(graph: Rewriter, power: Operation, x: Var, axis: int, is_log: bool) ->
         gradient = COTANGENT - share * COTANGENT.sum_along(algebra.length)
         formulas = {"result": X - _HIGHEST - _LOG, "gradient": gradient}
         find_cotangent = functools.partial(_before_negated_sum, graph)
-        layer = layers.find_layer(algebra, power.results[0], formulas, find_cotangent)
+        layer = layers.find_layer(algebra, power.results[0], formulas, None, find_cotangent)
     else:
         gradient = share * (COTANGENT - (share * COTANGENT).sum_along(algebra.length))
         layer = layers.find_layer(

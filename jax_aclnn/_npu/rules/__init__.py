@@ -11,6 +11,7 @@ from jax_aclnn._npu.rules import (  # noqa: F401
     functions,
     gather,
     linalg,
+    norms,
     random,
     reduce_window,
     reductions,

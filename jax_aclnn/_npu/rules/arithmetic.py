@@ -34,7 +34,7 @@ def unit_alpha(dtype: np.dtype) -> np.generic:
 
 @elementwise("add", on_host="add")
 def add(x: Value, y: Value) -> Value:
-    if 0 in (x.number, y.number):
+    if not is_float(x.dtype) and 0 in (x.number, y.number):
         return y if x.number == 0 else x
     return _wrapping(kernels.ADD, x, y, unit_alpha(x.dtype))
 
@@ -125,6 +125,10 @@ def minimum(x: Value, y: Value) -> Value:
 
 @elementwise("clamp")
 def clamp(low: Value, x: Value, high: Value) -> Value:
+    # The kernel's page leaves NaN and crossed bounds in doubt.
+    is_plain = x.dtype in (INT32, dtypes.INT64) and not x.is_in_register
+    if is_plain and None not in (low.number, high.number) and low.number <= high.number:
+        return launch_elementwise(kernels.CLAMP, x, low, high)
     return minimum(maximum(x, low), high)
 
 

@@ -35,6 +35,7 @@ _FOLDS: dict[Kernel, Callable[..., Any]] = {
     kernels.FLOOR_DIVIDE: np.floor_divide,
     kernels.MAXIMUM: np.maximum,
     kernels.MINIMUM: np.minimum,
+    kernels.CLAMP: np.clip,
     kernels.ABS: np.abs,
     kernels.EQUAL: np.equal,
     kernels.NOT_EQUAL: np.not_equal,
@@ -98,7 +99,8 @@ def launch_elementwise(
 ) -> Value:
     """The values come first, and have one shape. No broadcast axis is computed more than once.
 
-    The result has the largest operand's order in memory, since CANN would copy a permuted view.
+    Past two axes the result has the largest operand's order in memory, since CANN would copy a
+    permuted view.
     """
     values = [x for x in inputs if isinstance(x, Value)]
     others, full_shape = inputs[len(values) :], values[0].shape
@@ -111,7 +113,9 @@ def launch_elementwise(
     if kernel in _FOLDS and out.size <= MOST_FOLDED and all(x.is_constant for x in values):
         with np.errstate(all="ignore"):
             folded = _FOLDS[kernel](*(x.to_numpy() for x in values), *others)
-        result = constant(np.asarray(folded, dtype))
+        # A mask that is all true then selects nothing at run time.
+        is_uniform = dtype == dtypes.BOOL and np.size(folded) and np.all(folded) == np.any(folded)
+        result = constant(np.any(folded) if is_uniform else np.asarray(folded, dtype))
     elif len(out.shape) <= MAX_RANK:
         result = _launch_in_memory_order(kernel, values, others, out)
     else:
@@ -125,7 +129,7 @@ def launch_elementwise(
 def _launch_in_memory_order(
     kernel: Kernel, values: list[Value], others: tuple[Any, ...], out: ArrayType
 ) -> Value:
-    if all(x.is_row_major for x in values):
+    if len(out.shape) <= 2 or all(x.is_row_major for x in values):
         return builder.launch(kernel, *values, *others, out=out)
     order = memory_order(max(values, key=lambda x: x.size))
     out = out._replace(shape=tuple(out.shape[axis] for axis in order))

@@ -137,8 +137,6 @@ def _locate(op: Operation, indices: Value, x: Value, update: Value) -> _Updates:
         if axis in indexed:
             starts[axis] = clamp_start(given, x.shape[axis] - window[axis])
             is_valid = bitwise_and(is_valid, equal(starts[axis], given))
-    if is_valid.is_constant and is_valid.to_numpy().all():
-        is_valid = full((count,), True, dtypes.BOOL)
     table, index = as_rows(x, window, starts, count)
     is_valid = reshape(broadcast_to(reshape(is_valid, (-1, 1)), index.shape), (-1,))
     rows = reshape(move_axes_last(update, numbers["update_window_dims"]), (index.size, -1))
