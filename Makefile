@@ -24,7 +24,7 @@ $(PYTEST) -m '$(1)' $(ARGS) $(ALLOW_NONE_PICKED)
 $(PYTEST) -m '$(1)' --override-ini testpaths=tests/npu $(ARGS) $(ALLOW_NONE_PICKED)
 endef
 
-.PHONY: demo test test-long test-torch test-jax fuzz lint bench accuracy notebooks run-notebooks docs
+.PHONY: demo test test-long test-torch test-jax fuzz lint bench bench-steps accuracy notebooks run-notebooks docs
 .PRECIOUS: $(VENV)/.with-%
 
 demo: $(VENV)/.installed
@@ -53,6 +53,9 @@ lint: $(VENV)/.with-lint,bench
 
 bench: $(VENV)/.with-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-steps: $(VENV)/.with-bench
+	$(BIN)/python -m benchmarks.steps $(ARGS)
 
 accuracy: $(VENV)/.with-bench
 	$(RUN) tools/accuracy.py $(ARGS)

@@ -65,7 +65,7 @@ def _memory_limit(*trees: Any) -> timing.Call:
 
 def _check_agreement(case: Case, peer: str, ours: Any, theirs: Any) -> None:
     for mine, other in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
-        other = np.asarray(other.detach() if hasattr(other, "detach") else other)
+        other = np.asarray(other.detach().cpu() if hasattr(other, "detach") else other)
         if not np.abs(np.asarray(mine) - other).mean() <= 1e-3 * np.abs(other).mean():
             raise RuntimeError(f"{case.name}: {peer} computes something else than jax_aclnn")
 

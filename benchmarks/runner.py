@@ -15,7 +15,7 @@ from typing import Any
 import jax
 
 import jax_aclnn
-from benchmarks import baseline, report
+from benchmarks import baseline, devices, report
 from benchmarks.cases import CASES, MODES, SIZES, Case
 from benchmarks.measure import PEERS, TORCH_PEERS, Row, measure, measure_eager
 
@@ -29,8 +29,9 @@ def _positive(text: str) -> int:
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    has_torch = importlib.util.find_spec("torch") is not None
-    at_hand = [peer for peer in PEERS if has_torch or peer not in TORCH_PEERS]
+    # On an NPU, torch.compile needs a backend of the vendor's.
+    missing_peers = {"cpu": (), "npu": ("compile",), None: TORCH_PEERS}[devices.torch_device()]
+    at_hand = [peer for peer in PEERS if peer not in missing_peers]
     modes = (*MODES, "eager")
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add = parser.add_argument
@@ -47,7 +48,9 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--no-plot", dest="plot", action="store_const", const=None)
     options = parser.parse_args(argv)
     if missing := [peer for peer in options.peer if peer not in at_hand]:
-        parser.error(f"the peer {missing[0]} needs PyTorch: install the `torch` extra")
+        parser.error(
+            f"the peer {missing[0]} needs PyTorch on this device: the `torch` extra, or torch_npu"
+        )
     if options.plot and importlib.util.find_spec("matplotlib") is None:
         parser.error("the plot needs matplotlib: install the `bench` extra, or pass --no-plot")
     if options.baseline and not (options.baseline / "jax_aclnn/__init__.py").exists():
@@ -100,6 +103,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     setting, rows = _setting(options), []
     title = ", ".join(f"{name} {value}" for name, value in setting.items())
     options.json.parent.mkdir(parents=True, exist_ok=True)
+    if devices.is_emulated():
+        print("These are the emulator's times. They say nothing about an NPU.")
     print(title, report.header(), sep="\n")
     with jax_aclnn.backend(options.backend):
         for row in _rows(options):

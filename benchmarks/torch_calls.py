@@ -7,13 +7,28 @@ import jax
 import numpy as np
 import torch
 
+from benchmarks import devices
 from benchmarks.torch_forms import torch_form
 
 
 def _tensor(array: Any) -> torch.Tensor:
     if np.issubdtype(array.dtype, np.integer):
-        return torch.tensor(np.asarray(array), dtype=torch.int64)
-    return torch.tensor(np.asarray(array, np.float32), dtype=getattr(torch, array.dtype.name))
+        elements, dtype = np.asarray(array), torch.int64
+    else:
+        elements, dtype = np.asarray(array, np.float32), getattr(torch, array.dtype.name)
+    return torch.tensor(elements, dtype=dtype, device=devices.torch_device())
+
+
+def waiting_for(call: Callable[[], Any]) -> Callable[[], Any]:
+    """An NPU runs its work after the call has returned."""
+    synchronize = torch.get_device_module(devices.torch_device()).synchronize
+
+    def call_and_wait() -> Any:
+        result = call()
+        synchronize()
+        return result
+
+    return call_and_wait
 
 
 def torch_call(case_name: str, arguments: Any, cotangent: Any, compiled: bool) -> Callable[[], Any]:
@@ -24,7 +39,7 @@ def torch_call(case_name: str, arguments: Any, cotangent: Any, compiled: bool) -
         function = torch.compile(lambda *a: form(*a), fullgraph=True, dynamic=False)
     arguments = jax.tree.map(_tensor, arguments)
     if cotangent is None:
-        return lambda: function(*arguments)
+        return waiting_for(lambda: function(*arguments))
 
     cotangent = jax.tree.map(_tensor, cotangent)
     variables = [tensor.requires_grad_() for tensor in jax.tree.leaves(arguments[0])]
@@ -33,4 +48,4 @@ def torch_call(case_name: str, arguments: Any, cotangent: Any, compiled: bool) -
         value = function(*arguments)
         return value, torch.autograd.grad(value, variables, cotangent)
 
-    return value_and_gradient
+    return waiting_for(value_and_gradient)

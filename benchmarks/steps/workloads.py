@@ -21,16 +21,35 @@ gpt, llama, lstm, resnet, training, unet = map(
 
 THREE_LAYERS = {"layers": 3, "width": 32, "heads": 4, "length": 32, "vocabulary": 128}
 GPT2_SMALL = {"layers": 12, "width": 768, "heads": 12, "length": 1024, "vocabulary": 50257}
+_WARM_UP_STEPS = 3
 BATCH, RESNET_WIDTH, LSTM_STEPS = 8, 64, 16
 
 
 class Step(NamedTuple):
-    """``function(static, *arguments)`` is jitted. Its first result replaces argument ``donated``."""
+    """The first result of ``function(static, *arguments)`` replaces the ``donated`` one."""
 
     function: Any
     static: Any
     arguments: tuple[Any, ...]
     donated: int = 0
+
+    def warm_call(self) -> Callable[[], Any]:
+        """Runs it on the default device, on small numbers, and waits. The state moves on."""
+
+        def fill(x: Any) -> Any:
+            if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+                return jax.random.key(0)
+            return jax.device_put(np.full(x.shape, 0.01).astype(x.dtype))
+
+        arguments = list(jax.tree.map(fill, self.arguments))
+
+        def call() -> None:
+            arguments[self.donated], result = self.function(self.static, *arguments)
+            result.block_until_ready()
+
+        for _ in range(_WARM_UP_STEPS):
+            call()
+        return call
 
 
 class Workload(NamedTuple):
