@@ -25,10 +25,14 @@ def _training(model: nn.Module, loss: Callable[[], Tensor]) -> Step:
     return step
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, **options: bool) -> Tensor:
+def _attend(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
     """From and to (batch, length, heads, size)."""
-    inputs = (x.transpose(1, 2) for x in (query, key, value))
-    return functional.scaled_dot_product_attention(*inputs, **options).transpose(1, 2).flatten(2)
+    query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+    return (
+        functional.scaled_dot_product_attention(query, key, value, **options)
+        .transpose(1, 2)
+        .flatten(2)
+    )
 
 
 class _Block(nn.Module):

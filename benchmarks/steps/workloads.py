@@ -115,7 +115,7 @@ def _training_step(task: Any) -> Step:
     return Step(training.step, task.loss, (state, jax.eval_shape(lambda x: x, task.batch)))
 
 
-def gpt_step(sizes: dict[str, int], is_fused: bool = False) -> Step:
+def gpt_step(sizes: dict[str, Any], is_fused: bool = False) -> Step:
     model = (FusedGPT if is_fused else gpt.GPT)(**sizes)
     loss = functools.partial(_fused_loss if is_fused else gpt.next_token_loss, model)
     tokens = jax.ShapeDtypeStruct((BATCH, model.length + 1), jnp.int32)
