@@ -46,6 +46,7 @@ class KernelCall:
         workspace_bytes: The workspace that the kernel asked for.
         seconds: Time on the host: with copies and waiting from `cpu`, only to enqueue on `npu`.
         deterministic: Whether `deterministic()` was in force.
+        replayed: Whether it ran as part of a captured graph, whose launches share `seconds` evenly.
     """
 
     kernel: str
@@ -56,6 +57,7 @@ class KernelCall:
     workspace_bytes: int
     seconds: float
     deterministic: bool
+    replayed: bool = False
 
     def __str__(self) -> str:
         inputs, outputs = map(format_tensors, (self.inputs, self.outputs))

@@ -5,8 +5,10 @@ See ``lowering/pjrt/exports.h`` for the other side.
 
 import atexit
 import ctypes
+import dataclasses
 import functools
 import itertools
+import os
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,6 +23,8 @@ from jax_aclnn._npu.compiler import compile_stablehlo
 from jax_aclnn._npu.errors import UnimplementedError, called_from
 from jax_aclnn._npu.program import HostOperation, Tensor, walk
 from jax_aclnn._npu.serialize import serialize
+
+REPLAY_VARIABLE = "JAX_ACLNN_REPLAY"
 
 # PJRT's codes.
 _OK, _CANCELLED, _INVALID_ARGUMENT, _UNIMPLEMENTED, _INTERNAL = 0, 1, 3, 12, 13
@@ -70,6 +74,7 @@ def _compile(artifact: bytes, options: bytes) -> bytes:
     while dropped := library.load("handler").jax_aclnn_npu_take_dropped_program():
         del _host_operations[dropped]
     host.policy()
+    may_replay = _may_replay()
     device_count, assignment = private_jax.device_assignment(options)
     if device_count > 1:
         raise UnimplementedError(
@@ -80,6 +85,8 @@ def _compile(artifact: bytes, options: bytes) -> bytes:
     device = sum((byte & 0x7F) << 7 * i for i, byte in enumerate(assignment[8:]))
 
     program, number = compile_stablehlo(artifact), 0
+    if program.layout and not may_replay:
+        program = dataclasses.replace(program, layout=program.layout._replace(is_replayed=False))
     if operations := [op for op, _ in walk(program.body) if isinstance(op, HostOperation)]:
         prepared = [(operation, _prepare(operation)) for operation in operations]
         for operation in operations:
@@ -87,6 +94,13 @@ def _compile(artifact: bytes, options: bytes) -> bytes:
                 host.announce(operation)
         _host_operations[number := next(_program_numbers)] = prepared
     return serialize(program, number, device, assignment)
+
+
+def _may_replay() -> bool:
+    chosen = os.environ.get(REPLAY_VARIABLE) or "1"
+    if chosen not in ("0", "1"):
+        raise ValueError(f"{REPLAY_VARIABLE} is {chosen!r}, but must be '0' or '1'")
+    return chosen == "1"
 
 
 def _prepare(operation: HostOperation) -> Callable[..., Sequence[np.ndarray]]:

@@ -64,8 +64,9 @@ class Report:
         host_operations: The operations that have no kernel, and so run on the CPU.
         synchronisations: Those, Python callbacks, and each read of a value that decides a loop or
             a branch.
-        peak_bytes: The most that arguments, constants, temporaries and results hold at once. The
-            kernels' workspaces and the allocator's rounding are not known until it runs.
+        peak_bytes: The most that arguments, constants, temporaries and results hold at once, with
+            the gaps in the arena. The kernels' workspaces, a replay's fixed slots and the
+            allocator's rounding are not known until it runs.
     """
 
     name: str

@@ -1,9 +1,11 @@
-"""The last pass: free each slot after its last use, and drop work whose results nobody reads."""
+"""The last pass: drop work that nobody reads, free each slot after its last use, and reuse it."""
 
 import collections
 import dataclasses
 from collections.abc import Set
 
+from jax_aclnn._npu.in_place import offer_dying_inputs
+from jax_aclnn._npu.layout import lay_out
 from jax_aclnn._npu.program import (
     Allocate,
     Block,
@@ -26,7 +28,9 @@ def plan_memory(program: Program) -> Program:
     body, needed = _plan(program.body, {slot for slot, _ in program.results})
     unused = _free(set(range(len(program.parameters))) - needed)
     constants = {slot: data for slot, data in program.constants.items() if slot in needed}
-    return dataclasses.replace(program, body=[*unused, *body], constants=constants)
+    body = offer_dying_inputs([*unused, *body])
+    program = dataclasses.replace(program, body=body, constants=constants)
+    return dataclasses.replace(program, layout=lay_out(program))
 
 
 def _free(slots: Set[Slot]) -> list[Instruction]:
@@ -96,9 +100,11 @@ def _used_slots(instruction: Instruction) -> set[Slot]:
 
 def peak_bytes(program: Program) -> int:
     """The most that arguments, constants, temporaries and results hold at once."""
-    memory = _Memory()
     sizes = dict(enumerate(parameter.nbytes for parameter in program.parameters))
     sizes |= {slot: len(data) for slot, data in program.constants.items()}
+    if layout := program.layout:
+        return sum(sizes.values()) + sum(x.nbytes for x in (layout.arena, *layout.new_results))
+    memory = _Memory()
     for slot, nbytes in sizes.items():
         memory.allocate(slot, nbytes)
         if slot not in program.donated:  # its owner holds it too
@@ -120,6 +126,12 @@ class _Memory:
         self.peak = max(self.peak, self.in_use)
         self._hold(slot, (object(), nbytes))
 
+    def _reuse_or_allocate(self, slot: Slot, nbytes: int, reusable: tuple[Slot, ...]) -> None:
+        for source in reusable:
+            if self.held[source][1] == nbytes and self.holders[self.held[source]] == 1:
+                return self.share(slot, source)
+        return self.allocate(slot, nbytes)
+
     def share(self, slot: Slot, source: Slot) -> None:
         self._hold(slot, self.held[source])
 
@@ -136,8 +148,8 @@ class _Memory:
     def run(self, block: Block) -> None:
         for instruction in block:
             match instruction:
-                case Allocate(slot, nbytes):
-                    self.allocate(slot, nbytes)
+                case Allocate(slot, nbytes, _, reusable):
+                    self._reuse_or_allocate(slot, nbytes, reusable)
                 case Free(slot):
                     self._release(slot)
                 case Share(slot, source):

@@ -63,11 +63,16 @@ class Tensor:
 
 
 class Allocate(NamedTuple):
-    """Give the slot new, uninitialised memory. ``purpose`` is for the error if there is none."""
+    """Give the slot new, uninitialised memory. ``purpose`` is for the error if there is none.
+
+    It may instead get the memory of one of the ``reusable`` slots, if that has the same size and
+    nothing else refers to it. The next launch then works in place.
+    """
 
     slot: Slot
     nbytes: int
     purpose: str
+    reusable: tuple[Slot, ...] = ()
 
 
 class Free(NamedTuple):
@@ -197,6 +202,49 @@ Instruction = (
 Block = Sequence[Instruction]
 
 
+class Home(NamedTuple):
+    """Memory that a run needs from its start to its end."""
+
+    nbytes: int
+    purpose: str
+
+
+class Place(NamedTuple):
+    """Homes are numbered in this order: parameters, constants, the arena, new results."""
+
+    home: int
+    offset: int
+
+
+class Copy(NamedTuple):
+    to: Place
+    source: Place
+    nbytes: int
+
+
+class Layout(NamedTuple):
+    """Where everything lies during a run, which then allocates nothing and counts no references.
+
+    Attributes:
+        arena: The memory of the temporaries.
+        new_results: That of the results which no parameter or constant holds.
+        places: One for each `Allocate` and `MakeUnique` that runs, in order. The latter copies
+            unless the slot is already there.
+        copies: What to copy after the last instruction, in order.
+        results: The home of each.
+        launches: How many a run makes.
+        is_replayed: Whether a warm run should be captured as a graph.
+    """
+
+    arena: Home
+    new_results: Sequence[Home]
+    places: Sequence[Place]
+    copies: Sequence[Copy]
+    results: Sequence[int]
+    launches: int
+    is_replayed: bool
+
+
 @dataclasses.dataclass(frozen=True)
 class Program:
     """Parameter ``i`` starts in slot ``i``.
@@ -205,6 +253,7 @@ class Program:
         donated: The parameters that the caller gives up, so that their memory can be reused.
         constants: The bytes that some slots start with. They are uploaded when it is loaded.
         results: Each result's slot, which it fills from the start, and its type.
+        layout: None if the steps of a run are not known beforehand.
     """
 
     name: str
@@ -215,6 +264,7 @@ class Program:
     results: Sequence[tuple[Slot, ArrayType]]
     slot_count: int
     register_count: int
+    layout: Layout | None = None
 
 
 def walk(block: Block, in_loop: bool = False) -> Iterator[tuple[Instruction, bool]]:

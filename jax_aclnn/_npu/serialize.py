@@ -27,6 +27,7 @@ from jax_aclnn._npu.program import (
     HostOperation,
     Instruction,
     Launch,
+    Layout,
     MakeUnique,
     Program,
     Register,
@@ -81,6 +82,7 @@ def serialize(program: Program, number: int, device: int, device_assignment: byt
         list(program.constants.items()),
         [(slot, _array_type(array_type)) for slot, array_type in program.results],
         writer.body,
+        [_layout(program.layout)] if program.layout else [],
     )
     fingerprint = hashlib.sha256(content).hexdigest()
     return _pack(number, program.name, device, device_assignment, fingerprint) + content
@@ -113,6 +115,13 @@ def _pack(*fields: Any) -> bytes:
 
 def _array_type(array_type: ArrayType) -> tuple[Any, ...]:
     return _PJRT_TYPES[array_type.dtype.name], [] if array_type == TOKEN else list(array_type.shape)
+
+
+def _layout(layout: Layout) -> tuple[Any, ...]:
+    arena, new_results, places, copies, results, *rest = layout
+    # A loop can make these many.
+    packed = len(places), _Raw(np.array(places, "<i8").tobytes())
+    return arena, list(new_results), packed, list(copies), list(results), *rest
 
 
 class _Writer:
@@ -173,6 +182,8 @@ class _Writer:
 
     def _fields(self, instruction: Instruction) -> tuple[Any, ...]:
         match instruction:
+            case Allocate(slot, nbytes, purpose, reusable):
+                return slot, nbytes, purpose, list(reusable)
             case Launch(kernel, arguments, source, chips, deterministic):
                 values = [(argument.name, _argument(argument)) for argument in arguments]
                 return kernel, values, deterministic, chips, source, list(_patches(arguments))

@@ -17,6 +17,7 @@ namespace jax_aclnn::acl {
 using Context = void*;
 using Stream = void*;
 using Event = void*;
+using Graph = void*;
 
 enum DataType : int {
   kFloat = 0,
@@ -45,12 +46,14 @@ constexpr int kHighBandwidthMemory = 1;
 constexpr int kMallocHugeFirst = 0;
 constexpr int kOptionDeterministic = 0;
 constexpr int kEventComplete = 1;
+constexpr int kCaptureThreadLocal = 1;
 
 constexpr int kSuccess = 0;
 constexpr int kRepeatedInit = 100002;
 constexpr int kBadParameter = 107000;
 constexpr int kNoContext = 107002;
 constexpr int kOptionNotSet = 107021;
+constexpr int kUnsupported = 207000;
 constexpr int kOutOfMemory = 207001;
 
 constexpr size_t kTensorAlignment = 32;
@@ -86,6 +89,13 @@ constexpr size_t kTensorAlignment = 32;
   X(aclrtCtxSetSysParamOpt, int(int, int64_t))                             \
   X(aclrtCtxGetSysParamOpt, int(int, int64_t*))
 
+// Only replay needs these, so they are null in a CANN that lacks them.
+#define JAX_ACLNN_CAPTURE_FUNCTIONS(X)       \
+  X(aclmdlRICaptureBegin, int(void*, int))   \
+  X(aclmdlRICaptureEnd, int(void*, void**))  \
+  X(aclmdlRIExecuteAsync, int(void*, void*)) \
+  X(aclmdlRIDestroy, int(void*))
+
 #define JAX_ACLNN_DESCRIPTOR_FUNCTIONS(X)                                                    \
   X(aclCreateTensor, aclTensor*(const int64_t*, uint64_t, int, const int64_t*, int64_t, int, \
                                 const int64_t*, uint64_t, void*))                            \
@@ -109,9 +119,14 @@ using Pointer = Function*;
 struct Api {
 #define JAX_ACLNN_FIELD(name, type) Pointer<type> name = nullptr;
   JAX_ACLNN_RUNTIME_FUNCTIONS(JAX_ACLNN_FIELD)
+  JAX_ACLNN_CAPTURE_FUNCTIONS(JAX_ACLNN_FIELD)
   JAX_ACLNN_DESCRIPTOR_FUNCTIONS(JAX_ACLNN_FIELD)
   JAX_ACLNN_EXECUTOR_FUNCTIONS(JAX_ACLNN_FIELD)
 #undef JAX_ACLNN_FIELD
+
+  bool has_capture() const {
+    return aclmdlRICaptureBegin && aclmdlRICaptureEnd && aclmdlRIExecuteAsync && aclmdlRIDestroy;
+  }
 };
 
 using Phase2 = int(void* workspace, uint64_t workspace_bytes, aclOpExecutor*, Stream);

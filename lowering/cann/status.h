@@ -18,6 +18,10 @@ inline constexpr char kPackagePath[] =
 inline constexpr char kMemory[] =
     "The NPU is out of memory. Use smaller arrays, or free what other processes hold (`npu-smi "
     "info`) and what torch_npu has cached.";
+inline constexpr char kStreams[] =
+    "The NPU has no stream left, and each captured graph needs one. Let go of graphs that "
+    "torch_npu "
+    "holds, or set JAX_ACLNN_REPLAY=0.";
 inline constexpr char kDevice[] =
     "Check that `npu-smi info` shows a healthy NPU, that ASCEND_RT_VISIBLE_DEVICES lets it "
     "through, and that this user may open /dev/davinci*.";
@@ -45,6 +49,7 @@ inline constexpr char kGeneral[] =
   X(ACL_ERROR_RT_FEATURE_NOT_SUPPORT, 207000, kGeneral) \
   X(ACL_ERROR_RT_MEMORY_ALLOCATION, 207001, kMemory)    \
   X(ACL_ERROR_RT_NO_DEVICE, 207004, kDevice)            \
+  X(ACL_ERROR_RT_NO_STREAM_RESOURCE, 207008, kStreams)  \
   X(ACL_ERROR_INTERNAL_ERROR, 500000, kGeneral)         \
   X(ACL_ERROR_RT_INTERNAL_ERROR, 507000, kGeneral)      \
   X(ACL_ERROR_RT_AICORE_TIMEOUT, 507014, kFault)        \

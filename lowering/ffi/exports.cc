@@ -97,7 +97,8 @@ Json DescribeLaunch(const TracedLaunch& traced) {
                        {"outputs", DescribeTensors(launch, Tensor::kWrite)},
                        {"workspace_bytes", outcome.workspace_bytes},
                        {"seconds", Json::Seconds(outcome.host_time)},
-                       {"deterministic", launch.deterministic}});
+                       {"deterministic", launch.deterministic},
+                       {"replayed", outcome.replayed}});
 }
 
 template <typename Make>

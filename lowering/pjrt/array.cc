@@ -193,6 +193,11 @@ void Array::Delete() {
   memory_ = nullptr;
 }
 
+void Array::Restore(Allocation memory) {
+  std::lock_guard lock(mutex_);
+  memory_ = std::move(memory);
+}
+
 void AddArrayFunctions(Table& table) {
   table.Set(FromHost);
   table.Set(ToHost);

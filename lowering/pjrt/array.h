@@ -25,6 +25,8 @@ class Array {
   Allocation memory() const;
   bool IsDeleted() const;
   void Delete();
+  // Takes back a donation that was never used.
+  void Restore(Allocation memory);
 
   const ArrayType type;
   const Event ready;

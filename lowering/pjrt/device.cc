@@ -31,21 +31,24 @@ void Device::Use(TurnRange& turns, const std::function<void(Stream&)>& body) {
   });
 }
 
+Device::InUse::InUse(Device& device, size_t bytes) : device_(device), bytes_(bytes) {
+  std::lock_guard lock(device.statistics_mutex_);
+  device.bytes_in_use_ += bytes;
+  device.peak_bytes_ = std::max(device.peak_bytes_, device.bytes_in_use_);
+  device.largest_allocation_ = std::max<int64_t>(device.largest_allocation_, bytes);
+  device.allocations_ += bytes > 0;
+}
+
+Device::InUse::~InUse() {
+  std::lock_guard lock(device_.statistics_mutex_);
+  device_.bytes_in_use_ -= bytes_;
+}
+
 Allocation Device::Allocate(size_t bytes) {
   struct Counted : Buffer {
     Counted(Device& device, Memory taken, size_t size)
-        : Buffer{taken.get(), size}, device(device), memory(std::move(taken)) {
-      std::lock_guard lock(device.statistics_mutex_);
-      device.bytes_in_use_ += bytes;
-      device.peak_bytes_ = std::max(device.peak_bytes_, device.bytes_in_use_);
-      device.largest_allocation_ = std::max<int64_t>(device.largest_allocation_, bytes);
-      ++device.allocations_;
-    }
-    ~Counted() {
-      std::lock_guard lock(device.statistics_mutex_);
-      device.bytes_in_use_ -= bytes;
-    }
-    Device& device;
+        : Buffer{taken.get(), size}, in_use(device, size), memory(std::move(taken)) {}
+    InUse in_use;
     Memory memory;
   };
   return std::make_shared<Counted>(*this, stream().Allocate(bytes), bytes);

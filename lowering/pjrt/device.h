@@ -23,6 +23,18 @@ using Allocation = std::shared_ptr<const Buffer>;
 // It is never destroyed, because arrays may outlive their client.
 class Device {
  public:
+  // Counts bytes in the device's statistics for as long as it lives.
+  class InUse {
+   public:
+    InUse(Device& device, size_t bytes);
+    InUse(const InUse&) = delete;
+    ~InUse();
+
+   private:
+    Device& device_;
+    const size_t bytes_;
+  };
+
   Device(Runtime& runtime, int id, std::string soc);
 
   // Takes a turn on the stream, and adds it to `turns`.

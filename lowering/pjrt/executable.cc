@@ -5,12 +5,20 @@
 #include "base/text.h"
 #include "pjrt/client.h"
 #include "pjrt/executor.h"
+#include "pjrt/planned_run.h"
 #include "pjrt/python.h"
 #include "pjrt/table.h"
 #include "runtime/explain.h"
 
 namespace jax_aclnn::pjrt {
 namespace {
+
+// What one call is given. The arrays that were donated have let go of their memory.
+struct Arguments {
+  std::vector<Allocation> memory;
+  std::vector<const Event*> ready;
+  std::vector<std::pair<size_t, Array*>> donated;
+};
 
 class LoadedProgram {
  public:
@@ -19,7 +27,8 @@ class LoadedProgram {
         options(options),
         program(ReadProgram(python::Compile(code, options))),
         notice{program.number},
-        device(&client.Lookup(program.device)) {
+        device(&client.Lookup(program.device)),
+        replayer_(program, *device) {
     FindKernels();
     UploadConstants();
     for (const auto& [slot, type] : program.results) {
@@ -53,8 +62,13 @@ class LoadedProgram {
   void FindKernels();
   void UploadConstants();
   void CheckArguments(const LoadedExecutable_Execute& call) const;
+  Arguments TakeArguments(const LoadedExecutable_Execute& call) const;
+  // These fill `results`, unless the event has a failure.
+  Event RunPlanned(Arguments arguments, std::vector<Allocation>& results);
+  Event RunUnplanned(Arguments arguments, std::vector<Allocation>& results);
 
-  std::vector<std::pair<Slot, Allocation>> constants_;
+  std::vector<Allocation> constants_;
+  Replayer replayer_;
 };
 
 void LoadedProgram::FindKernels() {
@@ -77,9 +91,10 @@ void LoadedProgram::UploadConstants() {
   TurnRange turns;
   try {
     device->Use(turns, [&](Stream& stream) {
-      for (const auto& [slot, bytes] : std::exchange(program.constants, {})) {
-        constants_.emplace_back(slot, device->Allocate(bytes.size()));
-        stream.CopyToDevice(*constants_.back().second, bytes.data());
+      for (auto& [slot, bytes] : program.constants) {
+        constants_.push_back(device->Allocate(bytes.size()));
+        stream.CopyToDevice(*constants_.back(), bytes.data());
+        std::string().swap(bytes);
       }
     });
   } catch (...) {
@@ -109,34 +124,66 @@ void LoadedProgram::CheckArguments(const LoadedExecutable_Execute& call) const {
   }
 }
 
-void LoadedProgram::Execute(LoadedExecutable_Execute& call) {
-  CheckArguments(call);
-  Executor executor(program, *device);
-  std::vector<const Event*> inputs;
+Arguments LoadedProgram::TakeArguments(const LoadedExecutable_Execute& call) const {
+  Arguments arguments;
+  Array* const* arrays = call.num_args ? call.argument_lists[0] : nullptr;
   for (size_t i = 0; i < call.num_args; ++i) {
-    executor.Put(i, call.argument_lists[0][i]->memory());
-    inputs.push_back(&call.argument_lists[0][i]->ready);
+    arguments.memory.push_back(arrays[i]->memory());
+    arguments.ready.push_back(&arrays[i]->ready);
   }
-  for (const auto& [slot, memory] : constants_) executor.Put(slot, memory);
   const int64_t* kept = call.options->non_donatable_input_indices;
   const int64_t* kept_end = kept + call.options->num_non_donatable_input_indices;
   for (const size_t i : program.donated) {
-    if (std::find(kept, kept_end, i) == kept_end) call.argument_lists[0][i]->Delete();
+    if (std::find(kept, kept_end, i) != kept_end) continue;
+    arrays[i]->Delete();
+    arguments.donated.emplace_back(i, arrays[i]);
   }
+  return arguments;
+}
 
-  Event done{device};
+Event LoadedProgram::RunPlanned(Arguments arguments, std::vector<Allocation>& results) {
+  arguments.memory.insert(arguments.memory.end(), constants_.begin(), constants_.end());
+  PlannedRun run(program, *device, std::move(arguments.memory));
   try {
-    done = executor.Run(inputs);
+    const Event done = run.Run(arguments.ready, replayer_);
+    for (size_t i = 0; i < results.size(); ++i) results[i] = run.Result(i);
+    return done;
+  } catch (...) {
+    // A capture that fails, or an arena that does not fit, should not cost the caller its state.
+    for (const auto& [i, array] : arguments.donated) array->Restore(run.Unspoilt(i));
+    throw;
+  }
+}
+
+Event LoadedProgram::RunUnplanned(Arguments arguments, std::vector<Allocation>& results) {
+  Executor executor(program, *device);
+  for (size_t i = 0; i < arguments.memory.size(); ++i) {
+    executor.Put(i, std::move(arguments.memory[i]));
+  }
+  for (size_t i = 0; i < constants_.size(); ++i) {
+    executor.Put(program.constants[i].first, constants_[i]);
+  }
+  try {
+    const Event done = executor.Run(arguments.ready);
+    for (size_t i = 0; i < results.size(); ++i) results[i] = executor.Get(program.results[i].first);
+    return done;
   } catch (const Status& status) {
     // Python is about to raise KeyboardInterrupt, which a second error would hide.
     if (status.code != kCancelled) throw;
-    done.failure = std::make_shared<Status>(status);
+    return {device, {}, std::make_shared<Status>(status)};
   }
+}
+
+void LoadedProgram::Execute(LoadedExecutable_Execute& call) {
+  CheckArguments(call);
   static const Allocation kNothing = std::make_shared<Buffer>();
+  std::vector<Allocation> memory(program.results.size(), kNothing);
+  const Event done = program.layout ? RunPlanned(TakeArguments(call), memory)
+                                    : RunUnplanned(TakeArguments(call), memory);
   std::vector<std::unique_ptr<Array>> results;
-  for (const auto& [slot, type] : program.results) {
+  for (size_t i = 0; i < memory.size(); ++i) {
     results.push_back(
-        std::make_unique<Array>(type, done.failure ? kNothing : executor.Get(slot), done));
+        std::make_unique<Array>(program.results[i].second, std::move(memory[i]), done));
   }
   if (call.device_complete_events) call.device_complete_events[0] = new Event(done);
   for (size_t i = 0; i < results.size(); ++i) call.output_lists[0][i] = results[i].release();

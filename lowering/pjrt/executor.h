@@ -1,7 +1,8 @@
-// Runs a compiled program once, on the calling thread. It enqueues, and waits only where told to.
+// Runs a program that has no layout once, on the calling thread. It allocates as it goes, and waits
+// only where told to.
 #pragma once
 
-#include "pjrt/instructions.h"
+#include "pjrt/launcher.h"
 
 namespace jax_aclnn::pjrt {
 
@@ -23,19 +24,17 @@ class Executor {
   void Step(const Free& instruction) { Put(instruction.slot, nullptr); }
   void Step(const Share& instruction) { Put(instruction.slot, Get(instruction.source)); }
   void Step(const MakeUnique& instruction);
-  void Step(const LaunchKernel& instruction);
-  void Step(const Compute& instruction);
+  void Step(const LaunchKernel& instruction) { launcher_.Enqueue(instruction, *stream_); }
+  void Step(const Compute& instruction) { launcher_.Run(instruction); }
   void Step(const Fetch& instruction);
   void Step(const JumpIfEqual& instruction);
   void Step(const HostOperation& instruction);
   void Step(const ForeignCall& instruction);
-  void Enqueue(const Launch& launch);
 
   const Instructions& program_;
   Device& device_;
   std::vector<Allocation> slots_;
-  std::vector<Buffer> buffers_;  // The slots again, in the form that a launch takes.
-  std::vector<int64_t> registers_;
+  Launcher launcher_;
   size_t next_ = 0;
   Event done_;
 

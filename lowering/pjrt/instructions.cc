@@ -24,9 +24,11 @@ class Reader {
     program.parameters = List([&] { return ReadType(); });
     Require(program.parameters.size() <= slot_count_);
     program.donated = List([&] { return Below(program.parameters.size()); });
+    Require(std::is_sorted(program.donated.begin(), program.donated.end()));
     program.constants = List([&] { return std::pair<Slot, std::string>{ReadSlot(), Text()}; });
     program.results = List([&] { return std::pair<Slot, ArrayType>{ReadSlot(), ReadType()}; });
     program.body = List([&] { return ReadInstruction(); });
+    if (Flag()) ReadLayout(program);
     Require(rest_.empty());
     return program;
   }
@@ -158,7 +160,7 @@ class Reader {
   Instruction ReadInstruction() {
     switch (Below(std::variant_size_v<Instruction>)) {
       case 0:
-        return Allocate{ReadSlot(), Size(), Text()};
+        return Allocate{ReadSlot(), Size(), Text(), ReadSlots()};
       case 1:
         return Free{ReadSlot()};
       case 2:
@@ -182,6 +184,19 @@ class Reader {
       default:
         return ReadForeignCall();
     }
+  }
+
+  void ReadLayout(Instructions& program) {
+    const auto read_home = [&] { return Home{Size(), Text()}; };
+    Layout& layout = program.layout.emplace(Layout{read_home(), List(read_home)});
+    const auto read_place = [&] { return Place{Below(program.home_count()), Size()}; };
+    layout.places = List(read_place);
+    layout.copies = List([&] { return Copy{read_place(), read_place(), Size()}; });
+    layout.results = List([&] { return Below(program.home_count()); });
+    layout.launches = Size();
+    layout.is_replayed = Flag();
+    Require(layout.results.size() == program.results.size() &&
+            !std::count(layout.results.begin(), layout.results.end(), program.arena_home()));
   }
 
   std::string_view rest_;

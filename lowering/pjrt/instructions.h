@@ -2,6 +2,7 @@
 // and serialize.py beside it writes the bytes that ReadProgram reads. They are never stored.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <variant>
@@ -20,6 +21,7 @@ struct Allocate {
   Slot slot;
   size_t bytes;
   std::string purpose;
+  std::vector<Slot> reusable;
 };
 struct Free {
   Slot slot;
@@ -88,7 +90,32 @@ struct HostOperation {
 using Instruction = std::variant<Allocate, Free, Share, MakeUnique, LaunchKernel, Compute, Fetch,
                                  JumpIfEqual, HostOperation, ForeignCall>;
 
+struct Home {
+  size_t bytes;
+  std::string purpose;
+};
+struct Place {
+  size_t home, offset;
+};
+struct Copy {
+  Place to, source;
+  size_t bytes;
+};
+struct Layout {
+  Home arena;
+  std::vector<Home> new_results = {};
+  std::vector<Place> places = {};
+  std::vector<Copy> copies = {};
+  std::vector<size_t> results = {};
+  size_t launches = 0;
+  bool is_replayed = false;
+};
+
 struct Instructions {
+  // Homes are numbered in this order: parameters, constants, the arena, new results.
+  size_t arena_home() const { return parameters.size() + constants.size(); }
+  size_t home_count() const { return arena_home() + 1 + layout->new_results.size(); }
+
   int64_t number;  // By which Python knows the program's host operations; 0 if it has none.
   std::string name;
   int64_t device;
@@ -96,13 +123,14 @@ struct Instructions {
   size_t slot_count;
   std::vector<int64_t> registers;  // Their values at the start.
   std::vector<ArrayType> parameters;
-  std::vector<size_t> donated;
+  std::vector<size_t> donated;  // In order.
   std::vector<std::pair<Slot, std::string>> constants;
   std::vector<std::pair<Slot, ArrayType>> results;
   std::vector<Instruction> body;
+  std::optional<Layout> layout = {};
 };
 
-// Throws if the bytes end early, or name a slot or a register that does not exist.
+// Throws if the bytes end early, or name a slot, a register or a home that does not exist.
 Instructions ReadProgram(std::string_view bytes);
 
 }  // namespace jax_aclnn::pjrt

@@ -100,6 +100,10 @@ void Pool::Free(const Block& block) {
   });
   InContext(api_, block.stream->context, [&] {
     context_entered = true;
+    {
+      std::lock_guard lock(mutex_);
+      freed_[block.stream].push_back(block.data);
+    }
     if (block.MayBeInUse()) return JAX_ACLNN_CALL(api_, aclrtFreeWithDevSync, block.data);
     JAX_ACLNN_CALL(api_, aclrtFree, block.data);
   });
@@ -118,6 +122,12 @@ void Pool::FreeIdle(const Progress& stream) {
   FirstFailure failure;
   for (const Block& block : blocks) failure.Try([&] { Free(block); });
   failure.Rethrow();
+}
+
+std::vector<void*> Pool::TakeFreed(const Progress& stream) {
+  std::lock_guard lock(mutex_);
+  auto freed = freed_.extract(&stream);
+  return freed ? std::move(freed.mapped()) : std::vector<void*>();
 }
 
 size_t Pool::idle_bytes(const Progress& stream) {

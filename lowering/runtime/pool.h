@@ -58,6 +58,8 @@ class Pool {
   bool Trim(size_t limit);
   // Frees all that is idle on this stream, waiting for the device if need be.
   void FreeIdle(const Progress& stream);
+  // The blocks of this stream that went back to CANN since it last asked.
+  std::vector<void*> TakeFreed(const Progress& stream);
   size_t idle_bytes();
   size_t idle_bytes(const Progress& stream);
 
@@ -82,6 +84,7 @@ class Pool {
   std::mutex mutex_;  // Never held during a call to CANN.
   // By stream and capacity, oldest first.
   std::map<std::pair<const Progress*, size_t>, std::deque<Block>> idle_;
+  std::map<const Progress*, std::vector<void*>> freed_;
   size_t idle_bytes_ = 0;
   uint64_t clock_ = 0;
 };

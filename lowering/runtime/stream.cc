@@ -1,6 +1,7 @@
 #include "runtime/stream.h"
 
 #include <algorithm>
+#include <cstdio>
 #include <cstring>
 
 #include "cann/context.h"
@@ -14,6 +15,15 @@ namespace {
 // lock. The deterministic mode is global too. So the phases of two launches must never overlap.
 std::mutex launch_mutex;
 
+size_t Capacity(const Memory& block) { return block ? block.get_deleter().capacity : 0; }
+
+// A small block doubles when it grows, since each growth costs the graphs.
+size_t ReservedSize(size_t bytes) {
+  size_t size = 4096;
+  while (size < bytes && size < size_t{1} << 20) size *= 2;
+  return std::max(size, bytes);
+}
+
 }  // namespace
 
 void Stream::Use(const std::function<void()>& body) {
@@ -25,9 +35,65 @@ void Stream::Use(const std::function<void()>& body) {
   });
   InContext(api_, progress_.context, [&] {
     if (!handle_ && !borrowed_) JAX_ACLNN_CALL(api_, aclrtCreateStream, &handle_);
-    Cleanup trim([&] { TrimPool(); });
+    Cleanup trim([&] {
+      held_bytes_ = 0;
+      TrimPool();
+    });
     body();
   });
+}
+
+Memory Stream::Take(size_t bytes, Pool::Fit fit) {
+  try {
+    return shared_.pool.Take(progress_, bytes, fit);
+  } catch (const Error& error) {
+    if (error.status != acl::kOutOfMemory || held_bytes_ > 0 || reserved_bytes_ == 0) throw;
+  }
+  DropReserved();
+  return shared_.pool.Take(progress_, bytes, fit);
+}
+
+void* Stream::Reserve(Memory& block, size_t bytes) {
+  if (bytes == 0) return nullptr;
+  if (bytes <= Capacity(block)) return block.get();
+  if (block) graphs_.DropAll();
+  reserved_bytes_ -= Capacity(block);
+  block.reset();
+  block = Take(ReservedSize(bytes), Pool::kCloseFit);
+  reserved_bytes_ += Capacity(block);
+  return block.get();
+}
+
+void Stream::DropReserved() {
+  graphs_.DropAll();
+  arena_.reset();
+  graph_memory_.reset();
+  reserved_bytes_ = 0;
+}
+
+Buffer Stream::HoldArena(size_t bytes) {
+  const Buffer arena{Reserve(arena_, bytes), bytes};
+  held_bytes_ = bytes;
+  graphs_.DropUsersOf(shared_.pool.TakeFreed(progress_));
+  return arena;
+}
+
+void Stream::EnqueueWithWorkspace(KernelCall& call, uint64_t bytes) {
+  Memory taken;
+  void* workspace = nullptr;
+  if (capture_) {
+    if (capture_->needs_larger_workspace |= bytes > capture_->workspace.bytes) return;
+    return call.Enqueue(bytes == 0 ? nullptr : capture_->workspace.data, handle_);
+  }
+  if (bytes > 0 && bytes <= Capacity(arena_) - held_bytes_) {
+    // A larger program has left the arena so large, and it cannot make way while we hold it.
+    workspace = static_cast<char*>(arena_.get()) + held_bytes_;
+  } else {
+    taken = Take(bytes, Pool::kAnyLarger);
+    workspace = taken.get();
+  }
+  Cleanup count([&] { ++progress_.enqueued; });
+  call.Enqueue(workspace, handle_);
 }
 
 uint64_t Stream::Enqueue(const Launch& launch, const std::vector<Buffer>& buffers) {
@@ -36,9 +102,7 @@ uint64_t Stream::Enqueue(const Launch& launch, const std::vector<Buffer>& buffer
   const auto run_both_phases = [&] {
     workspace_bytes = call.Plan();
     Cleanup abandon([&] { call.Abandon(); });
-    const Memory workspace = shared_.pool.Take(progress_, workspace_bytes, Pool::kAnyLarger);
-    Cleanup count([&] { ++progress_.enqueued; });
-    call.Enqueue(workspace.get(), handle_);
+    EnqueueWithWorkspace(call, workspace_bytes);
   };
   {
     std::lock_guard lock(launch_mutex);
@@ -48,7 +112,52 @@ uint64_t Stream::Enqueue(const Launch& launch, const std::vector<Buffer>& buffer
   return workspace_bytes;
 }
 
+bool Stream::MakeRoomForGraph(size_t launches, size_t bytes) {
+  const size_t kept = std::max(bytes == 0 ? 0 : ReservedSize(bytes), Capacity(graph_memory_));
+  return can_capture_ && Capacity(arena_) + kept <= shared_.pool_limit &&
+         graphs_.MakeRoom(launches);
+}
+
+bool Stream::BeginCapture() {
+  if (api_.has_capture()) {
+    const int status = api_.aclmdlRICaptureBegin(handle_, acl::kCaptureThreadLocal);
+    if (status != acl::kUnsupported) {
+      Check(api_, "aclmdlRICaptureBegin", status);
+      return true;
+    }
+    ForgetCannMessage(api_);
+  }
+  std::fprintf(stderr, "jax_aclnn: this chip or CANN cannot capture, so nothing is replayed.\n");
+  return can_capture_ = false;
+}
+
+std::shared_ptr<Graph> Stream::Capture(size_t launches, Buffer workspace,
+                                       const std::function<void()>& body) {
+  std::lock_guard lock(capture_mutex_);
+  if (!BeginCapture()) return nullptr;
+  capture_ = {workspace};
+  std::shared_ptr<Graph> graph;
+  bool is_whole = false;
+  {
+    // Even after a failure, or the stream would go on capturing. What it gives is destroyed later.
+    Cleanup end([&] {
+      is_whole = !std::exchange(capture_, std::nullopt)->needs_larger_workspace;
+      acl::Graph handle = nullptr;
+      JAX_ACLNN_CALL(api_, aclmdlRICaptureEnd, handle_, &handle);
+      graph = graphs_.Add(handle, launches);
+    });
+    body();
+  }
+  return is_whole ? graph : nullptr;
+}
+
+void Stream::Replay(Graph& graph) {
+  Cleanup count([&] { graph.last_task = ++progress_.enqueued; });
+  JAX_ACLNN_CALL(api_, aclmdlRIExecuteAsync, graph.handle, handle_);
+}
+
 void Stream::WaitForDevice() {
+  std::shared_lock no_capture(capture_mutex_);
   std::lock_guard lock(wait_mutex_);
   const uint64_t ended = turns_.ended(), enqueued = progress_.enqueued;
   if (synchronized_ != enqueued) {
@@ -96,6 +205,7 @@ void Stream::CopyToHost(void* to, const Buffer& from) {
 
 void Stream::CopyFinishedToHost(void* to, const Buffer& from) {
   if (from.bytes == 0) return;
+  std::shared_lock no_capture(capture_mutex_);
   InContext(api_, progress_.context, [&] {
     JAX_ACLNN_CALL(api_, aclrtMemcpy, to, from.bytes, from.data, from.bytes, acl::kDeviceToHost);
   });
@@ -147,7 +257,11 @@ void Stream::TrimPool() {
       JAX_ACLNN_CALL(api_, aclrtDestroyEvent, std::exchange(event_, nullptr));
     }
   }
-  const bool within_limit = shared_.pool.Trim(shared_.pool_limit);
+  const size_t limit = shared_.pool_limit;
+  if (reserved_bytes_ > limit) DropReserved();
+  graphs_.DropUsersOf(shared_.pool.TakeFreed(progress_));
+  graphs_.DestroyUnused();
+  const bool within_limit = shared_.pool.Trim(limit - reserved_bytes_);
   if (within_limit || event_ || progress_.finished == progress_.enqueued) return;
 
   acl::Event event = nullptr;
@@ -165,10 +279,12 @@ void Stream::Release(FirstFailure& failure) {
   const auto attempt = [&](auto step) {
     failure.Try([&] { InContext(api_, progress_.context, step); });
   };
+  DropReserved();
   if (handle_ && !borrowed_) {
     attempt([&] {
       WaitForDevice();
       Cleanup unpin([&] { staging_.FreeAll(); });
+      Cleanup destroy_graphs([&] { graphs_.DestroyUnused(); });
       JAX_ACLNN_CALL(api_, aclrtDestroyStream, std::exchange(handle_, nullptr));
     });
   }

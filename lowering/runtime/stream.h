@@ -5,6 +5,8 @@
 #include <mutex>
 
 #include "runtime/determinism.h"
+#include "runtime/fair_mutex.h"
+#include "runtime/graphs.h"
 #include "runtime/launch.h"
 #include "runtime/pool.h"
 #include "runtime/staging.h"
@@ -19,6 +21,8 @@ struct SharedByStreams {
   std::atomic<size_t> pool_limit{0};
   Determinism determinism{api};
 };
+
+class KernelCall;
 
 class Stream {
  public:
@@ -36,7 +40,10 @@ class Stream {
 
   uint64_t turn() const { return turn_; }
   // The memory may still be in use by launches already enqueued on this stream.
-  Memory Allocate(size_t bytes) { return shared_.pool.Take(progress_, bytes, Pool::kCloseFit); }
+  Memory Allocate(size_t bytes) { return Take(bytes, Pool::kCloseFit); }
+  // Memory for temporaries, until the turn ends. Turns run in order, so all programs share it. It
+  // keeps its address, unless it must grow or the device is full; then the graphs are dropped.
+  Buffer HoldArena(size_t bytes);
   // Enqueues a prepared launch, without waiting. Returns the size of its workspace.
   uint64_t Enqueue(const Launch& launch, const std::vector<Buffer>& buffers);
   // Waits for all launches, if any may be running. Throws a fault that may have hit this turn.
@@ -50,7 +57,19 @@ class Stream {
   // Gives `body` the stream's handle, to enqueue work of its own.
   void EnqueueForeign(const std::function<void(acl::Stream)>& body);
 
-  // Any thread may call the rest at any time, and they never hold up a turn that only enqueues.
+  // False if a graph of this size cannot be kept now, with `bytes` of GraphMemory.
+  bool MakeRoomForGraph(size_t launches, size_t bytes);
+  // Like the arena, for what only graphs need: a workspace, and slots for arrays that move.
+  void* GraphMemory(size_t bytes) { return Reserve(graph_memory_, bytes); }
+  // Records what `body` enqueues, and runs none of it. `body` may neither wait nor allocate. Null
+  // if the chip cannot capture, or a kernel wants a larger workspace.
+  std::shared_ptr<Graph> Capture(size_t launches, Buffer workspace,
+                                 const std::function<void()>& body);
+  bool is_capturing() const { return capture_.has_value(); }
+  void Replay(Graph& graph);
+
+  // Any thread may call the rest at any time. They hold up no turn that only enqueues, unless it
+  // captures.
 
   const Turns& turns() const { return turns_; }
   // Waits until turns that have ended have finished, and throws a fault that may have hit them.
@@ -58,12 +77,23 @@ class Stream {
   // Copies memory that no unfinished turn writes.
   void CopyFinishedToHost(void* to, const Buffer& from);
   size_t DeviceMemoryBytes();
-  size_t idle_bytes() { return shared_.pool.idle_bytes(progress_); }
+  size_t idle_bytes() { return shared_.pool.idle_bytes(progress_) + reserved_bytes_ - held_bytes_; }
 
   // Frees the idle memory and what else CANN made for the stream, which can still be used again.
   void Release(FirstFailure& failure);
 
  private:
+  struct CaptureInProgress {
+    Buffer workspace;
+    bool needs_larger_workspace = false;
+  };
+
+  // When the device is full, an arena that this turn does not hold makes way.
+  Memory Take(size_t bytes, Pool::Fit fit);
+  void* Reserve(Memory& block, size_t bytes);
+  void DropReserved();
+  void EnqueueWithWorkspace(KernelCall& call, uint64_t bytes);
+  bool BeginCapture();
   void TrimPool();
   void WaitForDevice();
   void EnqueueCopy(const Buffer& to, const void* from, int direction);
@@ -83,6 +113,15 @@ class Stream {
   // Shows the stream's progress when nobody waits for it: the event follows this many launches.
   acl::Event event_ = nullptr;
   uint64_t launches_before_event_ = 0;
+
+  Memory arena_, graph_memory_;
+  std::atomic<size_t> reserved_bytes_{0},
+      held_bytes_{0};  // Of both, and of the arena in this turn.
+  Graphs graphs_{api_, progress_};
+  std::optional<CaptureInProgress> capture_;
+  // A wait or a synchronous copy on another thread would break a capture, so they share this.
+  FairSharedMutex capture_mutex_;
+  bool can_capture_ = true;
 };
 
 }  // namespace jax_aclnn

@@ -38,6 +38,8 @@ Trace EndTrace(uint64_t id) {
   return trace ? std::move(trace.mapped()) : Trace();
 }
 
+bool IsTracing() { return AllTraces().any_open; }
+
 void RecordLaunch(const Launch& launch, const Outcome& outcome) {
   Traces& traces = AllTraces();
   if (!traces.any_open) return;

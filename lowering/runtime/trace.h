@@ -14,6 +14,7 @@ struct Outcome {
   int64_t device = 0;
   uint64_t workspace_bytes = 0;
   std::chrono::nanoseconds host_time{};
+  bool replayed = false;
 };
 
 struct TracedLaunch {
@@ -30,6 +31,7 @@ uint64_t BeginTrace();
 // Empty if no such trace is open.
 Trace EndTrace(uint64_t id);
 
+bool IsTracing();
 void RecordLaunch(const Launch& launch, const Outcome& outcome);
 void RecordTransfer(uint64_t bytes_to_device, uint64_t bytes_to_host);
 

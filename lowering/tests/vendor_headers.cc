@@ -45,6 +45,7 @@ static_assert(sizeof(aclrtEventRecordedStatus) == sizeof(int));
 #define HANDLER_STATUS(name, number, fix) static_assert(name == number, #name);
 #define AS_EMULATED(name, type) static_assert(kSame<type, decltype(emulated::name)>, #name);
 JAX_ACLNN_RUNTIME_FUNCTIONS(HANDLER_FUNCTION)
+JAX_ACLNN_CAPTURE_FUNCTIONS(HANDLER_FUNCTION)
 JAX_ACLNN_DESCRIPTOR_FUNCTIONS(HANDLER_DESCRIPTOR)
 JAX_ACLNN_EXECUTOR_FUNCTIONS(AS_EMULATED)
 JAX_ACLNN_RUNTIME_STATUSES(HANDLER_STATUS)
@@ -77,11 +78,13 @@ EQUAL(ours::kHighBandwidthMemory, ACL_HBM_MEM)
 EQUAL(ours::kMallocHugeFirst, ACL_MEM_MALLOC_HUGE_FIRST)
 EQUAL(ours::kOptionDeterministic, ACL_OPT_DETERMINISTIC)
 EQUAL(ours::kEventComplete, ACL_EVENT_RECORDED_STATUS_COMPLETE)
+EQUAL(ours::kCaptureThreadLocal, ACL_MODEL_RI_CAPTURE_MODE_THREAD_LOCAL)
 EQUAL(ours::kSuccess, ACL_SUCCESS)
 EQUAL(ours::kRepeatedInit, ACL_ERROR_REPEAT_INITIALIZE)
 EQUAL(ours::kBadParameter, ACL_ERROR_RT_PARAM_INVALID)
 EQUAL(ours::kNoContext, ACL_ERROR_RT_CONTEXT_NULL)
 EQUAL(ours::kOptionNotSet, ACL_ERROR_RT_SYSPARAMOPT_NOT_SET)
+EQUAL(ours::kUnsupported, ACL_ERROR_RT_FEATURE_NOT_SUPPORT)
 EQUAL(ours::kOutOfMemory, ACL_ERROR_RT_MEMORY_ALLOCATION)
 
 #define EMULATOR_FUNCTION(name) HANDLER_FUNCTION(name, decltype(emulated::name))

@@ -114,10 +114,8 @@ def test_a_loop_updates_its_carry_in_place():
 
     x = jax.device_put(array((200, 16)))
     check(shift, np.asarray(x))
-    shift = jax.jit(shift)
-    jax.block_until_ready(shift(x))
     emulator.clear_records()
-    jax.block_until_ready(shift(x))
+    jax.block_until_ready(jax.jit(lambda x: shift(x))(x))  # a first run, which is not replayed
     assert emulator.call_counts()["aclrtMemcpyAsync"] == 1  # of the argument, which is not donated
 
 

@@ -59,12 +59,13 @@ def test_repeats_are_merged_and_dead_code_is_dropped():
 def test_a_temporary_is_freed_after_its_last_use():
     def chain(x):
         for _ in range(50):
-            x = jnp.sin(x)
+            x = x @ x
         return x
 
     terabyte = jax.ShapeDtypeStruct((2**19, 2**19), np.float32)
-    assert jax_aclnn.explain(chain, terabyte).peak_bytes == 3 * 2**40
-    assert jax_aclnn.explain(jax.jit(chain, donate_argnums=0), terabyte).peak_bytes == 2 * 2**40
+    donating, spare = jax.jit(chain, donate_argnums=0), 512
+    assert jax_aclnn.explain(chain, terabyte).peak_bytes == 3 * 2**40 + spare
+    assert jax_aclnn.explain(donating, terabyte).peak_bytes == 2 * 2**40 + spare
 
 
 def test_the_peak_is_what_the_device_reaches():

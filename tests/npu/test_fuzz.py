@@ -19,8 +19,9 @@ SEEDS = range(START, START + int(os.environ.get("FUZZ_PROGRAMS", "40")))
 def test_a_random_program(seed):
     function, first, donated = random_programs.draw(seed)
     jitted = jax.jit(function, donate_argnums=donated)
-    # Each run has other arguments, and the earlier runs' results are still held.
-    rounds = [[np.roll(x, shift) for x in first] for shift in range(3)]
+    # Each run has other arguments, and the earlier runs' results are still held. If the program
+    # can be replayed, the second run captures it.
+    rounds = [[np.roll(x, shift) for x in first] for shift in range(4)]
     on_device = jax.device_put(rounds)
     results = [jitted(*arguments) for arguments in on_device]
     for arguments, placed, result in zip(rounds, on_device, results, strict=True):
