@@ -1,4 +1,4 @@
-"""The FFI handler on the emulator: its soundness under load, and its own cost for each call.
+"""The native library on the emulator: its soundness under load, and its own cost for each call.
 
 Run `python -m benchmarks.handler` in a checkout, with a C++ compiler. It exits non-zero if a
 target is missed. Nothing here says anything about an NPU's speed.
@@ -7,6 +7,8 @@ target is missed. Nothing here says anything about an NPU's speed.
 import argparse
 import ctypes
 import dataclasses
+import functools
+import operator
 import os
 import platform
 import subprocess
@@ -17,12 +19,15 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
 
 import jax_aclnn
 from jax_aclnn._native import library
+from jax_aclnn._npu.callbacks import REPLAY_VARIABLE
+from jax_aclnn._npu.platform import make_client
 from jax_aclnn.testing import emulator
 
 LOWERING = Path(__file__).parents[1] / "lowering"
@@ -104,15 +109,19 @@ def under_load(calls: int) -> list[Finding]:
     ]  # fmt: skip
 
 
-def build_peer() -> Callable[..., Any]:
+def build(name: str) -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "libdirect_call.so")
+        path = Path(folder, f"lib{name}.so")
         flags = ["-std=c++17", "-O3", "-DNDEBUG", "-shared", "-fPIC", f"-I{LOWERING}"]
-        inputs = [LOWERING / "benchmarks/direct_call.cc", library.path("emulator")]
+        inputs = [LOWERING / f"benchmarks/{name}.cc", library.path("emulator")]
         subprocess.run(
             ["c++", *flags, "-isystem", jax.ffi.include_dir(), *inputs, "-o", path], check=True
         )
-        jax.ffi.register_ffi_target("direct", jax.ffi.pycapsule(ctypes.CDLL(str(path)).DirectCall))
+        return ctypes.CDLL(str(path))
+
+
+def build_peer() -> Callable[..., Any]:
+    jax.ffi.register_ffi_target("direct", jax.ffi.pycapsule(build("direct_call").DirectCall))
     return lambda x, target: jax.ffi.ffi_call("direct", x)(x, target)
 
 
@@ -153,13 +162,52 @@ def own_cost() -> list[Finding]:
     ]
 
 
+def launch_cost() -> list[Finding]:
+    """The time to enqueue a program on `npu` without replay, beyond a loop of the same calls."""
+    device, peer = make_client("emulator").devices()[0], build("direct_loop")
+    x, flag = jax.device_put((np.eye(2, dtype=np.float32), np.True_), device)
+
+    def products(x: Any) -> Any:
+        return functools.reduce(operator.matmul, [x] * (CHAIN + 1))
+
+    # A branch on an array leaves a program with no layout, so that it allocates as it goes.
+    functions = {
+        "with a layout": lambda x, flag: products(x),
+        "without one": lambda x, flag: jax.lax.cond(flag, products, lambda x: x, x),
+    }
+    with mock.patch.dict(os.environ, {REPLAY_VARIABLE: "0"}):
+        programs = [jax.jit(each).lower(x, flag).compile() for each in functions.values()]
+    runs: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
+        (lambda: peer.EnqueueProducts(CHAIN), lambda status: status | peer.WaitForProducts()),
+        *((functools.partial(each, x, flag), jax.block_until_ready) for each in programs),
+    ]
+
+    def microseconds(enqueue: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
+        emulator.clear_records()
+        start = time.perf_counter()
+        pending = enqueue()
+        seconds = time.perf_counter() - start
+        wait(pending)
+        counts = emulator.call_counts()
+        assert (counts["aclnnMm"], counts["aclCreateTensor"]) == (CHAIN, 3 * CHAIN)
+        return seconds / CHAIN * 1e6
+
+    by_hand, *ours = np.transpose([[microseconds(*run) for run in runs] for _ in range(ROUNDS)])
+    findings = [Finding("a launch in a hand-written loop", f"{np.median(by_hand):.2f} us")]
+    for name, times in zip(functions, ours, strict=True):
+        low, cost, high = np.percentile(times - by_hand, [25, 50, 75])
+        measured = f"{cost:.2f} us (quartiles {low:.2f} to {high:.2f})"
+        findings.append(Finding(f"  npu's own cost, {name}", measured, "under 2 us", cost < 2))
+    return findings
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--calls", type=int, default=100_000, help="calls under load")
     calls = parser.parse_args().calls
     print(f"JAX {jax.__version__}, {platform.machine()}, {len(os.sched_getaffinity(0))} cores")
-    # The peer never frees its memory, so it comes after the check for leaks.
-    findings = [*steady_state(1000), *under_load(calls), *own_cost()]
+    # The peers never free their memory, so they come after the check for leaks.
+    findings = [*steady_state(1000), *under_load(calls), *own_cost(), *launch_cost()]
     print(*findings, sep="\n")
     return int(not all(finding.is_met for finding in findings))
 

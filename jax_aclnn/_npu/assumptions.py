@@ -219,3 +219,19 @@ def _pooling_takes_the_first() -> Iterator[Comparison]:
     yield Comparison(_max_pool, (x,), x[:, 1:])
     gradient = jax.grad(lambda x: _max_pool(x).sum())
     yield Comparison(gradient, (x,), [[1] * 63 + [0]] * 2)
+
+
+@_assumption
+def _replays_are_faithful() -> Iterator[Comparison]:
+    """A captured graph computes what its launches would, those on the AI CPU and in place too."""
+
+    def on_both_kinds_of_core(x: Any) -> Any:
+        sums = jnp.cumsum(x >> 3)
+        is_odd = (sums & 1 == 1)[::-1]
+        return jnp.where(is_odd, x * x, x - sums)
+
+    # The second run captures the program, and the others replay it.
+    for seed in range(4):
+        x = _bits(np.int64, seed)
+        sums = np.cumsum(x >> 3)
+        yield Comparison(on_both_kinds_of_core, (x,), np.where(sums[::-1] & 1, x * x, x - sums))

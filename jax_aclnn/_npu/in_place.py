@@ -5,10 +5,10 @@ from jax_aclnn._npu.program import Allocate, Block, Case, Free, Instruction, Lau
 # The kernels whose output may be exactly one of their inputs.
 _NAMES = (
     # The vendor's Inplace form of each is the same device kernel, with `self` as its output.
-    "Acos Acosh Add Adds Asin Asinh Atan2 Atanh BitwiseAndTensor BitwiseOrTensor BitwiseXorTensor "
-    "Ceil Cos Cosh Div Divs Elu EqTensor Erf Erfc Erfinv Exp Expm1 Floor FloorDivide FmodTensor "
-    "Hardsigmoid Hardswish LeTensor LeakyRelu Log Log1p LtTensor Mish Mul Muls NeTensor "
-    "PowTensorTensor Relu Round Rsqrt Sigmoid Sin Sinh Sqrt Sub Subs Tanh "
+    "Acos Acosh Add Asin Asinh Atan2 Atanh BitwiseAndTensor BitwiseOrTensor BitwiseXorTensor "
+    "Ceil Cos Cosh Div Elu EqTensor Erf Erfc Erfinv Exp Expm1 Floor FloorDivide FmodTensor "
+    "Hardswish LeTensor LeakyRelu Log Log1p LtTensor Mish Mul NeTensor "
+    "PowTensorTensor Relu Round Rsqrt Sigmoid Sin Sinh Sqrt Sub Tanh "
     # torch_npu hands these whatever `out` the user gave, and PyTorch lets that be an input.
     "Abs Maximum Minimum SWhere"
 )

@@ -32,12 +32,12 @@ std::optional<size_t> PoolLimitFromEnvironment() {
 
 Memory Pool::Take(const Progress& stream, size_t bytes, Fit fit) {
   if (bytes == 0) return nullptr;
-  size_t capacity = SizeClass(bytes);
+  size_t capacity = fit == kExact ? bytes : SizeClass(bytes);
   {
     std::lock_guard lock(mutex_);
     for (auto bin = idle_.lower_bound({&stream, bytes}); bin != idle_.end(); ++bin) {
       const auto [owner, size] = bin->first;
-      if (owner != &stream || (size > capacity && fit == kCloseFit)) break;
+      if (owner != &stream || (size > capacity && fit != kAnyLarger)) break;
       if (bin->second.empty()) continue;
       void* data = bin->second.back().data;
       bin->second.pop_back();

@@ -46,7 +46,8 @@ class Pool {
   using Memory = std::unique_ptr<void, GiveBack>;
 
   // Memory that is kept should fit closely. A workspace is dropped at once, so any block will do.
-  enum Fit { kCloseFit, kAnyLarger };
+  // An arena may be most of the device's memory, so its size is not rounded.
+  enum Fit { kCloseFit, kAnyLarger, kExact };
 
   explicit Pool(const acl::Api& api) : api_(api) {}
 

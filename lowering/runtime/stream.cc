@@ -59,7 +59,7 @@ void* Stream::Reserve(Memory& block, size_t bytes) {
   if (block) graphs_.DropAll();
   reserved_bytes_ -= Capacity(block);
   block.reset();
-  block = Take(ReservedSize(bytes), Pool::kCloseFit);
+  block = Take(ReservedSize(bytes), Pool::kExact);
   reserved_bytes_ += Capacity(block);
   return block.get();
 }

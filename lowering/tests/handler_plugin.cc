@@ -91,9 +91,30 @@ std::string EveryInstruction() {
   bytes.Words({0}).Text("").Text("train.py:12").Words({0});
   bytes.Words({/*compute*/ 5, kCounter, /*add*/ 1, kCounter, kOne, kOne, 32, 1});
   bytes.Words({/*jump*/ 7, kOne, kOne, 2, /*fetch*/ 6, kFetched, kCopy, 1}).Text("train.py:13");
-  bytes.Words({/*allocate*/ 0, kResult, 8}).Text("the result");
+  bytes.Words({/*allocate*/ 0, kResult, 8}).Text("the result").Words({0});
   bytes.Words({/*host operation*/ 8, 0, 1, kCopy, 1, kResult}).Text("train.py:14");
-  return bytes.Words({/*free*/ 1, kCopy}).data;
+  return bytes.Words({/*free*/ 1, kCopy, /*layouts*/ 0}).data;
+}
+
+// Multiplies by {2, 1} eight times, in the arena. It may be replayed.
+std::string Planned(int64_t arena_offset = 0) {
+  enum SlotsAndHomes { kArgument, kConstant, kTemporary, kResult };
+  const float factors[] = {2, 1};
+  Bytes bytes;
+  bytes.Words({0}).Text("planned").Words({0}).Text("").Text("").Words({4, /*registers*/ 0});
+  bytes.Words({1, pjrt::kF32, 1, 2, /*donated*/ 0, 1, kConstant});
+  bytes.Text({reinterpret_cast<const char*>(factors), sizeof factors});
+  bytes.Words({1, kResult, pjrt::kF32, 1, 2, /*instructions*/ 10});
+  for (const int64_t slot : {kTemporary, kResult}) bytes.Words({0, slot, 8}).Text("").Words({0});
+  for (int i = 0; i < 8; ++i) {
+    bytes.Words({/*launch*/ 4}).Text("aclnnMul").Words({3});
+    bytes.Vector("self", i == 0 ? kArgument : kTemporary, false).Vector("other", kConstant, false);
+    bytes.Vector("out", i == 7 ? kResult : kTemporary, true);
+    bytes.Words({0}).Text("").Text("train.py:12").Words({0});
+  }
+  bytes.Words({/*layouts*/ 1, 512}).Text("the arena").Words({1, 8}).Text("the result");
+  bytes.Words({/*places*/ 2, kTemporary, arena_offset, kResult, 0, /*copies*/ 0});
+  return bytes.Words({/*results*/ 1, kResult, /*launches*/ 8, /*is replayed*/ 1}).data;
 }
 
 void CompileToItself(const char* code, size_t size, const char*, size_t, void* reply) {
@@ -214,13 +235,102 @@ TEST(EightThreadsShareAProgramAndItsArgument) {
   });
 }
 
+TEST(EachCallOfACaptureAndAReplayFails) {
+  const auto run_thrice = [](const Jax& jax, const Jax::Executable& program) {
+    std::vector<Jax::Buffer> results;
+    for (float x : {1, 2, 3}) results.push_back(Jax::Run(program, jax.Put({x, x})));
+    for (int i : {0, 1, 2}) CHECK_EQ(Jax::Get(results[i]), Floats{256.f * (i + 1), i + 1.f});
+  };
+  int failures_in_capture = 0;
+  for (uint64_t nth = 1;; ++nth) {
+    {
+      const Jax jax;
+      const Jax::Executable program = jax.Compile(Planned());
+      jax_aclnn_emulator_fail_call(nth, 507899);
+      const std::string message = MessageOf([&] { run_thrice(jax, program); });
+      if (jax_aclnn_emulator_cancel_failures() == 1) break;
+      CHECK_CONTAINS(message, "injected failure", "fix: ");
+      failures_in_capture += message.find("while capturing: planned") != message.npos;
+      CHECK_EQ(Live("descriptors") + Live("executors"), 0);
+      run_thrice(jax, program);
+    }
+    CheckNothingIsLeft();
+  }
+  CHECK(failures_in_capture > 50);
+}
+
+TEST(ThreadsCaptureWhileOthersWaitAndCopy) {
+  const Jax jax;
+  const Jax::Executable shared = jax.Compile(Planned());
+  InThreads(8, [&](int thread) {
+    for (int round = 0; round < 4; ++round) {
+      const Jax::Executable own = jax.Compile(Planned());
+      for (float i = 0; i < 4; ++i) {
+        const Jax::Buffer result = Jax::Run(shared, Jax::Run(own, jax.Put({i, 1.f * thread})));
+        CHECK_EQ(Jax::Get(result), Floats{65536 * i, 1.f * thread});
+      }
+    }
+  });
+  CHECK(Calls("aclmdlRICaptureBegin") > 32);
+}
+
+TEST(TheGraphThatWasReplayedLongestAgoMakesWay) {
+  const Jax jax;
+  const Jax::Buffer argument = jax.Put({1, 1});
+  const auto replays = [&](const Jax::Executable& program) {
+    const int64_t launches = Calls("aclnnMul");
+    CHECK_EQ(Jax::Get(Jax::Run(program, argument)), Floats{256, 1});
+    return Calls("aclnnMul") == launches;
+  };
+  std::vector<Jax::Executable> programs;
+  for (int count = 1; count <= 65; ++count) {
+    programs.push_back(jax.Compile(Planned()));
+    CHECK(!replays(programs.back()) && !replays(programs.back()) && replays(programs.back()));
+    CHECK(replays(programs[0]));
+    CHECK_EQ(Live("graphs"), std::min(count, 64));
+  }
+  CHECK(replays(programs[2]) && !replays(programs[1]));
+}
+
+TEST(AGraphOutlivesItsProgramUntilItHasRun) {
+  const Jax jax;
+  const Jax::Buffer argument = jax.Put({1, 1});
+  Jax::Executable program = jax.Compile(Planned());
+  Jax::Run(program, argument);
+  const Jax::Buffer result = Jax::Run(program, argument);
+  program = nullptr;
+  jax.Put({0, 0});
+  CHECK_EQ(Live("graphs"), 1);
+  CHECK_EQ(Calls("aclrtSynchronizeStream"), 0);
+  CHECK_EQ(Jax::Get(result), Floats{256, 1});
+  jax.Put({0, 0});
+  CHECK_EQ(Live("graphs"), 0);
+}
+
+TEST(AChipThatCannotCaptureRunsEachLaunch) {
+  const Jax jax;
+  const Jax::Executable program = jax.Compile(Planned());
+  jax_aclnn_emulator_fail_next("aclmdlRICaptureBegin", 207000);
+  for (int i = 0; i < 4; ++i)
+    CHECK_EQ(Jax::Get(Jax::Run(program, jax.Put({1, 1}))), Floats{256, 1});
+  CHECK_EQ(Calls("aclmdlRICaptureBegin"), 1);
+  CHECK_EQ(Calls("aclnnMul"), 32);
+}
+
+TEST(APlaceOutsideItsHomeIsRefused) {
+  const Jax jax;
+  const auto run = [&](int64_t offset) { Jax::Run(jax.Compile(Planned(offset)), jax.Put({1, 1})); };
+  CHECK_EQ(MessageOf([&] { run(448); }), "");
+  CHECK_CONTAINS(MessageOf([&] { run(512); }), "does not follow its memory plan");
+}
+
 TEST(RunningAProgramOnlyEnqueuesIt) {
   Bytes square;
   square.Words({0}).Text("square").Words({0}).Text("").Text("").Words({2, 0, 1, pjrt::kF32, 1, 2});
   square.Words({0, 0, 1, 1, pjrt::kF32, 1, 2, /*instructions*/ 2, /*allocate*/ 0, 1, 8}).Text("");
-  square.Words({/*launch*/ 4}).Text("aclnnMul").Words({3});
+  square.Words({/*reusable*/ 0, /*launch*/ 4}).Text("aclnnMul").Words({3});
   square.Vector("self", 0, false).Vector("other", 0, false).Vector("out", 1, true);
-  square.Words({0}).Text("").Text("").Words({0});
+  square.Words({0}).Text("").Text("").Words({0, /*layouts*/ 0});
   const Jax jax;
   const Jax::Executable program = jax.Compile(square.data);
   const Jax::Buffer result = Jax::Run(program, Jax::Run(program, jax.Put({2, 3})));
@@ -242,9 +352,10 @@ TEST(ADeletedOrMisfittingArgumentIsRefused) {
 
 TEST(AProgramThatEndsEarlyIsRefused) {
   const Jax jax;
-  const std::string whole = EveryInstruction();
-  for (size_t size = 0; size < whole.size(); ++size) {
-    CHECK_CONTAINS(MessageOf([&] { jax.Compile(whole.substr(0, size)); }), "do not match");
+  for (const std::string& whole : {EveryInstruction(), Planned()}) {
+    for (size_t size = 0; size < whole.size(); ++size) {
+      CHECK_CONTAINS(MessageOf([&] { jax.Compile(whole.substr(0, size)); }), "do not match");
+    }
   }
 }
 

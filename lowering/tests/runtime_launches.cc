@@ -229,3 +229,62 @@ TEST(ThreadsShareOneRecord) {
   for (std::thread& thread : threads) thread.join();
   CHECK_EQ(Live("streams"), 1);
 }
+
+TEST(ACaptureIsGivenUpIfAKernelWantsMoreWorkspace) {
+  Stream& stream = TheStream();
+  stream.Use([&] {
+    const DeviceArray from = Upload({1, 2}), to = Upload({0, 0});
+    const auto capture = [&](uint64_t wanted) {
+      CHECK(stream.MakeRoomForGraph(1, 512));
+      return stream.Capture(1, {stream.GraphMemory(512), 512}, [&] {
+        stream.Enqueue(Copy(In(0, {2}), Out(1, {2}), wanted), {from.buffer, to.buffer});
+      });
+    };
+    CHECK(capture(513) == nullptr);
+    CHECK_EQ(Live("executors"), 0);
+    const std::shared_ptr<Graph> graph = capture(512);
+    CHECK_EQ(Download(to), Floats{0, 0});
+    stream.Replay(*graph);
+    CHECK_EQ(Download(to), Floats{1, 2});
+  });
+}
+
+TEST(GraphsAreBoundedByTheirLaunchesAndByThoseStillRunning) {
+  Stream& stream = TheStream();
+  stream.Use([&] {
+    const auto replay_new = [&](size_t launches) {
+      CHECK(stream.MakeRoomForGraph(launches, 0));
+      const std::shared_ptr<Graph> graph = stream.Capture(launches, {}, [] {});
+      stream.Replay(*graph);
+      return graph;
+    };
+    CHECK(!stream.MakeRoomForGraph(Graphs::kMostLaunches + 1, 0));
+    const auto large = replay_new(Graphs::kMostLaunches - 1), small = replay_new(1);
+    CHECK(!large->is_dropped);
+    replay_new(1);
+    CHECK(large->is_dropped && !small->is_dropped);
+    while (Live("graphs") < int64_t{2 * Graphs::kMostGraphs}) replay_new(1);
+    CHECK(!stream.MakeRoomForGraph(1, 0));
+    stream.Synchronize();
+    CHECK(stream.MakeRoomForGraph(1, 0));
+    CHECK_EQ(Live("graphs"), 1);
+  });
+}
+
+TEST(AGraphIsDroppedWithTheMemoryThatItFroze) {
+  setenv("JAX_ACLNN_POOL_MB", "0", 1);
+  Stream& stream = TheStream();
+  std::shared_ptr<Graph> graphs[2];
+  Memory blocks[2];
+  stream.Use([&] {
+    for (int i : {0, 1}) {
+      blocks[i] = stream.Allocate(8);
+      graphs[i] = stream.Capture(1, {}, [] {});
+      graphs[i]->blocks = {blocks[i].get()};
+    }
+  });
+  stream.Use([&] { blocks[0].reset(); });
+  stream.Use([] {});
+  CHECK(graphs[0]->is_dropped && !graphs[1]->is_dropped);
+  CHECK_EQ(Live("graphs"), 1);
+}
