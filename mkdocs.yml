@@ -29,6 +29,7 @@ nav:
   - define.md
   - ascend.md
   - npu.md
+  - replay.md
   - sharp-edges.md
   - performance.md
   - api.md

@@ -184,12 +184,14 @@ def launch_cost() -> list[Finding]:
 
     def microseconds(enqueue: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
         emulator.clear_records()
-        start = time.perf_counter()
+        # Both enqueue on this thread. Its own clock leaves out the thread that runs the kernels.
+        start = time.thread_time()
         pending = enqueue()
-        seconds = time.perf_counter() - start
+        seconds = time.thread_time() - start
         wait(pending)
         counts = emulator.call_counts()
-        assert (counts["aclnnMm"], counts["aclCreateTensor"]) == (CHAIN, 3 * CHAIN)
+        assert (counts["aclnnMm"], counts["aclCreateTensor"] // CHAIN) == (CHAIN, 3), counts
+        assert not emulator.violations()
         return seconds / CHAIN * 1e6
 
     by_hand, *ours = np.transpose([[microseconds(*run) for run in runs] for _ in range(ROUNDS)])

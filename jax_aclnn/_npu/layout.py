@@ -58,7 +58,7 @@ def lay_out(program: Program) -> Layout | None:
     return None if steps is None else _Planner(program, steps).finish()
 
 
-def pair_donations(program: Program) -> dict[int, int]:
+def _pair_donations(program: Program) -> dict[int, int]:
     """For each result that can have one, a donated parameter. They pair in order, as in JAX."""
     pairs: dict[int, int] = {}
     keys: tuple[Callable[[ArrayType], Hashable], ...] = (lambda t: t, lambda t: t.nbytes)
@@ -117,7 +117,7 @@ class _Planner:
             for home, (slot, nbytes) in enumerate(sizes.items())
         }
         self._donated = {parameter: held[parameter] for parameter in program.donated}
-        self._pairs = pair_donations(program)
+        self._pairs = _pair_donations(program)
         self._buffers = list(_follow_references(steps, held))
         self._results = [held[slot] for slot, _ in program.results]
         self._launches = sum(isinstance(step, Launch) for step in steps)
@@ -208,7 +208,7 @@ class _Planner:
             line_of[buffer] = line
 
         vacancies, packed, lifetimes = _Vacancies(self._vacancies), [], []
-        for line in lines:
+        for line in sorted(lines, key=lambda line: -line[-1].dies):
             lifetime = arena.Lifetime(line[0].nbytes, line[0].born, line[-1].dies)
             home = vacancies.take(lifetime)
             for buffer in line:
@@ -225,24 +225,27 @@ class _Planner:
 
 
 class _Vacancies:
-    """Lends the memory of a donated parameter or a result to temporaries of the same size."""
+    """Lends the memory of a donated parameter or a result to temporaries of the same size.
+
+    It works back from the end, so that a chain which takes turns in two buffers ends in its result.
+    """
 
     def __init__(self, vacancies: dict[int, arena.Lifetime]) -> None:
-        self._later = [
-            (since, nbytes, until, home) for home, (nbytes, since, until) in vacancies.items()
+        self._earlier = [
+            (-until, nbytes, since, home) for home, (nbytes, since, until) in vacancies.items()
         ]
-        heapq.heapify(self._later)
+        heapq.heapify(self._earlier)
         self._open: dict[int, list[tuple[int, int]]] = collections.defaultdict(list)
 
     def take(self, lifetime: arena.Lifetime) -> int | None:
-        """The home that is needed back soonest. Tenants must come in order of birth."""
-        while self._later and self._later[0][0] < lifetime.born:
-            _, nbytes, until, home = heapq.heappop(self._later)
-            bisect.insort(self._open[nbytes], (until, home))
+        """The home that fell empty last before its birth. Ask for those that die last first."""
+        while self._earlier and -self._earlier[0][0] > lifetime.dies:
+            _, nbytes, since, home = heapq.heappop(self._earlier)
+            bisect.insort(self._open[nbytes], (since, home))
         homes = self._open[lifetime.nbytes]
-        position = bisect.bisect_left(homes, (lifetime.dies + 1, 0))
-        if position == len(homes):
+        position = bisect.bisect_left(homes, (lifetime.born, 0))
+        if position == 0:
             return None
-        until, home = homes.pop(position)
-        heapq.heappush(self._later, (lifetime.dies, lifetime.nbytes, until, home))
+        since, home = homes.pop(position - 1)
+        heapq.heappush(self._earlier, (-lifetime.born, lifetime.nbytes, since, home))
         return home

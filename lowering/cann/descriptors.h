@@ -11,7 +11,7 @@ class Descriptors {
  public:
   using Ints = std::vector<int64_t>;
 
-  explicit Descriptors(const acl::Api& api) : api_(api) {}
+  explicit Descriptors(const acl::Api& api) : api_(api) { owned_.reserve(8); }
   Descriptors(const Descriptors&) = delete;
   ~Descriptors() { DestroyAll(); }
 

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from against_cpu import assert_same
 from jax import lax
+from project import test_docs
 
 import jax_aclnn
 from jax_aclnn._native import library
@@ -326,6 +327,10 @@ def test_threads_capture_while_others_wait_and_copy():
     with ThreadPoolExecutor(6) as threads:
         list(threads.map(work, range(6)))
     assert replays() >= 6 * 4
+
+
+def test_the_manuals_example_prints_what_it_shows(capsys):
+    test_docs.test_page("docs/replay.md", capsys)
 
 
 @pytest.mark.usefixtures("x64")
