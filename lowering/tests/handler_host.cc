@@ -221,7 +221,7 @@ TEST(TracesOverlapAndHoldOnlyWhatRan) {
   CHECK_EQ(Occurrences(early, "kernel"), 1);
   CHECK_CONTAINS(early, R"([{"kernel":"aclnnMseLoss","library":"emulator","device":0,)",
                  R"("outputs":[{"name":"out","dtype":"float32","shape":[]}],"workspace_bytes":512)",
-                 R"("deterministic":false}])");
+                 R"("deterministic":false,"replayed":false}])");
   CHECK_EQ(Occurrences(late, "kernel"), 1);
   CHECK_CONTAINS(late, R"("inputs":[{"name":"x[0]","dtype":"float32","shape":[2]},)"
                        R"({"name":"x[1]","dtype":"float32","shape":[]}])");

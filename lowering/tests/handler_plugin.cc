@@ -294,8 +294,8 @@ TEST(TheGraphThatWasReplayedLongestAgoMakesWay) {
 
 TEST(AGraphOutlivesItsProgramUntilItHasRun) {
   const Jax jax;
-  const Jax::Buffer argument = jax.Put({1, 1});
   Jax::Executable program = jax.Compile(Planned());
+  const Jax::Buffer argument = jax.Put({1, 1});
   Jax::Run(program, argument);
   const Jax::Buffer result = Jax::Run(program, argument);
   program = nullptr;
