@@ -44,31 +44,44 @@ void Stream::Use(const std::function<void()>& body) {
 }
 
 Memory Stream::Take(size_t bytes, Pool::Fit fit) {
-  try {
-    return shared_.pool.Take(progress_, bytes, fit);
-  } catch (const Error& error) {
-    if (error.status != acl::kOutOfMemory || held_bytes_ > 0 || reserved_bytes_ == 0) throw;
+  while (true) {
+    try {
+      return shared_.pool.Take(progress_, bytes, fit);
+    } catch (const Error& error) {
+      if (error.status != acl::kOutOfMemory || reserved_bytes_ == 0) throw;
+      if (graph_memory_) {
+        Drop(graph_memory_);
+        continue;
+      }
+      // If this turn holds the arena, it must fail. But the next then gets one no larger than
+      // needed.
+      const bool was_held = held_bytes_.exchange(0) > 0;
+      Drop(arena_);
+      if (was_held) throw;
+    }
   }
-  DropReserved();
-  return shared_.pool.Take(progress_, bytes, fit);
 }
 
 void* Stream::Reserve(Memory& block, size_t bytes) {
   if (bytes == 0) return nullptr;
   if (bytes <= Capacity(block)) return block.get();
-  if (block) graphs_.DropAll();
-  reserved_bytes_ -= Capacity(block);
-  block.reset();
+  Drop(block);
   block = Take(ReservedSize(bytes), Pool::kExact);
   reserved_bytes_ += Capacity(block);
   return block.get();
 }
 
+void Stream::Drop(Memory& block) {
+  if (!block) return;
+  graphs_.DropAll();
+  reserved_bytes_ -= Capacity(block);
+  block.reset();
+}
+
 void Stream::DropReserved() {
   graphs_.DropAll();
-  arena_.reset();
-  graph_memory_.reset();
-  reserved_bytes_ = 0;
+  Drop(arena_);
+  Drop(graph_memory_);
 }
 
 Buffer Stream::HoldArena(size_t bytes) {
@@ -86,7 +99,7 @@ void Stream::EnqueueWithWorkspace(KernelCall& call, uint64_t bytes) {
     return call.Enqueue(bytes == 0 ? nullptr : capture_->workspace.data, handle_);
   }
   if (bytes > 0 && bytes <= Capacity(arena_) - held_bytes_) {
-    // A larger program has left the arena so large, and it cannot make way while we hold it.
+    // What this turn does not use of the arena would otherwise lie idle.
     workspace = static_cast<char*>(arena_.get()) + held_bytes_;
   } else {
     taken = Take(bytes, Pool::kAnyLarger);
@@ -284,8 +297,9 @@ void Stream::Release(FirstFailure& failure) {
     attempt([&] {
       WaitForDevice();
       Cleanup unpin([&] { staging_.FreeAll(); });
-      Cleanup destroy_graphs([&] { graphs_.DestroyUnused(); });
-      JAX_ACLNN_CALL(api_, aclrtDestroyStream, std::exchange(handle_, nullptr));
+      Cleanup destroy(
+          [&] { JAX_ACLNN_CALL(api_, aclrtDestroyStream, std::exchange(handle_, nullptr)); });
+      graphs_.DestroyUnused();
     });
   }
   if (event_) {

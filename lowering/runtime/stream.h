@@ -88,9 +88,10 @@ class Stream {
     bool needs_larger_workspace = false;
   };
 
-  // When the device is full, an arena that this turn does not hold makes way.
+  // When the device is full, the graphs' memory and then the arena make way.
   Memory Take(size_t bytes, Pool::Fit fit);
   void* Reserve(Memory& block, size_t bytes);
+  void Drop(Memory& block);
   void DropReserved();
   void EnqueueWithWorkspace(KernelCall& call, uint64_t bytes);
   bool BeginCapture();

@@ -288,3 +288,29 @@ TEST(AGraphIsDroppedWithTheMemoryThatItFroze) {
   CHECK(graphs[0]->is_dropped && !graphs[1]->is_dropped);
   CHECK_EQ(Live("graphs"), 1);
 }
+
+TEST(AWorkspaceTakesWhatTheArenaAndTheGraphsCanSpare) {
+  constexpr size_t kMiB = size_t{1} << 20;
+  jax_aclnn_emulator_set_memory(9 * kMiB);
+  Stream& stream = TheStream();
+  const auto fits = [&](size_t arena_bytes, uint64_t workspace_bytes) {
+    try {
+      stream.Use([&] {
+        const DeviceArray from = Upload({1, 2}), to = Upload({0, 0});
+        stream.HoldArena(arena_bytes);
+        stream.Enqueue(Copy(In(0, {2}), Out(1, {2}), workspace_bytes), {from.buffer, to.buffer});
+        CHECK_EQ(Download(to), Floats{1, 2});
+      });
+    } catch (const Error& error) {
+      CHECK_EQ(error.status, acl::kOutOfMemory);
+      return false;
+    }
+    return true;
+  };
+  stream.Use([&] { stream.GraphMemory(3 * kMiB); });
+  CHECK(fits(5 * kMiB, 3 * kMiB));
+  CHECK(fits(kMiB, 4 * kMiB));
+  CHECK(!fits(kMiB, 6 * kMiB));
+  CHECK(fits(kMiB, 6 * kMiB));
+  CHECK(!fits(5 * kMiB, 6 * kMiB));
+}
