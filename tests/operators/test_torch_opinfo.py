@@ -4,6 +4,7 @@ import functools
 import warnings
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import table
@@ -50,10 +51,12 @@ def call_norm(function, x, shape, *rest, **options):
 def call_attention(function, *arrays, attn_mask=None, dropout_p=0, enable_gqa=False, **options):
     if dropout_p or attn_mask is not None or arrays[1].shape != arrays[2].shape:
         raise NotOurs("dropout, an additive mask, or values of another size")
-    if is_bare := arrays[0].ndim == 3:
-        arrays = [x[:, None] for x in arrays]
-    result = function(*(x.swapaxes(-2, -3) for x in arrays), **options).swapaxes(-2, -3)
-    return result[:, 0] if is_bare else result
+    # PyTorch's heads come before the length, and it broadcasts the axes before those.
+    leading = np.broadcast_shapes(*(x.shape[:-2] for x in arrays))
+    arrays = [jnp.broadcast_to(x, leading + x.shape[-2:]).swapaxes(-2, -3) for x in arrays]
+    if len(leading) == 1:
+        return function(*(x[None] for x in arrays), **options)[0].swapaxes(-2, -3)
+    return function(*arrays, **options).swapaxes(-2, -3)
 
 
 def ours(name, *args, **options):
@@ -92,17 +95,24 @@ def widened(leaf):
     return torch.float64 if isinstance(leaf, torch.dtype) else leaf
 
 
+def addcdiv_each(*lists, value=1, scalars=None):
+    """The backward pass of PyTorch's `_foreach_addcdiv` indexes a member as if it were the list."""
+    members = zip(*lists, scalars or [value] * len(lists[0]), strict=True)
+    return [torch.addcdiv(x, a, b, value=scalar) for x, a, b, scalar in members]
+
+
 def samples_of(name):
     """PyTorch's function, and each sample's arguments."""
     info, is_foreach = INFOS[RENAMED.get(name, name)], name.startswith("foreach")
     options = {"num_input_tensors": [2]} if is_foreach else {}
+    function = info.method_variant if is_foreach else info.op
     torch.manual_seed(0)
     for sample in info.sample_inputs("cpu", torch.float32, requires_grad=True, **options):
         sample.kwargs.pop("disable_fastpath", None)
         args = sample.input, *sample.args
         if is_foreach:  # where PyTorch cannot differentiate a scalar that is a tensor
             args = [arg.detach() if isinstance(arg, torch.Tensor) else arg for arg in args]
-        yield info.method_variant if is_foreach else info.op, (args, sample.kwargs)
+        yield addcdiv_each if name == "foreach_addcdiv" else function, (args, sample.kwargs)
 
 
 @functools.cache
@@ -113,12 +123,11 @@ def cases(name):
         leaves, tree = jax.tree.flatten(sample)
         if any(isinstance(leaf, complex) for leaf in leaves):
             continue
+        if name == "foreach_sub" and bool in map(type, leaves):  # PyTorch refuses it
+            continue
         wide = list(map(widened, leaves))
         args, kwargs = tree.unflatten(wide)
-        try:
-            results = jax.tree.leaves(function(*args, **kwargs))
-        except (RuntimeError, IndexError):  # some of its foreach samples are meant to fail
-            continue
+        results = jax.tree.leaves(function(*args, **kwargs))
         wrt = [i for i, leaf in enumerate(wide) if is_float(leaf) and leaf.requires_grad]
         seeds = [y.new_tensor(table.weights_like(to_numpy(y))) for y in results]
         slopes = torch.autograd.grad(results, [wide[i] for i in wrt], seeds, materialize_grads=True)
