@@ -136,7 +136,7 @@ def test_control_flow(sample, backend):
 )
 def test_an_option_may_be_traced_mapped_and_differentiated(name, option, backend):
     sample = table.BY_NAME[name]
-    args, values = sample.arrays(Draw((2, 3))), np.float32([0.25, 0.875])
+    args, values = sample.arrays(Draw((3, 2))), np.float32([0.25, 0.875])
 
     def ours(*args):
         return table.function_of(sample)(*args[:-1], **{option: args[-1]})
