@@ -39,7 +39,7 @@ def check(sample, actual, args, tolerance=1e-5):
 
 @representatives
 def test_x64_with_strict_promotion_and_leak_checks(sample):
-    args = sample.arrays(Draw((2, 3), np.float16))
+    args = sample.arrays(Draw((3, 2), np.float16))
     with contextlib.ExitStack() as modes:
         # Each leak check collects garbage, which would visit all that earlier tests have cached.
         gc.freeze()
@@ -56,7 +56,7 @@ def test_x64_with_strict_promotion_and_leak_checks(sample):
 
 @representatives
 def test_disable_jit_with_debug_nans(sample):
-    args = sample.arrays(Draw((2, 3)))
+    args = sample.arrays(Draw((3, 2)))
     with jax.disable_jit(), jax.debug_nans():
         check(sample, pulled_back(table.function_of(sample), args), args)
 

@@ -116,7 +116,7 @@ def test_per_example_gradients_of_a_shared_operand_stay_sharded():
 
 @representatives
 def test_shard_map_with_only_one_argument_sharded(sample):
-    examples = [sample.arrays(Draw((2, 3), seed=seed)) for seed in range(4)]
+    examples = [sample.arrays(Draw((3, 2), seed=seed)) for seed in range(4)]
     firsts = jax.tree.map(lambda *xs: np.stack(xs), *(args[0] for args in examples))
     args = (firsts, *examples[0][1:])
 

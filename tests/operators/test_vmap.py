@@ -17,7 +17,7 @@ def stacked(trees, axis=0):
     return jax.tree.map(lambda *leaves: np.stack(leaves, axis), *trees)
 
 
-def examples_of(sample, count, shape=(2, 3)):
+def examples_of(sample, count, shape=(3, 2)):
     return [sample.arrays(Draw(shape, seed=seed)) for seed in range(count)]
 
 
