@@ -1,14 +1,18 @@
+import gc
 import os
 import subprocess
 import sys
 
 import jax
 import pytest
+from quick_compilation import compile_quickly, pytest_addoption  # noqa: F401
 
 import jax_aclnn
 from jax_aclnn.testing import emulator
 
 jax.config.update("jax_num_cpu_devices", 4)
+# Tracing makes many objects that live long, which Python would otherwise visit again and again.
+gc.set_threshold(50_000)
 
 
 @pytest.fixture

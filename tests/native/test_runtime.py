@@ -307,26 +307,25 @@ def test_a_bad_variable_is_named_with_an_example_that_cures_it(monkeypatch, vari
     emulator.reset()
 
 
-@pytest.mark.parametrize(
-    ("variable", "value"),
-    [
-        ("JAX_ACLNN_POOL_MB", "1G"),
-        ("JAX_ACLNN_EMULATOR_DEVICES", "two"),
-        ("JAX_ACLNN_EMULATOR_SOC", "A2"),
-    ],
-)
-def test_the_doctor_names_a_bad_variable_with_an_example_that_cures_it(variable, value):
-    def advice(value):
+def test_the_doctor_names_a_bad_variable_with_an_example_that_cures_it():
+    def advice(**environment):
         doctor = "from jax_aclnn._cli import main; main(['doctor', '--backend', 'emulator'])"
-        process = python(doctor, **{variable: value})
+        process = python(doctor, **environment)
         assert process.stderr == ""
         return process.stdout.split("What to do next")[1]
 
-    before = advice(value)
-    assert f'{variable} is "{value}"' in before
-    assert "npu-smi" not in before
-    after = advice(re.search(r"such as (\w+)", before)[1])
-    assert variable not in after
+    cures = {}
+    for variable, value in [
+        ("JAX_ACLNN_POOL_MB", "1G"),
+        ("JAX_ACLNN_EMULATOR_DEVICES", "two"),
+        ("JAX_ACLNN_EMULATOR_SOC", "A2"),
+    ]:
+        before = advice(**{variable: value})
+        assert f'{variable} is "{value}"' in before
+        assert "npu-smi" not in before
+        cures[variable] = re.search(r"such as (\w+)", before)[1]
+    after = advice(**cures)
+    assert not any(variable in after for variable in cures)
     assert "selftest" in after
 
 

@@ -12,6 +12,8 @@ from scipy import special
 import jax_aclnn
 from jax_aclnn._numerics import coefficients
 
+pytestmark = pytest.mark.optimised
+
 TOOLS = Path(__file__).parents[2] / "tools"
 tool = SimpleNamespace(**runpy.run_path(str(TOOLS / "accuracy.py")))
 

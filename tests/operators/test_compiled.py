@@ -13,6 +13,8 @@ from table import REFERENCES, assert_close
 
 import jax_aclnn
 
+pytestmark = pytest.mark.optimised
+
 SHAPE = (512, 512)
 
 

@@ -11,6 +11,8 @@ from table import assert_close
 
 import jax_aclnn as ja
 
+pytestmark = pytest.mark.optimised
+
 LOWEST = float(np.finfo(f32).min)
 # On both sides of the size from which the jnp lowering takes other forms.
 repeated = pytest.mark.parametrize("copies", [1, 2**15])

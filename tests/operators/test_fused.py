@@ -14,12 +14,16 @@ from table import SAMPLES, assert_close
 import jax_aclnn as ja
 from jax_aclnn._core.samples import Draw
 
+pytestmark = pytest.mark.optimised
+
 DTYPES = [jnp.float32, jnp.float16, jnp.bfloat16]
 # XLA skips roundings most readily in bfloat16, so the quick suite keeps that one.
 BFLOAT16_AND_LONG = [jnp.bfloat16, *(pytest.param(d, marks=pytest.mark.long) for d in DTYPES[:2])]
 # The jnp lowering takes other forms from this many elements, and for rows of up to 32.
 LARGE = 2**15
-ONE_EACH = list({sample.operator: sample for sample in SAMPLES}.values())
+# Attention's last sample masks every key, so it reads no query, and XLA folds it very slowly.
+CAUSAL = table.BY_NAME["dot_product_attention(is_causal=True, scale=0.3)"]
+ONE_EACH = list({sample.operator: sample for sample in [*SAMPLES, CAUSAL]}.values())
 FAMILIES = {
     "foreach a-l": [s for s in ONE_EACH if "foreach_" < s.operator < "foreach_m"],
     "foreach m-z": [s for s in ONE_EACH if "foreach_m" < s.operator < "g"],
