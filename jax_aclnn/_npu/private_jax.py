@@ -112,3 +112,33 @@ def to_portable_artifact(module: Any, version: str) -> bytes:
 @functools.cache
 def _cpu_client() -> Any:
     return xla_client.make_cpu_client(num_devices=1)
+
+
+def parse_compile_options(compile_options: bytes) -> Any:
+    """A copy that may be changed. Only jaxlib can parse the protocol buffer."""
+    return xla_client.CompileOptions.ParseFromString(compile_options)
+
+
+def new_mlir_context() -> Any:
+    """It knows MHLO too, which has no public module, and in which XLA writes a few operations."""
+    return mlir.make_ir_context()
+
+
+def compile_for_cpus(module: Any, options: Any) -> Any:
+    """On a private client with as many devices as ``options`` asks for. It changes ``options``."""
+    shape = options.num_replicas, options.num_partitions
+    positions = np.arange(shape[0] * shape[1], dtype=np.int32)
+    options.device_assignment = xla_client.DeviceAssignment.create(positions.reshape(shape))
+    client = _client_of_cpus(positions.size)
+    devices = xla_client.DeviceList(tuple(client.devices()))
+    return client.compile_and_load(mlir.module_to_bytecode(module), devices, options)
+
+
+@functools.cache
+def _client_of_cpus(count: int) -> Any:
+    return xla_client.make_cpu_client(num_devices=count)
+
+
+def hlo_text(serialized_module: bytes) -> str:
+    """It shows what the conversion to StableHLO drops."""
+    return xla_client.XlaComputation(serialized_module).as_hlo_text()
