@@ -224,6 +224,10 @@ def test_groups_whose_order_would_be_lost_are_never_used(monkeypatch):
 def test_operations_keep_their_source_lines():
     lines = {}
 
+    def body(x):
+        lines["cosine"] = next_line()
+        return lax.cos(x)
+
     def function(x):
         lines["tanh"] = next_line()
         x = jnp.tanh(x)
@@ -233,6 +237,7 @@ def test_operations_keep_their_source_lines():
         x = jnp.where(x > 0, x, 0)
         lines["custom_call"] = next_line()
         x = jax_aclnn.log_sigmoid(x)
+        x = jax.shard_map(body, mesh=grid(), in_specs=P("a"), out_specs=P("a"))(x)
         lines["all_reduce"] = next_line()
         return x.sum()
 
@@ -244,6 +249,31 @@ def test_a_callback_with_no_result_survives():
     program = partitioned(jax.jit(lambda x: jax.debug.callback(print, x.sum())), put(X, "a"))
     [call] = operations(program, "custom_call")
     assert call.has_effects and not call.results and collectives(program) == {"all_reduce": 1}
+
+
+def test_a_callback_runs_on_the_first_device_only():
+    function = jax.jit(
+        lambda x: jax.pure_callback(np.sin, jax.ShapeDtypeStruct((), x.dtype), x.sum())
+    )
+    program = partitioned(function, put(X, "a"))
+    assert {op.name for op in operations(program)} <= rules.RULES.keys()
+    [test], [case] = operations(program, "compare"), operations(program, "case")
+    assert test["comparison_direction"] == "EQ"
+    calls = [any(op.name == "custom_call" for op in branch.walk()) for branch in case.regions]
+    assert calls == [False, True]
+
+
+def test_plain_matrix_products_have_a_rule_and_keep_their_precision():
+    def function(x):
+        return jnp.dot(x, x.T + 1, precision="highest"), x @ x[0], x[:, 0] @ x, x[0] @ x[1]
+
+    program = partitioned(jax.jit(function), put(X, "a", "b"))
+    products = operations(program, "dot_general")
+    assert len(products) == 4 and products[0]["precision_config"] == ("HIGHEST", "HIGHEST")
+    for ours, expected in zip(
+        run(program, X), (X @ (X.T + 1), X @ X[0], X[:, 0] @ X, X[0] @ X[1]), strict=True
+    ):
+        close(ours, expected)
 
 
 def test_two_threads_get_their_own_programs_and_leave_no_files(tmp_path, monkeypatch):

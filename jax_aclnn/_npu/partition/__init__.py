@@ -18,7 +18,7 @@ from jax.extend.mlir.dialects import stablehlo
 from jax_aclnn._npu import private_jax
 from jax_aclnn._npu.attributes import by_name
 from jax_aclnn._npu.errors import UnimplementedError
-from jax_aclnn._npu.partition import early_stop, protobuf, stand_ins
+from jax_aclnn._npu.partition import early_stop, locations, protobuf, stand_ins
 from jax_aclnn._npu.partition.editing import main_of, untuple_custom_calls
 from jax_aclnn._npu.partition.tidy import list_named_groups, tidy
 
@@ -102,6 +102,7 @@ def _for_each_device(module: ir.Module, options: Any) -> tuple[ir.Module, bytes]
     """The module to compile, and the bytes that describe it to JAX."""
     list_named_groups(module)
     hidden = stand_ins.hide(module)
+    lines = locations.number(module) if locations.FRAMES_ARE_MIXED_UP else []
     early_stop.add(module, options.executable_build_options)
     dump = _dump_after_partitioning(module, options)
     try:
@@ -114,6 +115,8 @@ def _for_each_device(module: ir.Module, options: Any) -> tuple[ir.Module, bytes]
         early_stop.remove(partitioned)
     except (ValueError, jax.errors.JaxRuntimeError, ir.MLIRError) as error:
         raise _no_program(f"Its dump could not be read: {error}") from error
+    if lines:
+        locations.restore(partitioned, lines)
     tidy(partitioned, 1, options.num_partitions)
     optimized = io.BytesIO()
     partitioned.operation.write_bytecode(optimized)

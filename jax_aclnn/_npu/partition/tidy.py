@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from jax.extend.mlir import ir
 
+from jax_aclnn._npu.attributes import by_name
 from jax_aclnn._npu.errors import UnimplementedError
-from jax_aclnn._npu.partition.editing import find, replace
+from jax_aclnn._npu.partition.editing import find, insert_before, replace
 
 _GROUPED_BY_CHANNEL = ("stablehlo.all_to_all", "stablehlo.collective_broadcast")
 _GROUPED = (
@@ -22,13 +23,18 @@ _NAME = r'"((?:[^"\\]|\\.)*)"'
 
 
 def tidy(module: ir.Module, replicas: int, partitions: int) -> None:
-    """Drop the copies, and make each ``replica_groups`` a table of the devices' positions.
+    """Leave only operations that JAX itself writes, and collectives.
 
-    It has a row for each group. A short row is padded with -1.
+    Each ``replica_groups`` becomes a table of the devices' positions, with a row for each group.
+    A short row is padded with -1.
     """
     devices = replicas * partitions
     for op in find(module, ("mhlo.copy",)):
         replace(op, list(op.operands))
+    for op in find(module, ("stablehlo.dot",)):
+        _to_dot_general(op)
+    for op in find(module, ("stablehlo.if",)):
+        _to_case(op)
     for op in find(module, _GROUPED):
         has_channel = "channel_handle" in op.attributes
         lists_partitions = "use_global_device_ids" in op.attributes or (
@@ -39,6 +45,24 @@ def tidy(module: ir.Module, replicas: int, partitions: int) -> None:
             _set_groups(op, np.arange(devices).reshape((1, -1) if has_channel else (-1, 1)))
         elif 0 in op.attributes["replica_groups"].type.shape:
             _set_groups(op, np.arange(devices).reshape(1, -1))
+
+
+def _to_dot_general(op: Any) -> None:
+    last = op.operands[0].type.rank - 1
+    numbers = f"lhs_contracting_dimensions = [{last}], rhs_contracting_dimensions = [0]"
+    attributes = by_name(op.attributes)
+    attributes["dot_dimension_numbers"] = ir.Attribute.parse(f"#stablehlo.dot<{numbers}>")
+    types = [op.results[0].type]
+    replace(op, insert_before(op, "stablehlo.dot_general", op.operands, types, attributes))
+
+
+def _to_case(op: Any) -> None:
+    index = insert_before(op, "stablehlo.convert", op.operands, [ir.Type.parse("tensor<i32>")], {})
+    types, place = [result.type for result in op.results], ir.InsertionPoint(op)
+    case = ir.Operation.create("stablehlo.case", types, index, regions=2, loc=op.location, ip=place)
+    for number, branch in enumerate((op.regions[1], op.regions[0])):
+        branch.blocks[0].append_to(case.regions[number])
+    replace(op, list(case.results))
 
 
 def list_named_groups(module: ir.Module) -> bool:
