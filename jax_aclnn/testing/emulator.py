@@ -18,7 +18,7 @@ from typing import Any
 from jax_aclnn._native import handler, library
 
 _LAYOUTS = {
-    "split": ("acl_rt", "nnopbase", "opapi_math", "opapi_nn"),
+    "split": ("acl_rt", "nnopbase", "opapi_math", "opapi_nn", "hccl"),
     "8.3": (
         "ascendcl",
         "nnopbase",
@@ -27,6 +27,7 @@ _LAYOUTS = {
         "aclnn_ops_train",
         "aclnn_math",
         "aclnn_rand",
+        "hccl",
     ),
 }
 
@@ -37,6 +38,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "set_soc": (None, ctypes.c_char_p),
     "set_device_count": (None, ctypes.c_uint32),
     "set_memory": (None, ctypes.c_uint64),
+    "set_patience": (None, ctypes.c_uint32),
     "set_release": (ctypes.c_int, ctypes.c_char_p),
     "configuration": (ctypes.c_char_p,),
     "fail_call": (None, ctypes.c_uint64, ctypes.c_int),
@@ -46,6 +48,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "calls": (ctypes.c_char_p,),
     "driver_queries": (ctypes.c_uint64,),
     "launches": (ctypes.c_char_p,),
+    "collectives": (ctypes.c_char_p,),
     "violations": (ctypes.c_char_p,),
     "clear_records": (None,),
     "resources": (ctypes.c_char_p,),
@@ -65,6 +68,22 @@ class Launch:
     process_deterministic: int
     context_deterministic: int
     deterministic: bool = dataclasses.field(default=False, compare=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Collective:
+    """One rank's part in an HCCL call. ``devices`` are the communicator's, by rank.
+
+    The bytes are those of its own buffers. A batch of transfers has the dtype of one of its items.
+    """
+
+    function: str
+    device: int
+    devices: tuple[int, ...]
+    dtype: str
+    reduction: str | None
+    sent_bytes: int
+    received_bytes: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,9 +118,10 @@ def _check_range(name: str, value: int, least: int, bits: int) -> None:
         raise ValueError(f"{name} must be from {least} to 2**{bits} - 1, got {value}")
 
 
-def _configure(soc: str, devices: int, memory: int, cann: str) -> None:
+def _configure(soc: str, devices: int, memory: int, cann: str, patience_ms: int) -> None:
     _check_range("devices", devices, 0, 31)
     _check_range("memory", memory, 0, 64)
+    _check_range("patience_ms", patience_ms, 0, 32)
     if cann not in _RELEASES:
         raise ValueError(f"cann must be one of {list(_RELEASES)}, got {cann!r}")
     cancel_failures()
@@ -109,6 +129,7 @@ def _configure(soc: str, devices: int, memory: int, cann: str) -> None:
     _control("set_soc")(soc.encode())
     _control("set_device_count")(devices)
     _control("set_memory")(memory)
+    _control("set_patience")(patience_ms)
     if cann != _query("configuration")["cann"]:
         _control("set_release")(cann.encode())
         handler.forget_emulated_launches()
@@ -121,17 +142,22 @@ def configured(
     devices: int | None = None,
     memory: int | None = None,
     cann: str | None = None,
+    patience_ms: int | None = None,
 ) -> Iterator[None]:
     """Present another machine: its SoC name, device count, bytes of memory per device and CANN.
 
     ``cann`` is ``"8.5.0"``, ``"9.0.0"`` or, as at the start, ``"9.1.0"``. Changing it stands for a
     new process, in which no kernel has run and determinism is off.
 
+    ``patience_ms`` is how long a collective waits for a rank before that is a violation. It starts
+    as two minutes.
+
     What is left out keeps its value. The handler's pool and streams are released, and planned
     failures cancelled, on entry and on exit. The records are cleared on entry only.
     """
     before = _query("configuration")
     wanted = {"soc": soc, "devices": devices, "memory": memory, "cann": cann}
+    wanted["patience_ms"] = patience_ms
     _configure(**before | {name: value for name, value in wanted.items() if value is not None})
     clear_records()
     try:
@@ -200,13 +226,19 @@ def launches() -> list[Launch]:
     return [Launch(**fields) for fields in _query("launches")]
 
 
+def collectives() -> list[Collective]:
+    """The last 4,096 collectives that a rank queued, replayed ones included, oldest first."""
+    records = _query("collectives")
+    return [Collective(**fields | {"devices": tuple(fields["devices"])}) for fields in records]
+
+
 def violations() -> list[Violation]:
     """The first 1,024 breaches of the protocol. A refused argument is not one."""
     return [Violation(**fields) for fields in _query("violations")]
 
 
 def clear_records() -> None:
-    """Forget calls, launches and violations."""
+    """Forget calls, launches, collectives and violations."""
     _control("clear_records")()
 
 
@@ -214,7 +246,7 @@ def live_resources() -> dict[str, int]:
     """What is held now, by kind; kinds with nothing held are left out.
 
     The kinds are allocations, device_bytes, host_allocations, descriptors, executors, streams,
-    events, graphs, contexts and queued_tasks.
+    events, graphs, communicators, contexts and queued_tasks.
     """
     return {kind: count for kind, count in _query("resources").items() if count}
 

@@ -80,6 +80,7 @@ enum Status : int {
   kNoContext = 107002,
   kStreamOfOtherContext = 107003,
   kGraphOfOtherContext = 107004,
+  kStreamAborted = 107023,
   kCaptureDependency = 107024,
   kStreamCaptured = 107027,
   kEventCaptured = 107028,
@@ -93,6 +94,7 @@ enum Status : int {
   kOutOfMemory = 207001,
   kNoStreamLeft = 207008,
   kDeviceFault = 507015,
+  kWaitTimedOut = 507048,
   kCaptureInvalidated = 507903,
   kInnerError = 561000,
   kTilingError = 561002,
@@ -147,6 +149,7 @@ aclError aclrtMemsetAsync(void* devPtr, size_t maxCount, int32_t value, size_t c
 aclError aclrtCreateStream(aclrtStream* stream);
 aclError aclrtDestroyStream(aclrtStream stream);
 aclError aclrtSynchronizeStream(aclrtStream stream);
+aclError aclrtStreamAbort(aclrtStream stream);
 aclError aclrtStreamQuery(aclrtStream stream, aclrtStreamStatus* status);
 aclError aclrtCreateEvent(aclrtEvent* event);
 aclError aclrtCreateEventExWithFlag(aclrtEvent* event, uint32_t flag);

@@ -33,6 +33,7 @@ int access(const void* device, size_t bytes, const std::function<void(void*)>& c
 
 void jax_aclnn_emulator_reset() {
   const Locked m;
+  drop_communicators();
   m->streams.clear();
   m->events.clear();
   m->graphs.clear();
@@ -54,6 +55,10 @@ void jax_aclnn_emulator_set_soc(const char* name) { Locked()->set_soc(name ? nam
 void jax_aclnn_emulator_set_device_count(uint32_t count) { Locked()->device_count = count; }
 void jax_aclnn_emulator_set_memory(uint64_t bytes) { Locked()->memory_per_device = bytes; }
 
+void jax_aclnn_emulator_set_patience(uint32_t milliseconds) {
+  Locked()->patience = std::chrono::milliseconds(milliseconds);
+}
+
 int jax_aclnn_emulator_set_release(const char* name) {
   for (const auto& [known, release] : kReleases) {
     if (!name || std::strcmp(name, known) != 0) continue;
@@ -69,6 +74,7 @@ const char* jax_aclnn_emulator_configuration() {
   return Json::Object({{"soc", m->soc},
                        {"devices", m->device_count},
                        {"memory", m->memory_per_device},
+                       {"patience_ms", m->patience.count()},
                        {"cann", kReleases[static_cast<int>(m->release)].first}})
       .Keep();
 }
@@ -125,6 +131,19 @@ const char* jax_aclnn_emulator_launches() {
   return Json::Array(Locked()->records.launches, convert).Keep();
 }
 
+const char* jax_aclnn_emulator_collectives() {
+  const auto convert = [](const CollectiveRecord& record) {
+    return Json::Object({{"function", record.function},
+                         {"device", record.device},
+                         {"devices", Json::Array(record.devices)},
+                         {"dtype", record.dtype},
+                         {"reduction", Json::StringOrNull(record.reduction)},
+                         {"sent_bytes", record.sent_bytes},
+                         {"received_bytes", record.received_bytes}});
+  };
+  return Json::Array(Locked()->records.collectives, convert).Keep();
+}
+
 uint64_t jax_aclnn_emulator_violation_count() { return Locked()->records.violation_count; }
 
 const char* jax_aclnn_emulator_violations() {
@@ -166,7 +185,7 @@ int jax_aclnn_emulator_write(void* device, const void* host, size_t bytes) {
 
 void jax_aclnn_emulator_drain() {
   const Locked m;
-  for (const auto& entry : m->streams) run_until(*entry.second, entry.second->queued);
+  for (const auto& entry : m->streams) advance(*entry.second, entry.second->queued);
 }
 
 const char* jax_aclnn_emulator_kernels() {

@@ -27,10 +27,12 @@ void jax_aclnn_emulator_reset(void);
 void jax_aclnn_emulator_set_soc(const char* name);
 void jax_aclnn_emulator_set_device_count(uint32_t count);
 void jax_aclnn_emulator_set_memory(uint64_t bytes_per_device);
+// How long a collective waits for a rank before that is a violation. At first, 120 s.
+void jax_aclnn_emulator_set_patience(uint32_t milliseconds);
 // "8.5.0", "9.0.0" or "9.1.0"; any other returns nonzero. A change stands for a new process, so it
 // turns determinism off and forgets which kernels have run.
 int jax_aclnn_emulator_set_release(const char* name);
-// JSON: {"soc", "devices", "memory", "cann"}
+// JSON: {"soc", "devices", "memory", "patience_ms", "cann"}
 const char* jax_aclnn_emulator_configuration(void);
 // What is wrong with the two variables above, or NULL. Until they are mended there is no device,
 // and each call of this reads them again.
@@ -56,14 +58,17 @@ uint64_t jax_aclnn_emulator_driver_queries(void);
 // them: [{"kernel", "device", "deterministic", "workspace_bytes", "process_deterministic",
 //         "context_deterministic"}]
 const char* jax_aclnn_emulator_launches(void);
+// JSON: the last 4,096 collectives that a rank queued: [{"function", "device", "devices", "dtype",
+// "reduction", "sent_bytes", "received_bytes"}]
+const char* jax_aclnn_emulator_collectives(void);
 uint64_t jax_aclnn_emulator_violation_count(void);
 // JSON: the first 1,024 breaches of the calling protocol: [{"kind", "function", "message"}]
 const char* jax_aclnn_emulator_violations(void);
-// Forgets calls, launches and violations.
+// Forgets calls, launches, collectives and violations.
 void jax_aclnn_emulator_clear_records(void);
 
 // `kind` is one of allocations, device_bytes, host_allocations, descriptors, executors, streams,
-// events, graphs, contexts and queued_tasks. Any other gives -1.
+// events, graphs, communicators, contexts and queued_tasks. Any other gives -1.
 int64_t jax_aclnn_emulator_live(const char* kind);
 // JSON: {kind: count}
 const char* jax_aclnn_emulator_resources(void);
@@ -74,7 +79,8 @@ uint64_t jax_aclnn_emulator_check_leaks(void);
 // Device memory as it is now: uncounted, and waiting for no stream. They return 0 on success.
 int jax_aclnn_emulator_read(void* host, const void* device, size_t bytes);
 int jax_aclnn_emulator_write(void* device, const void* host, size_t bytes);
-// Runs all queued work, as time passing would. Uncounted; faults wait for a synchronisation.
+// Runs all queued work that waits for no absent rank, as time passing would. Uncounted; faults wait
+// for a synchronisation.
 void jax_aclnn_emulator_drain(void);
 
 // JSON: {kernel: [[C type, name], ...]} for phase 1 without its last two parameters. The compiler

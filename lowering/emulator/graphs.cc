@@ -48,11 +48,12 @@ void poison_host_outputs(const std::vector<Range>& ranges) {
   }
 }
 
-void replay(const Graph& graph) {
+void replay(const Graph& graph, size_t first, size_t end) {
   if (graph.lost_host_memory) {
     violate("use_after_free", kDeviceFault, "pinned memory that the graph uses was freed");
   }
-  for (const Task& task : graph.tasks) {
+  for (size_t i = first; i < end; ++i) {
+    const Task& task = graph.tasks[i];
     try {
       task.work();
     } catch (Error& error) {
@@ -159,10 +160,19 @@ aclError aclmdlRIExecuteAsync(aclmdlRI modelRI, aclrtStream stream) {
   const char* const function = __func__;
   return call(function, [&] {
     const auto graph = find_graph(modelRI, "use_after_destroy");
-    const std::shared_ptr<Stream>& queue = find_stream(stream);
+    const std::shared_ptr<Stream> queue = find_stream(stream);
     forbid_in_capture(*queue, kStreamCaptured, "a replay");
     if (!graph->lost_host_memory) poison_host_outputs(graph->ranges);
-    enqueue(*queue, {function, graph->ranges, [graph] { replay(*graph); }});
+    make_room(*queue);
+    // A collective may have to wait, so it divides the replay into tasks.
+    size_t first = 0;
+    for (size_t i = 0; i < graph->tasks.size(); ++i) {
+      if (!graph->tasks[i].requeue) continue;
+      push(*queue, {function, {}, [=] { replay(*graph, first, i); }});
+      graph->tasks[i].requeue(*queue);
+      first = i + 1;
+    }
+    push(*queue, {function, graph->ranges, [=] { replay(*graph, first, graph->tasks.size()); }});
     graph->replayed_until[queue] = queue->queued;
     record_launches(function, *queue, graph->launches);
   });

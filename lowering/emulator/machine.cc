@@ -13,6 +13,7 @@ namespace {
 constexpr size_t kCallsKept = 65536;
 constexpr size_t kViolationsKept = 1024;
 constexpr uint64_t kDefaultMemory = uint64_t{32} << 30;
+constexpr std::chrono::seconds kDefaultPatience{120};  // as HCCL_CONNECT_TIMEOUT
 
 // A handle is [prefix | serial | kind | 0000]. No host has memory at such an address.
 constexpr uintptr_t kHandlePrefix = uintptr_t{0x30} << 48;
@@ -25,7 +26,7 @@ thread_local char returned_errors[sizeof unread_errors];
 const char* kind_name(Kind kind) {
   static const char* const names[] = {"tensor",      "scalar",      "int array", "bool array",
                                       "tensor list", "scalar list", "executor",  "stream",
-                                      "event",       "context",     "graph"};
+                                      "event",       "context",     "graph",     "communicator"};
   return names[static_cast<int>(kind)];
 }
 
@@ -104,6 +105,23 @@ int dispatch(const char* function, const std::function<void()>& body, bool regar
 
 }  // namespace
 
+void MachineMutex::lock() {
+  mutex_.lock();
+  ++depth_;
+}
+
+void MachineMutex::unlock() {
+  --depth_;
+  mutex_.unlock();
+}
+
+void MachineMutex::pause() {
+  const int depth = depth_;
+  for (int i = 1; i < depth; ++i) unlock();
+  changed_.wait_for(*this, std::chrono::milliseconds(20));
+  for (int i = 1; i < depth; ++i) lock();
+}
+
 // Never destroyed: threads and other libraries' destructors may call in during exit.
 Machine& machine() {
   static Machine* const instance = new Machine;
@@ -128,6 +146,7 @@ void Machine::configure_from_environment() {
   set_soc(name);
   device_count = environment_problem.empty() ? std::stoi(devices) : 0;
   memory_per_device = kDefaultMemory;
+  patience = kDefaultPatience;
 }
 
 void Machine::set_soc(const std::string& name) {
@@ -219,6 +238,7 @@ std::vector<std::pair<const char*, uint64_t>> live_resources() {
           {"streams", streams},
           {"events", m.events.size()},
           {"graphs", m.graphs.size()},
+          {"communicators", m.communicators.size()},
           {"contexts", contexts},
           {"queued_tasks", tasks}};
 }

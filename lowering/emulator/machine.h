@@ -1,6 +1,8 @@
 // The emulated machine's state. One lock guards all of it, device work included.
 #pragma once
 
+#include <chrono>
+#include <condition_variable>
 #include <deque>
 #include <map>
 #include <memory>
@@ -18,6 +20,7 @@ struct Error {
   int status;
   std::string message;
   const char* violation = nullptr;  // the kind, when the caller broke the protocol
+  bool follows_another = false;     // a task failed because of something already recorded
 };
 [[noreturn]] void violate(const char* kind, int status, const std::string& message);
 void require_pointer(const void* pointer, const char* name, int status = kBadParameter);
@@ -36,6 +39,7 @@ enum class Kind {
   kEvent,
   kContext,
   kGraph,
+  kCommunicator,
 };
 void* new_handle(Kind kind);
 bool has_kind(Handle handle, Kind kind);
@@ -61,15 +65,21 @@ inline bool overlap(const Range& a, const Range& b) {
   return a.begin < b.end() && b.begin < a.end();
 }
 
+struct Stream;
+
 struct Task {
   const char* function;
   std::vector<Range> ranges;
   std::function<void()> work;
+  // For a task that depends on other streams. It may run their tasks, but never waits.
+  std::function<bool()> is_ready = nullptr;
+  // For a captured collective, in place of `work`: queues it anew for each replay.
+  std::function<void(Stream&)> requeue = nullptr;
 };
 
 struct Graph;
 
-struct Stream {
+struct Stream : std::enable_shared_from_this<Stream> {
   Handle context = nullptr;
   int32_t device = 0;
   std::deque<Task> queue;
@@ -78,6 +88,8 @@ struct Stream {
   uint64_t last_kernel = 0;  // `queued` just after its latest kernel
   // For each other stream, how many of its tasks this one has been told to wait for.
   std::map<std::weak_ptr<Stream>, uint64_t, std::owner_less<>> waits_for;
+  uint64_t aborts = 0;
+  bool is_advancing = false;
   std::optional<Error> fault;
   std::shared_ptr<Graph> capture;  // where new tasks go instead of the queue, if anywhere
 };
@@ -149,6 +161,15 @@ struct Executor {
   std::vector<std::function<void()>> steps;
 };
 
+struct CollectiveRecord {
+  const char* function;
+  int32_t device;
+  std::vector<int32_t> devices;  // of the communicator, by rank
+  const char* dtype;
+  const char* reduction;
+  uint64_t sent_bytes, received_bytes;
+};
+
 struct Violation {
   std::string kind, function, message;
 };
@@ -163,6 +184,7 @@ struct Records {
   std::map<std::string_view, uint64_t> counts;
   std::deque<const char*> calls;
   std::deque<Launch> launches;
+  std::deque<CollectiveRecord> collectives;
   std::vector<Violation> violations;
   uint64_t violation_count = 0;
   uint64_t driver_queries = 0;
@@ -170,17 +192,36 @@ struct Records {
 
 constexpr Release kDefaultRelease = Release::k9_1;
 
+// A recursive mutex that a thread gives up entirely while it waits for another rank.
+class MachineMutex {
+ public:
+  void lock();
+  void unlock();
+  // Returns after wake_all() or a short while. Anything may have changed by then.
+  void pause();
+  void wake_all() { changed_.notify_all(); }
+
+ private:
+  std::recursive_mutex mutex_;
+  std::condition_variable_any changed_;
+  int depth_ = 0;
+};
+
+struct Rank;
+struct Links;
+
 struct Machine {
   Machine() { configure_from_environment(); }
   void configure_from_environment();
   void set_soc(const std::string& name);
   void start_release(Release next);
 
-  std::recursive_mutex mutex;
+  MachineMutex mutex;
   const char* soc;
   Chip chip;
   uint32_t device_count;
   uint64_t memory_per_device;
+  std::chrono::milliseconds patience;  // with a rank that has not arrived
   uint64_t init_count = 0;
   Release release = kDefaultRelease;
   std::string environment_problem;
@@ -197,13 +238,15 @@ struct Machine {
   std::map<uintptr_t, PinnedBlock> pinned;
   std::map<Handle, Descriptor> descriptors;
   std::map<Handle, Executor> executors;
+  std::map<Handle, std::shared_ptr<Rank>> communicators;
+  std::shared_ptr<Links> links;
 
   std::vector<PlannedFailure> planned_failures;
   Records records;
   std::map<std::string, detail::Signature> signatures;
 };
 Machine& machine();
-using Lock = std::lock_guard<std::recursive_mutex>;
+using Lock = std::lock_guard<MachineMutex>;
 
 // Runs one CANN function: locks, logs, applies planned failures, and turns errors into a status.
 int call(const char* function, const std::function<void()>& body);
@@ -223,7 +266,15 @@ bool has_stream_left(int32_t device);
 // A stream of the current context; NULL is its default stream.
 const std::shared_ptr<Stream>& find_stream(aclrtStream handle);
 void enqueue(Stream& stream, Task task);
+// Its two halves, for tasks that must be queued together. Only the first can wait.
+void make_room(Stream& stream);
+void push(Stream& stream, Task task);
+// Runs tasks up to `position`. False if one of them needs a rank that has not arrived.
+bool advance(Stream& stream, uint64_t position);
+// The same, but it waits for that rank, and other threads use the machine meanwhile.
 void run_until(Stream& stream, uint64_t position);
+// Forgets every communicator, and fails the calls that wait in one.
+void drop_communicators();
 // The queued task, if any, that conflicts with this access.
 const Task* conflicting_task(const Range& access);
 // The device whose task this thread is running, if any.

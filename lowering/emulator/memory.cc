@@ -186,7 +186,8 @@ aclError aclrtFreeWithDevSync(void* devPtr) {
       if (entry.second->device != device) continue;
       forbid_in_capture(*entry.second, kStreamCaptured, "synchronising the device");
     }
-    for (const auto& entry : machine().streams) {
+    const auto streams = machine().streams;  // which may change while this waits
+    for (const auto& entry : streams) {
       if (entry.second->device == device) run_until(*entry.second, entry.second->queued);
     }
     free_device_memory(devPtr);

@@ -22,6 +22,24 @@ std::optional<Error> run_task(const Task& task) {
   }
 }
 
+// A stream carries on after a fault, and keeps the first one for the next synchronisation.
+void run_next(Stream& stream) {
+  const Task task = std::move(stream.queue.front());
+  stream.queue.pop_front();
+  running_stream = &stream;
+  const std::optional<Error> error = run_task(task);
+  running_stream = nullptr;
+  ++stream.finished;
+  if (!error) return;
+  if (!error->follows_another) {
+    record_violation(error->violation ? error->violation : "device_fault", task.function,
+                     error->message);
+  }
+  if (stream.fault) return;
+  stream.fault = Error{error->follows_another ? error->status : kDeviceFault,
+                       std::string(task.function) + " faulted: " + error->message};
+}
+
 void report_fault(Stream& stream) {
   if (const auto fault = std::exchange(stream.fault, std::nullopt)) throw *fault;
 }
@@ -77,25 +95,41 @@ const std::shared_ptr<Stream>& find_stream(aclrtStream handle) {
 
 void enqueue(Stream& stream, Task task) {
   if (stream.capture) return capture(*stream.capture, std::move(task));
-  if (stream.queue.size() == kQueueDepth) run_until(stream, stream.finished + 1);
+  make_room(stream);
+  push(stream, std::move(task));
+}
+
+void make_room(Stream& stream) {
+  if (stream.queue.size() >= kQueueDepth) run_until(stream, stream.queued - kQueueDepth + 1);
+}
+
+void push(Stream& stream, Task task) {
   stream.queue.push_back(std::move(task));
   ++stream.queued;
 }
 
-// A stream carries on after a fault, and keeps the first one for the next synchronisation.
+bool advance(Stream& stream, uint64_t position) {
+  const auto is_there = [&] { return stream.finished >= position || stream.queue.empty(); };
+  if (is_there()) return true;
+  if (std::exchange(stream.is_advancing, true)) return false;
+  while (!is_there()) {
+    const auto& is_ready = stream.queue.front().is_ready;
+    if (is_ready && !is_ready()) break;
+    run_next(stream);
+  }
+  stream.is_advancing = false;
+  return is_there();
+}
+
 void run_until(Stream& stream, uint64_t position) {
-  while (stream.finished < position && !stream.queue.empty()) {
-    const Task task = std::move(stream.queue.front());
-    stream.queue.pop_front();
-    const Stream* outer = std::exchange(running_stream, &stream);
-    const std::optional<Error> error = run_task(task);
-    running_stream = outer;
-    ++stream.finished;
-    if (!error) continue;
-    record_violation(error->violation ? error->violation : "device_fault", task.function,
-                     error->message);
-    if (stream.fault) continue;
-    stream.fault = Error{kDeviceFault, std::string(task.function) + " faulted: " + error->message};
+  const std::shared_ptr<Stream> kept = stream.shared_from_this();
+  const uint64_t aborts = stream.aborts;
+  while (!advance(stream, position)) {
+    machine().mutex.pause();
+    if (kept.use_count() == 1) {
+      violate("use_after_destroy", kBadRuntimeParameter, "another thread destroyed the stream");
+    }
+    require(stream.aborts == aborts, "the stream was aborted", kStreamAborted);
   }
 }
 
@@ -150,12 +184,25 @@ aclError aclrtSynchronizeStream(aclrtStream stream) {
   });
 }
 
+// The only way to free a stream from a collective whose other ranks will never come.
+aclError aclrtStreamAbort(aclrtStream stream) {
+  return call(__func__, [&] {
+    require(on(kA2 | kA3 | k950), "this chip cannot abort a stream", kUnsupported);
+    Stream& queue = *find_stream(stream);
+    forbid_in_capture(queue, kStreamCaptured, "aborting the stream");
+    queue.queue.clear();
+    queue.finished = queue.queued;
+    ++queue.aborts;
+    machine().mutex.wake_all();
+  });
+}
+
 aclError aclrtStreamQuery(aclrtStream stream, aclrtStreamStatus* status) {
   return call(__func__, [&] {
     require_pointer(status, "status");
     Stream& queue = *find_stream(stream);
     forbid_in_capture(queue, kStreamCaptured, "querying the stream");
-    run_until(queue, std::exchange(queue.polled_at, queue.queued));
+    advance(queue, std::exchange(queue.polled_at, queue.queued));
     *status = queue.queue.empty() ? ACL_STREAM_STATUS_COMPLETE : ACL_STREAM_STATUS_NOT_READY;
   });
 }
@@ -184,7 +231,7 @@ aclError aclrtQueryEventStatus(aclrtEvent event, aclrtEventRecordedStatus* statu
     Event& polled = find_event(event);
     forbid_if_captured(polled);
     if (polled.stream && std::exchange(polled.polled, true)) {
-      run_until(*polled.stream, polled.position);
+      advance(*polled.stream, polled.position);
     }
     const bool complete = !polled.stream || polled.stream->finished >= polled.position;
     *status = complete ? ACL_EVENT_RECORDED_STATUS_COMPLETE : ACL_EVENT_RECORDED_STATUS_NOT_READY;
@@ -195,9 +242,10 @@ aclError aclrtSynchronizeEvent(aclrtEvent event) {
   return call_regardless(__func__, [&] {
     const Event& awaited = find_event(event);
     forbid_if_captured(awaited);
-    if (!awaited.stream) return;
-    run_until(*awaited.stream, awaited.position);
-    report_fault(*awaited.stream);
+    const std::shared_ptr<Stream> stream = awaited.stream;
+    if (!stream) return;
+    run_until(*stream, awaited.position);
+    report_fault(*stream);
   });
 }
 
@@ -217,8 +265,12 @@ aclError aclrtStreamWaitEvent(aclrtStream stream, aclrtEvent event) {
     }
     forbid_in_capture(waiting, kCaptureDependency, "waiting for an event from outside");
     waiting.waits_for[source] = std::max(waiting.waits_for[source], position);
-    enqueue(waiting, {"aclrtStreamWaitEvent", {}, [=] {
-                        if (auto live = source.lock()) run_until(*live, position);
+    enqueue(waiting, {"aclrtStreamWaitEvent",
+                      {},
+                      [] {},
+                      [=] {
+                        const auto live = source.lock();
+                        return !live || advance(*live, position);
                       }});
   });
 }

@@ -1,0 +1,236 @@
+// Making and destroying communicators.
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+
+#include "emulator/hccl/state.h"
+
+namespace emulator {
+namespace {
+
+constexpr char kRootMark[] = "emulated HCCL root";
+uint64_t last_root = 0;
+
+// Each rank holds one buffer to send from and one to receive into.
+uint64_t staging_bytes() {
+  const char* text = std::getenv("HCCL_BUFFSIZE");
+  const std::string megabytes = text && *text ? text : "200";
+  const bool is_number =
+      megabytes.size() < 10 && megabytes.find_first_not_of("0123456789") == megabytes.npos;
+  require(is_number && std::stoull(megabytes) > 0, "HCCL_BUFFSIZE is no positive integer",
+          HCCL_E_PARA);
+  return 2 * std::stoull(megabytes) << 20;
+}
+
+void require_room(int32_t device, int status) {
+  require(machine().memory_in_use[device] + staging_bytes() <= machine().memory_per_device,
+          "out of device memory for the communicator's " + std::to_string(staging_bytes()) +
+              " bytes of buffers on device " + std::to_string(device),
+          status);
+}
+
+void require_idle(int32_t device) {
+  if (links().busy_devices.count(device)) {
+    violate("concurrent_collectives", HCCL_E_INTERNAL,
+            "another thread is inside HCCL on device " + std::to_string(device));
+  }
+}
+
+HcclComm new_rank(const std::shared_ptr<Group>& group, int32_t index) {
+  const auto rank = std::make_shared<Rank>();
+  rank->group = group;
+  rank->index = index;
+  rank->device = group->devices[index];
+  rank->buffer_bytes = staging_bytes();
+  machine().memory_in_use[rank->device] += rank->buffer_bytes;
+  const HcclComm handle = new_handle(Kind::kCommunicator);
+  machine().communicators.emplace(handle, rank);
+  return handle;
+}
+
+std::shared_ptr<Group> find_root(const HcclRootInfo& info) {
+  uint64_t number = 0;
+  std::memcpy(&number, info.internal + sizeof kRootMark, sizeof number);
+  const auto found = links().roots.find(number);
+  if (std::memcmp(info.internal, kRootMark, sizeof kRootMark) != 0) {
+    violate("unknown_handle", HCCL_E_PARA, "rootInfo did not come from HcclGetRootInfo");
+  }
+  if (found == links().roots.end()) {
+    violate("use_after_destroy", HCCL_E_PARA, "rootInfo has already served a communicator");
+  }
+  return found->second;
+}
+
+void join(const char* function, Group& group, uint32_t count, uint32_t rank, int32_t device) {
+  std::vector<int32_t>& devices = group.devices;
+  if (devices.empty()) devices.assign(count, -1);
+  const char* problem = nullptr;
+  if (devices.size() != count) {
+    problem = "the ranks disagree on nRanks";
+  } else if (devices[rank] >= 0) {
+    problem = "two callers have the same rank";
+  } else if (std::count(devices.begin(), devices.end(), device)) {
+    problem = "two ranks are on the same device";
+  }
+  if (problem) return break_group(group, "collective_mismatch", function, HCCL_E_PARA, problem);
+  devices[rank] = device;
+  machine().mutex.wake_all();
+}
+
+}  // namespace
+
+Links& links() {
+  if (!machine().links) machine().links = std::make_shared<Links>();
+  return *machine().links;
+}
+
+void drop_communicators() {
+  constexpr char kReason[] = "the emulator was reset";
+  for (const auto& entry : machine().communicators) entry.second->group->failure = kReason;
+  for (const auto& entry : links().roots) entry.second->failure = kReason;
+  machine().communicators.clear();
+  machine().links = nullptr;
+}
+
+HcclResult hccl_call(const char* function, const std::function<void()>& body, bool regardless) {
+  const auto translated = [&] {
+    try {
+      body();
+    } catch (Error& error) {
+      if (error.status > HCCL_E_OOM) error.status = HCCL_E_RUNTIME;
+      throw;
+    }
+  };
+  return static_cast<HcclResult>((regardless ? call_regardless : call)(function, translated));
+}
+
+std::shared_ptr<Rank> find_rank(HcclComm comm, const char* if_stale) {
+  require_pointer(comm, "comm", HCCL_E_PTR);
+  return find_live(machine().communicators, comm, Kind::kCommunicator, HCCL_E_PARA, if_stale);
+}
+
+void break_group(Group& group, const char* kind, const char* function, int status,
+                 const std::string& message) {
+  if (!group.failure.empty()) return;
+  record_violation(kind, function, message);
+  group.failure = message;
+  group.failure_status = status;
+  machine().mutex.wake_all();
+}
+
+void wait_for_ranks(const char* function, Group& group, int32_t device,
+                    const std::function<bool()>& is_done,
+                    const std::function<std::string()>& who_is_missing) {
+  const Clock::time_point start = Clock::now();
+  links().busy_devices.insert(device);
+  while (group.failure.empty() && !is_done()) {
+    if (Clock::now() - start > machine().patience) {
+      break_group(group, "missing_rank", function, HCCL_E_TIMEOUT, who_is_missing());
+    } else {
+      machine().mutex.pause();
+    }
+  }
+  links().busy_devices.erase(device);
+  require_unbroken(group);
+}
+
+}  // namespace emulator
+
+using namespace emulator;
+
+HcclResult HcclCommInitAll(uint32_t ndev, int32_t* devices, HcclComm* comms) {
+  return hccl_call(__func__, [&] {
+    current_context();
+    require(ndev > 0, "ndev is 0", HCCL_E_PARA);
+    require_pointer(comms, "comms", HCCL_E_PTR);
+    require_pointer(devices, "devices", HCCL_E_PTR);
+    const auto group = std::make_shared<Group>();
+    group->devices.assign(devices, devices + ndev);
+    require(std::set<int32_t>(devices, devices + ndev).size() == ndev, "a device is listed twice",
+            HCCL_E_PARA);
+    // HCCL makes each rank on a thread of its own, and reports any failure there as internal.
+    for (const int32_t device : group->devices) {
+      require(device >= 0 && static_cast<uint32_t>(device) < machine().device_count,
+              "there is no device " + std::to_string(device), HCCL_E_INTERNAL);
+      require_idle(device);
+      require_room(device, HCCL_E_INTERNAL);
+    }
+    for (uint32_t i = 0; i < ndev; ++i) comms[i] = new_rank(group, i);
+  });
+}
+
+HcclResult HcclGetRootInfo(HcclRootInfo* rootInfo) {
+  return hccl_call(__func__, [&] {
+    current_context();
+    require_pointer(rootInfo, "rootInfo", HCCL_E_PTR);
+    links().roots.emplace(++last_root, std::make_shared<Group>());
+    std::memset(rootInfo->internal, 0, sizeof rootInfo->internal);
+    std::memcpy(rootInfo->internal, kRootMark, sizeof kRootMark);
+    std::memcpy(rootInfo->internal + sizeof kRootMark, &last_root, sizeof last_root);
+  });
+}
+
+HcclResult HcclCommInitRootInfo(uint32_t nRanks, const HcclRootInfo* rootInfo, uint32_t rank,
+                                HcclComm* comm) {
+  const char* const function = __func__;
+  return hccl_call(function, [&] {
+    const int32_t device = current_device();
+    require(rank < nRanks, "rank must be less than nRanks", HCCL_E_PARA);
+    require(nRanks <= machine().device_count, "only one host is emulated", HCCL_E_PARA);
+    require_pointer(rootInfo, "rootInfo", HCCL_E_PTR);
+    require_pointer(comm, "comm", HCCL_E_PTR);
+    const std::shared_ptr<Group> group = find_root(*rootInfo);
+    require_idle(device);
+    require_room(device, HCCL_E_OOM);
+    join(function, *group, nRanks, rank, device);
+    const std::vector<int32_t>& devices = group->devices;
+    const auto absent = [&] { return std::find(devices.begin(), devices.end(), -1); };
+    wait_for_ranks(
+        function, *group, device, [&] { return absent() == devices.end(); },
+        [&] { return "rank " + std::to_string(absent() - devices.begin()) + " never joined"; });
+    auto& roots = links().roots;
+    for (auto entry = roots.begin(); entry != roots.end();) {
+      entry = entry->second == group ? roots.erase(entry) : std::next(entry);
+    }
+    *comm = new_rank(group, rank);
+  });
+}
+
+// Another thread may call this, to free one that is stuck while linking. It frees no stream.
+HcclResult HcclCommDestroy(HcclComm comm) {
+  const char* const function = __func__;
+  const auto destroy = [&] {
+    const std::shared_ptr<Rank> rank = find_rank(comm, "double_destroy");
+    if (rank->state == Rank::kInUse || rank->state == Rank::kLinking) {
+      // HCCL gives way only once it counts the link as stuck. Here that is at the second attempt.
+      if (rank->state == Rank::kLinking) rank->state = Rank::kStuck;
+      refuse("the communicator is in use; try again later", HCCL_E_AGAIN);
+    }
+    rank->state = Rank::kDestroyed;
+    machine().memory_in_use[rank->device] -= rank->buffer_bytes;
+    machine().communicators.erase(comm);
+    for (auto& [devices, calls] : links().unanswered) {
+      if (devices.first != rank->device) continue;
+      const auto is_its = [&](const auto& exchange) { return exchange->own->group == rank->group; };
+      calls.erase(std::remove_if(calls.begin(), calls.end(), is_its), calls.end());
+    }
+    machine().mutex.wake_all();
+    const auto stream = rank->latest ? rank->latest->stream.lock() : nullptr;
+    if (stream && !rank->latest->has_finished && stream->aborts == rank->latest->aborts) {
+      break_group(*rank->group, "missing_synchronisation", function, HCCL_E_INTERNAL,
+                  std::string("a communicator was destroyed while its ") +
+                      rank->latest->request->function + " was still queued");
+    }
+  };
+  return hccl_call(function, destroy, true);
+}
+
+// HCCL reports only errors of the network here, and never that another rank has failed.
+HcclResult HcclGetCommAsyncError(HcclComm comm, HcclResult* asyncError) {
+  return hccl_call(__func__, [&] {
+    find_rank(comm);
+    require_pointer(asyncError, "asyncError", HCCL_E_PTR);
+    require(!on(k950), "this chip has no such query", HCCL_E_NOT_SUPPORT);
+    *asyncError = HCCL_SUCCESS;
+  });
+}

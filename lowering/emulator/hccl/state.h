@@ -1,0 +1,108 @@
+// Communicators, and the calls on them that are under way.
+//
+// Between any two devices, the n-th call that involves both must be the same call on each. A call
+// becomes two tasks. The first copies what the rank sends. The second waits until every partner's
+// first has run, and writes what the rank receives. So a task touches only its own device.
+#pragma once
+
+#include <set>
+
+#include "emulator/hccl/hccl.h"
+#include "emulator/machine.h"
+
+namespace emulator {
+
+using Clock = std::chrono::steady_clock;
+
+// What the ranks of one communicator share.
+struct Group {
+  std::vector<int32_t> devices;  // by rank; -1 for one that has not joined
+  std::string failure;           // once set, every call and task in the group fails
+  int failure_status = HCCL_E_INTERNAL;
+};
+
+// A buffer that a rank sends or receives.
+struct Piece {
+  uintptr_t address;
+  uint64_t bytes;
+  aclDataType dtype;
+  int32_t peer = -1;  // a rank, or -1 for all of them
+};
+
+// A call, as one rank made it.
+struct Request {
+  const char* function;
+  uint64_t count = 0;
+  std::optional<HcclReduceOp> reduction;
+  std::vector<Piece> sends, receives;
+  bool is_scattered = false;  // each rank is sent only its share of the buffer
+};
+
+// What a rank shows its partners. It holds no other, so that none outlives its tasks.
+struct Offer {
+  std::shared_ptr<const Request> request;
+  std::shared_ptr<Group> group;
+  int32_t rank = 0;
+  enum Mode { kDirect, kCaptured, kReplayed } mode = kDirect;
+  uint64_t thread = 0;
+  std::weak_ptr<Stream> stream;
+  uint64_t position = 0, aborts = 0;  // the stream's, just after the first task was queued
+  bool has_arrived = false, has_finished = false;
+  std::vector<std::vector<unsigned char>> sent;
+};
+
+struct Exchange {
+  std::shared_ptr<Offer> own;
+  // By rank; null for a partner that has not made the call yet.
+  std::map<int32_t, std::shared_ptr<const Offer>> partners;
+  std::shared_ptr<Exchange> captured_as;  // for a replay
+  std::optional<Clock::time_point> waiting_since;
+};
+
+// What an HcclComm stands for.
+struct Rank {
+  std::shared_ptr<Group> group;
+  int32_t index = 0, device = 0;
+  uint64_t buffer_bytes = 0;
+  Handle context = nullptr;  // of its first call
+  std::set<std::string> linked;
+  uint64_t reductions = 0;
+  std::shared_ptr<const Offer> latest;
+  enum State { kIdle, kInUse, kLinking, kStuck, kDestroyed } state = kIdle;
+};
+
+struct Links {
+  // The calls of the first device that the second has yet to make.
+  std::map<std::pair<int32_t, int32_t>, std::deque<std::shared_ptr<Exchange>>> unanswered;
+  std::set<int32_t> busy_devices;                    // on which a call is waiting
+  std::map<uint64_t, std::shared_ptr<Group>> roots;  // that not all ranks have joined
+};
+Links& links();
+
+// For a message that is put together. These calls are few, so that costs little.
+inline void require(bool condition, const std::string& message, int status) {
+  if (!condition) refuse(message, status);
+}
+inline void require_unbroken(const Group& group) {
+  require(group.failure.empty(), group.failure, group.failure_status);
+}
+
+// As call() and call_regardless(), but the runtime's statuses become HCCL's.
+HcclResult hccl_call(const char* function, const std::function<void()>& body,
+                     bool regardless = false);
+std::shared_ptr<Rank> find_rank(HcclComm comm, const char* if_stale = "use_after_destroy");
+// Records the violation, and wakes the group's ranks to fail.
+void break_group(Group& group, const char* kind, const char* function, int status,
+                 const std::string& message);
+// Waits in a call until `is_done`. It throws if the group breaks, which it does after too long.
+void wait_for_ranks(const char* function, Group& group, int32_t device,
+                    const std::function<bool()>& is_done,
+                    const std::function<std::string()>& who_is_missing);
+
+// Queues or captures a call whose arguments are valid.
+void submit(const std::shared_ptr<Rank>& rank, Request request, aclrtStream stream);
+// The data's part in the two tasks. `turn` chooses the order of a reduction.
+void read_sent(Offer& offer);
+void write_received(const Exchange& exchange, uint64_t turn);
+
+}  // namespace emulator
