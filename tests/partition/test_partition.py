@@ -221,6 +221,27 @@ def test_groups_whose_order_would_be_lost_are_never_used(monkeypatch):
         close(run(partitioned(function, put(X, "a", "b")), X)[0], function(X))
 
 
+@pytest.mark.parametrize(
+    ("window", "stride", "axis", "is_misplaced"),
+    [(2, 1, 0, True), (4, 2, 0, True), (3, 2, 0, False), (2, 1, 1, False)],
+)
+def test_a_pooling_gradient_is_right_or_refused(window, stride, axis, is_misplaced):
+    def loss(x):
+        return (
+            lax.reduce_window(x, -jnp.inf, lax.max, (window, 1), (stride, 1), "VALID") ** 2
+        ).sum()
+
+    x, gradient = np.concatenate([X, -X]), jax.jit(jax.grad(loss))
+    split = put(x, *[None] * axis, "a")
+    if is_misplaced and jax.__version_info__ < (0, 12):
+        with pytest.raises(
+            UnimplementedError, match=f"window of {window} and a stride of {stride}"
+        ):
+            partitioned(gradient, split)
+    else:
+        close(run(partitioned(gradient, split), x)[0], gradient(x))
+
+
 def test_operations_keep_their_source_lines():
     lines = {}
 

@@ -20,6 +20,7 @@ from jax_aclnn._npu.attributes import by_name
 from jax_aclnn._npu.errors import UnimplementedError
 from jax_aclnn._npu.partition import early_stop, locations, protobuf, stand_ins
 from jax_aclnn._npu.partition.editing import main_of, untuple_custom_calls
+from jax_aclnn._npu.partition.mistakes import refuse_known_mistakes
 from jax_aclnn._npu.partition.tidy import list_named_groups, tidy
 
 _PASS = "spmd-partitioning"
@@ -118,6 +119,7 @@ def _for_each_device(module: ir.Module, options: Any) -> tuple[ir.Module, bytes]
     if lines:
         locations.restore(partitioned, lines)
     tidy(partitioned, 1, options.num_partitions)
+    refuse_known_mistakes(partitioned)
     optimized = io.BytesIO()
     partitioned.operation.write_bytecode(optimized)
     stand_ins.restore(partitioned, hidden)
