@@ -11,7 +11,7 @@ target_compile_definitions(handler_tests PRIVATE EMULATOR_PATH="$<TARGET_FILE:ja
 target_precompile_headers(handler_tests PRIVATE harness.h)
 
 # The runtime alone, without XLA's headers. It looks for the emulator beside the executable.
-add_executable(runtime_tests check.cc runtime_launches.cc)
+add_executable(runtime_tests check.cc runtime_hccl.cc runtime_launches.cc)
 target_link_libraries(runtime_tests PRIVATE jax_aclnn_runtime cust_opapi)
 set_target_properties(runtime_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
 
@@ -28,7 +28,7 @@ function(add_tests executable)
   endforeach()
 endfunction()
 add_tests(handler_tests ${suites})
-add_tests(runtime_tests runtime_launches.cc)
+add_tests(runtime_tests runtime_hccl.cc runtime_launches.cc)
 
 add_test(NAME EachFolderIncludesOnlyThoseAboveIt
          COMMAND "${CMAKE_COMMAND}" -P "${CMAKE_CURRENT_SOURCE_DIR}/layers.cmake")
@@ -43,4 +43,5 @@ endforeach()
 
 if(TORCH_NPU_INCLUDE_DIR)
   include(vendor_headers.cmake)
+  include(vendor_hccl_headers.cmake)
 endif()
