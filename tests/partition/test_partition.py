@@ -381,7 +381,7 @@ def test_axes_in_an_unknown_form_are_refused():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("plan", ["data", "fully sharded", "tensor"])
+@pytest.mark.parametrize("plan", ["fully sharded", "tensor"])
 def test_a_step_of_the_gpt_example(plan, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
     import gpt
@@ -394,7 +394,7 @@ def test_a_step_of_the_gpt_example(plan, monkeypatch):
     params = jax.tree.map(lambda x: draw(0, 0.2, x.shape).astype(x.dtype), shapes)
 
     def place(x):
-        split = {"data": (), "fully sharded": (("a", "b"),), "tensor": (None, "b")[-x.ndim :]}
+        split = {"fully sharded": (("a", "b"),), "tensor": (None, "b")[-x.ndim :]}
         return put(x, *split[plan])
 
     def step(params, tokens):

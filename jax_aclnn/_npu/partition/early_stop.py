@@ -37,7 +37,7 @@ def caused(error: str) -> bool:
 
 
 def remove(module: ir.Module) -> None:
-    attributes = module.operation.attributes
+    attributes: Any = module.operation.attributes
     if _OUTPUT_SHARDING not in attributes:
         raise ValueError("it does not say how the results are sharded")
     shardings = _members(attributes[_OUTPUT_SHARDING].value)

@@ -141,7 +141,8 @@ def _add_decomposition(module: ir.Module, name: str, array_type: Any) -> Any:
     """What a composite falls back on. The one that it came with is for the unsplit array."""
     symbol = f"{COMPOSITE_PREFIX}{name}.{len(module.body.operations)}"
     with ir.InsertionPoint(module.body):
-        function: Any = func.FuncOp(symbol, ([array_type], [array_type]), visibility="private")
+        function: Any = func.FuncOp(symbol, ([array_type], [array_type]))
+        function.attributes["sym_visibility"] = ir.StringAttr.get("private")
     with ir.InsertionPoint(entry := function.add_entry_block()):
         op = ir.Operation.create(f"chlo.{name}", [array_type], list(entry.arguments))
         func.ReturnOp(list(op.results))

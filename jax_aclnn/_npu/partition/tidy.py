@@ -82,7 +82,7 @@ def list_named_groups(module: ir.Module) -> bool:
 
 
 def _set_groups(op: Any, groups: np.ndarray) -> None:
-    table = np.ascontiguousarray(groups, np.int64)
+    table: Any = np.ascontiguousarray(groups, np.int64)
     op.attributes["replica_groups"] = ir.DenseElementsAttr.get(table)
 
 
