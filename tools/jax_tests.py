@@ -21,6 +21,8 @@ FILES = (
     "lax_numpy_operators_test", "lax_control_flow_test", "lax_autodiff_test", "lax_vmap_test",
     "batching_test", "nn_test", "random_test", "image_test",
 )  # fmt: skip
+# These are run only when named, and on eight devices.
+SHARDED_FILES = "shard_map_test", "pmap_test"
 ON_NPU = {
     "JAX_PLATFORMS": "npu,cpu",
     "JAX_ACLNN_BACKEND": "emulator",
@@ -108,7 +110,8 @@ def main() -> None:
     reports.mkdir(parents=True, exist_ok=True)
 
     sampling = {"JAX_NUM_GENERATED_CASES": arguments.cases}
-    results = run(checkout, files, ON_NPU | sampling, reports / "npu.xml")
+    devices = {"JAX_ACLNN_EMULATOR_DEVICES": "8" if {*arguments.files} & {*SHARDED_FILES} else "1"}
+    results = run(checkout, files, ON_NPU | devices | sampling, reports / "npu.xml")
     if doubtful := [test for test, result in results.items() if result.outcome in COUNTED[1:]]:
         on_cpu = run(checkout, doubtful, {"JAX_PLATFORMS": "cpu"} | sampling, reports / "cpu.xml")
         results |= {t: Result("not on cpu") for t in doubtful if on_cpu[t].outcome != "passed"}

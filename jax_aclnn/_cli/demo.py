@@ -168,7 +168,7 @@ def _train_on_the_platform(machine: Machine) -> list[str]:
     if refusal := machine.platform_refusal():
         print(f"\nThe npu platform is left out: {refusal}")
         return []
-    device = machine.npu_device()
+    device = machine.npu_devices()[0]
     expected, (losses, step) = mlp.train(jax.devices("cpu")[0]).losses, mlp.train(device)
     sizes = "-".join(map(str, mlp.SIZES))
     print(f"\nA network of {sizes} units with dropout, whose arrays stay on {device!r}")

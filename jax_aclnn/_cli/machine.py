@@ -64,9 +64,9 @@ class Machine:
             return str(error)
         return None
 
-    def npu_device(self) -> Any:
-        """The first device of the npu platform, whichever platforms JAX has chosen."""
-        return platform.make_client(LIBRARIES[self.backend]).devices()[0]
+    def npu_devices(self) -> list[Any]:
+        """The devices of the npu platform, whichever platforms JAX has chosen."""
+        return platform.make_client(LIBRARIES[self.backend]).devices()
 
     def __str__(self) -> str:
         emulated = "emulated " if self.backend == "emulator" else ""

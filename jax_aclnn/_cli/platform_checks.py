@@ -1,4 +1,4 @@
-"""What `selftest` finds on the npu platform: each assumption about the chip, and a training run."""
+"""What `selftest` finds on the npu platform: assumptions, a training run and the collectives."""
 
 import dataclasses
 import functools
@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_aclnn._cli import mlp
+from jax_aclnn._cli import collective_checks, mlp
 from jax_aclnn._cli.machine import Machine
 from jax_aclnn._npu.assumptions import ASSUMPTIONS, find_breach
 
@@ -30,11 +30,14 @@ def check_platform(machine: Machine) -> Iterator[Finding]:
     if refusal := machine.platform_refusal():
         yield Finding("platform", "refused", refusal)
         return
-    device = machine.npu_device()
+    device, *others = machine.npu_devices()
     for name, probe in ASSUMPTIONS.items():
         yield _finding(name, functools.partial(find_breach, probe, device), probe.__doc__ or "")
     belief = "A network with dropout and our operators trains as on the CPU."
     yield _finding("training", functools.partial(_compare_training, device), belief)
+    for name, check in collective_checks.CHECKS.items() if others else ():
+        find = functools.partial(collective_checks.find_breach, check, [device, *others])
+        yield _finding(name, find, check.belief)
 
 
 def _finding(name: str, find: Callable[[], str | None], belief: str) -> Finding:

@@ -38,6 +38,7 @@ class Builder:
         values: The value of each variable of the graph.
         results: What each `memoized` function gave for its arguments.
         loop_carried: The slots that a loop may update in place.
+        device_counts: How many values ``replica_id`` and ``partition_id`` take.
         source: The user's line for the operation at hand.
     """
 
@@ -48,6 +49,7 @@ class Builder:
         self.slot_bytes: list[int] = []
         self.constant_slots: dict[bytes, Slot] = {}
         self.loop_carried: set[Slot] = set()
+        self.device_counts: dict[str, int] = {}
         self.register_count = 0
         self.source = ""
 

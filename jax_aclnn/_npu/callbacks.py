@@ -18,9 +18,10 @@ import numpy as np
 from jax.extend.mlir.dialects import stablehlo
 
 from jax_aclnn._native import library
-from jax_aclnn._npu import host, private_jax
+from jax_aclnn._npu import host
 from jax_aclnn._npu.compiler import compile_stablehlo
 from jax_aclnn._npu.errors import UnimplementedError, called_from
+from jax_aclnn._npu.partition import partition
 from jax_aclnn._npu.program import HostOperation, Tensor, walk
 from jax_aclnn._npu.serialize import serialize
 
@@ -75,16 +76,11 @@ def _compile(artifact: bytes, options: bytes) -> bytes:
         del _host_operations[dropped]
     host.policy()
     may_replay = _may_replay()
-    device_count, assignment = private_jax.device_assignment(options)
-    if device_count > 1:
-        raise UnimplementedError(
-            f"The npu platform runs a program on one NPU, but this one is sharded over "
-            f"{device_count}. Put its arguments on one device."
-        )
-    # After 8 bytes of counts and lengths comes the device's number, at 7 bits to a byte.
-    device = sum((byte & 0x7F) << 7 * i for i, byte in enumerate(assignment[8:]))
-
-    program, number = compile_stablehlo(artifact), 0
+    placement = partition(artifact, options)
+    program, number = (
+        compile_stablehlo(placement.artifact, placement.replicas, placement.partitions),
+        0,
+    )
     if program.layout and not may_replay:
         program = dataclasses.replace(program, layout=program.layout._replace(is_replayed=False))
     if operations := [op for op, _ in walk(program.body) if isinstance(op, HostOperation)]:
@@ -93,7 +89,7 @@ def _compile(artifact: bytes, options: bytes) -> bytes:
             if not operation.is_callback:
                 host.announce(operation)
         _host_operations[number := next(_program_numbers)] = prepared
-    return serialize(program, number, device, assignment)
+    return serialize(program, number, placement)
 
 
 def _may_replay() -> bool:

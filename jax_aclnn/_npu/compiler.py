@@ -15,18 +15,22 @@ from jax_aclnn._npu.simplify import simplify
 from jax_aclnn._npu.values import filling
 
 
-def compile_stablehlo(artifact: bytes) -> Program:
+def compile_stablehlo(artifact: bytes, replicas: int = 1, partitions: int = 1) -> Program:
+    """The program that each device runs."""
     module = read(artifact, rules.RULES)
     simplify(module.main)
     _check_dtypes(module.main)
     fuse(module.main)
     hoist_loop_invariants(module.main)
-    return plan_memory(_select_kernels(module))
+    return plan_memory(
+        _select_kernels(module, {"replica_id": replicas, "partition_id": partitions})
+    )
 
 
-def _select_kernels(module: Module) -> Program:
+def _select_kernels(module: Module, device_counts: dict[str, int]) -> Program:
     types = [parameter.type for parameter in module.main.parameters]
     with builder.building() as state:
+        state.device_counts = device_counts
         arguments = [filling(state.new_slot(each.nbytes), each) for each in types]
         # `jnp.copy` is a program that returns its argument, and must give other memory.
         kept = {x for i, x in enumerate(arguments) if i not in module.donated}

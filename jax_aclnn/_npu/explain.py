@@ -14,7 +14,19 @@ from jax_aclnn._npu import overrides, private_jax
 from jax_aclnn._npu.ai_cpu import runs_on_ai_cpu
 from jax_aclnn._npu.compiler import compile_stablehlo
 from jax_aclnn._npu.memory import peak_bytes
-from jax_aclnn._npu.program import Fetch, ForeignCall, HostOperation, Launch, Register, Tensor, walk
+from jax_aclnn._npu.partition import partition
+from jax_aclnn._npu.program import (
+    ArrayType,
+    Collective,
+    Fetch,
+    ForeignCall,
+    HostOperation,
+    Launch,
+    Register,
+    Tensor,
+    walk,
+)
+from jax_aclnn._npu.traffic import device_bytes
 from jax_aclnn._table import table
 from jax_aclnn._trace import TensorInfo, format_tensors
 
@@ -32,6 +44,7 @@ class PlannedLaunch:
         source: The user's line, such as `"train.py:12"`.
         in_loop: Whether it runs once for each step of a loop.
         on_ai_cpu: Whether the chip would run it, or its last step, on the slow AI CPU.
+        device_bytes: What it reads and writes. A strided view counts thrice, as CANN copies it.
     """
 
     kernel: str
@@ -39,10 +52,30 @@ class PlannedLaunch:
     source: str
     in_loop: bool
     on_ai_cpu: bool = False
+    device_bytes: int = 0
 
     def __str__(self) -> str:
         arguments = ", ".join(map(_format, self.arguments, self.arguments.values()))
         return f"{self.kernel}({arguments}){_AI_CPU_MARK * self.on_ai_cpu}"
+
+
+@dataclasses.dataclass(frozen=True)
+class PlannedCollective:
+    """A call of HCCL.
+
+    Attributes:
+        name: Such as `"HcclAllReduce"`.
+        nbytes: The size of the larger of its two buffers, on each device.
+        groups: The devices that take part together, by their positions in the mesh.
+        source: The user's line.
+        in_loop: Whether it runs once for each step of a loop.
+    """
+
+    name: str
+    nbytes: int
+    groups: tuple[tuple[int, ...], ...]
+    source: str
+    in_loop: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +91,8 @@ class Wait:
 class Report:
     """What `explain` found. Each list has a loop's body, and each branch, once.
 
+    For a sharded program, everything is for one device, and the same on each.
+
     Attributes:
         name: The program's name.
         launches: In the order in which they run.
@@ -66,7 +101,9 @@ class Report:
             a branch.
         peak_bytes: The most that arguments, constants, temporaries and results hold at once, with
             the gaps in the arena. The kernels' workspaces, a replay's fixed slots and the
-            allocator's rounding are not known until it runs.
+            allocator's rounding are not known until it runs. Nor are HCCL's buffers.
+        collectives: In the order in which they run.
+        devices: How many the program runs on.
     """
 
     name: str
@@ -74,6 +111,8 @@ class Report:
     host_operations: list[Wait]
     synchronisations: list[Wait]
     peak_bytes: int
+    collectives: list[PlannedCollective] = dataclasses.field(default_factory=list)
+    devices: int = 1
 
     def __repr__(self) -> str:
         totals = [
@@ -81,6 +120,7 @@ class Report:
             ("of them on the AI CPU", f"{sum(each.on_ai_cpu for each in self.launches):,}"),
             ("host operations", f"{len(self.host_operations):,}"),
             ("synchronisations", f"{len(self.synchronisations):,}"),
+            ("bytes read and written", f"{sum(each.device_bytes for each in self.launches):,}"),
             ("peak bytes", f"{self.peak_bytes:,}"),
         ]
         launches = (
@@ -88,7 +128,17 @@ class Report:
         )
         waits = ((each.name, each.source) for each in self.synchronisations)
         tables = [table(totals, "  "), _by_name("kernel", launches), _by_name("waits for", waits)]
-        return f"{self.name} on npu\n" + "\n\n".join(filter(None, tables))
+        tables.append(_collectives_table(self.collectives))
+        where = "npu" if self.devices == 1 else f"each of {self.devices} npu devices"
+        return f"{self.name} on {where}\n" + "\n\n".join(filter(None, tables))
+
+
+def _collectives_table(collectives: Iterable[PlannedCollective]) -> str:
+    sizes: dict[tuple[str, int], list[int]] = collections.defaultdict(list)
+    for each in collectives:
+        sizes[each.name, max(map(len, each.groups), default=1)].append(each.nbytes)
+    rows = [(name, str(n), f"{len(each):,}", f"{sum(each):,}") for (name, n), each in sizes.items()]
+    return table([("collective", "group size", "count", "bytes"), *rows], "  ") if rows else ""
 
 
 def _by_name(heading: str, items: Iterable[tuple[str, str]]) -> str:
@@ -128,7 +178,8 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
     Args:
         function: Any function that `jax.jit` takes. If it is jitted already, its static and
             donated arguments count.
-        *args: Its arguments. A `jax.ShapeDtypeStruct` can stand for an array.
+        *args: Its arguments. A `jax.ShapeDtypeStruct` can stand for an array. Its sharding may
+            be over any devices, or over a `jax.sharding.AbstractMesh`.
         **kwargs: Its keyword arguments.
 
     Returns:
@@ -149,15 +200,24 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
     with _settings.backend("xla" if _settings.current().backend == "xla" else "auto"):
         lowered = jitted.trace(*args, **kwargs).lower(lowering_platforms=("npu",))
     version = stablehlo.get_current_version()
-    program = compile_stablehlo(private_jax.to_portable_artifact(lowered.compiler_ir(), version))
+    module = lowered.compiler_ir()
+    placement = partition(
+        private_jax.to_portable_artifact(module, version), private_jax.compile_options_for(module)
+    )
+    program = compile_stablehlo(placement.artifact, placement.replicas, placement.partitions)
 
-    launches, host_operations, waits = [], [], []
+    launches, host_operations, waits, collectives = [], [], [], []
     for instruction, in_loop in walk(program.body):
         match instruction:
+            case Launch(name, arguments, source, collective=Collective(groups)):
+                nbytes = max(
+                    ArrayType(each.value.shape, each.value.dtype).nbytes for each in arguments
+                )
+                collectives.append(PlannedCollective(name, nbytes, groups, source, in_loop))
             case Launch(kernel, arguments, source):
                 described = {each.name: _describe(each.name, each.value) for each in arguments}
-                is_slow = runs_on_ai_cpu(instruction)
-                launches.append(PlannedLaunch(kernel, described, source, in_loop, is_slow))
+                costs = runs_on_ai_cpu(instruction), device_bytes(instruction)
+                launches.append(PlannedLaunch(kernel, described, source, in_loop, *costs))
             case ForeignCall(target, _, _, operands, results, source):
                 described = {"in": _describe("in", operands), "out": _describe("out", results)}
                 launches.append(PlannedLaunch(target, described, source, in_loop))
@@ -166,4 +226,5 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
                 host_operations += [] if is_callback else waits[-1:]
             case Fetch(_, _, _, source):
                 waits.append(Wait("predicate", source, in_loop))
-    return Report(program.name, launches, host_operations, waits, peak_bytes(program))
+    sharding = collectives, len(placement.devices)
+    return Report(program.name, launches, host_operations, waits, peak_bytes(program), *sharding)

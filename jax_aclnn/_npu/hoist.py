@@ -3,7 +3,10 @@
 from jax_aclnn._npu.graph import Function, Operation, Var
 
 # These must not run for a loop of no steps, or are there to be done again.
-_STAYS = ("while", "case", "custom_call", "optimization_barrier")
+_STAYS = (
+    "while", "case", "custom_call", "optimization_barrier", "all_reduce", "all_gather",
+    "reduce_scatter", "all_to_all", "collective_permute",
+)  # fmt: skip
 
 
 def hoist_loop_invariants(function: Function) -> None:

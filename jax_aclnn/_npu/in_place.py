@@ -10,7 +10,7 @@ _NAMES = (
     "Hardswish LeTensor LeakyRelu Log Log1p LtTensor Mish Mul NeTensor "
     "PowTensorTensor Relu Round Rsqrt Sigmoid Sin Sinh Sqrt Sub Tanh "
     # torch_npu hands these whatever `out` the user gave, and PyTorch lets that be an input.
-    "Abs Maximum Minimum SWhere"
+    "Abs Maximum Minimum SWhere Addcmul ClampTensor"
 )
 IN_PLACE_KERNELS = frozenset(f"aclnn{name}" for name in _NAMES.split())
 

@@ -94,6 +94,11 @@ def check_machine(runtime: str) -> None:
 
 def make_client(runtime: str | None) -> Any:
     """Its devices work even if JAX does not list them, which is how `selftest` gets one."""
+    if (count := private_jax.process_count()) > 1:
+        raise RuntimeError(
+            f"jax_aclnn's npu platform runs in one process, but jax.distributed has {count}. Use "
+            "the NPUs of one host from one process, and leave out jax.distributed.initialize()."
+        )
     runtime = runtime or _chosen_runtime(emulate=False)
     check_machine(runtime)
     callbacks.connect()

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jax._src import checkify, xla_bridge  # noqa: F401 (checkify registers its primitive)
+from jax._src import checkify, compiler, distributed, xla_bridge  # noqa: F401 (checkify registers its primitive)
 from jax._src.interpreters import mlir
 from jaxlib import _jax, xla_client
 
@@ -85,15 +85,15 @@ def receive_ffi_targets(platform: str, receive: Callable[[str, int], None]) -> N
     xla_client.register_custom_call_handler(platform, register)
 
 
-def device_assignment(compile_options: bytes) -> tuple[int, bytes]:
-    """How many devices a program is for, and XLA's serialized list of them.
+def device_assignment(compile_options: bytes) -> bytes:
+    """XLA's serialized list of a program's devices.
 
     The options are a protocol buffer, which only jaxlib can parse.
     """
     assignment = xla_client.CompileOptions.ParseFromString(compile_options).device_assignment
     if assignment is None:
         assignment = xla_client.DeviceAssignment.create(np.zeros((1, 1), np.int32))
-    return assignment.replica_count() * assignment.computation_count(), assignment.serialize()
+    return assignment.serialize()
 
 
 def compile_for_cpu(module: str) -> tuple[Any, Any]:
@@ -112,6 +112,25 @@ def to_portable_artifact(module: Any, version: str) -> bytes:
 @functools.cache
 def _cpu_client() -> Any:
     return xla_client.make_cpu_client(num_devices=1)
+
+
+def process_count() -> int:
+    """`jax.process_count` would initialise the backends, and asks them."""
+    return distributed.global_state.num_processes
+
+
+def compile_options_for(module: Any) -> bytes:
+    """What JAX would give a plugin for this module. It has no public way to get them alone."""
+    replicas, partitions = (
+        module.operation.attributes[f"mhlo.num_{name}"].value for name in ("replicas", "partitions")
+    )
+    positions = np.arange(replicas * partitions).reshape(replicas, partitions)
+    options = compiler.get_compile_options(replicas, partitions, positions)
+    building = options.executable_build_options
+    building.use_spmd_partitioning = partitions > 1
+    building.allow_spmd_sharding_propagation_to_output = [True]
+    building.allow_spmd_sharding_propagation_to_parameters = [True]
+    return options.SerializeAsString()
 
 
 def parse_compile_options(compile_options: bytes) -> Any:

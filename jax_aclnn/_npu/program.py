@@ -115,25 +115,53 @@ class Argument(NamedTuple):
         return (self.value,) if isinstance(self.value, Tensor) else ()
 
 
+# In the order of the executor's numbers for them.
+COLLECTIVES = (
+    "HcclAllReduce", "HcclReduceScatter", "HcclAllGather", "HcclAlltoAll", "HcclBatchSendRecv",
+)  # fmt: skip
+REDUCTIONS = ("add", "multiply", "maximum", "minimum")
+
+
+class Collective(NamedTuple):
+    """Who takes part, by position among the program's devices.
+
+    Attributes:
+        groups: Each has its devices by rank. A device that is in none only copies its operand.
+        reduction: One of `REDUCTIONS`, if the collective reduces.
+        pairs: The sources and targets of a permutation. What is no target receives nothing.
+    """
+
+    groups: tuple[tuple[int, ...], ...]
+    reduction: str = "add"
+    pairs: tuple[tuple[int, int], ...] = ()
+
+
 class Launch(NamedTuple):
-    """Run both phases of a kernel. ``source`` is the user's line, such as ``train.py:12``."""
+    """Run both phases of a kernel. ``source`` is the user's line, such as ``train.py:12``.
+
+    With a ``collective`` it is one of `COLLECTIVES`, which sends a whole slot and receives another.
+    """
 
     kernel: str
     arguments: tuple[Argument, ...]
     source: str
     chips: str = ""
     deterministic: bool = False
+    collective: Collective | None = None
 
 
 # In the order of the executor's numbers for them.
 HOST_ARITHMETIC = (
     "copy", "add", "subtract", "multiply", "minimum", "maximum", "and", "or", "xor",
-    "equal", "not_equal", "less", "less_equal", "select", "divide", "remainder",
+    "equal", "not_equal", "less", "less_equal", "select", "divide", "remainder", "position",
 )  # fmt: skip
 
 
 class Compute(NamedTuple):
-    """Set a register to one of `HOST_ARITHMETIC`, as StableHLO means it, wrapped to ``dtype``."""
+    """Set a register to one of `HOST_ARITHMETIC`, as StableHLO means it, wrapped to ``dtype``.
+
+    ``position`` is that of the device among the program's.
+    """
 
     register: Register
     operation: str

@@ -12,14 +12,18 @@ import numpy as np
 
 from jax_aclnn._kernels.encoding import ACL_DTYPES
 from jax_aclnn._npu import dtypes
+from jax_aclnn._npu.partition import Partitioned
 from jax_aclnn._npu.program import (
+    COLLECTIVES,
     HOST_ARITHMETIC,
+    REDUCTIONS,
     TOKEN,
     Allocate,
     Argument,
     ArrayType,
     Block,
     Case,
+    Collective,
     Compute,
     Fetch,
     ForeignCall,
@@ -70,11 +74,12 @@ _KIND_TAGS = dict.fromkeys(("i8", "i32", "i64", "bool", "dtype"), 1) | {
 }  # fmt: skip
 
 
-def serialize(program: Program, number: int, device: int, device_assignment: bytes) -> bytes:
+def serialize(program: Program, number: int, placement: Partitioned) -> bytes:
     """Host operations are numbered in the order of `walk`, under the program's ``number``."""
-    writer = _Writer(program.register_count)
+    writer = _Writer(program.register_count, len(placement.devices))
     writer.add_block(program.body)
     content = _pack(
+        list(map(list, writer.groups)),
         program.slot_count,
         writer.registers,
         list(map(_array_type, program.parameters)),
@@ -85,7 +90,9 @@ def serialize(program: Program, number: int, device: int, device_assignment: byt
         [_layout(program.layout)] if program.layout else [],
     )
     fingerprint = hashlib.sha256(content).hexdigest()
-    return _pack(number, program.name, device, device_assignment, fingerprint) + content
+    devices = list(placement.devices), placement.replicas > 1, placement.assignment
+    optimized = placement.optimized_program if len(placement.devices) > 1 else b""
+    return _pack(number, program.name, *devices, optimized, fingerprint) + content
 
 
 class _Raw(bytes):
@@ -127,9 +134,11 @@ def _layout(layout: Layout) -> tuple[Any, ...]:
 class _Writer:
     """Turns loops and branches into jumps, and integer operands into constant registers."""
 
-    def __init__(self, register_count: int) -> None:
+    def __init__(self, register_count: int, device_count: int) -> None:
         self.registers = [0] * register_count
         self.body: list[Any] = []
+        self.groups: dict[tuple[int, ...], int] = {}
+        self._positions = range(device_count)
         self._constants: dict[int, int] = {}
         self._host_operations = itertools.count()
 
@@ -180,15 +189,27 @@ class _Writer:
         for leave in exits:
             leave()
 
+    def _collective(self, name: str, collective: Collective) -> tuple[Any, ...]:
+        groups = {
+            position: self.groups.setdefault(group, len(self.groups))
+            for group in collective.groups
+            for position in group
+        }
+        tables = groups, dict(collective.pairs), {to: source for source, to in collective.pairs}
+        by_position = ([table.get(i, -1) for i in self._positions] for table in tables)
+        return COLLECTIVES.index(name), REDUCTIONS.index(collective.reduction), *by_position
+
     def _fields(self, instruction: Instruction) -> tuple[Any, ...]:
         match instruction:
             case Allocate(slot, nbytes, purpose, reusable):
                 return slot, nbytes, purpose, list(reusable)
-            case Launch(kernel, arguments, source, chips, deterministic):
+            case Launch(kernel, arguments, source, chips, deterministic, collective):
                 values = [(argument.name, _argument(argument)) for argument in arguments]
-                return kernel, values, deterministic, chips, source, list(_patches(arguments))
+                exchange = [self._collective(kernel, collective)] if collective else []
+                patches = list(_patches(arguments))
+                return kernel, values, deterministic, chips, source, patches, exchange
             case Compute(register, operation, operands, dtype):
-                three = tuple(map(self._register, (*operands, 0, 0)[:3]))
+                three = tuple(map(self._register, (*operands, 0, 0, 0)[:3]))
                 bits = 1 if dtype == dtypes.BOOL else dtypes.bit_width(dtype)
                 return (
                     register.index,

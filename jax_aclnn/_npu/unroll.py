@@ -40,7 +40,8 @@ _ARITHMETIC: dict[str, Callable[..., int]] = {
 def unroll(program: Program) -> list[Instruction] | None:
     """The launches and the instructions about memory, in the order in which they run.
 
-    None if the program waits for the device, calls foreign code, or loops for too long.
+    None if the program waits for the device, calls foreign code, loops for too long, or takes
+    other steps on each device.
     """
     if any(isinstance(each, Fetch | HostOperation | ForeignCall) for each, _ in walk(program.body)):
         return None
@@ -56,10 +57,11 @@ def _wrap(value: int, bits: int, is_signed: bool) -> int:
 class _DryRun:
     def __init__(self, register_count: int) -> None:
         self.steps: list[Instruction] = []
-        self._registers = [0] * register_count
+        # None stands for what depends on the device.
+        self._registers: list[int | None] = [0] * register_count
         self._launches_in_loops = self._loop_steps = 0
 
-    def _read(self, operand: Register | int) -> int:
+    def _read(self, operand: Register | int) -> int | None:
         if isinstance(operand, Register):
             return self._registers[operand.index]
         return _wrap(int(operand), 64, True)
@@ -67,7 +69,11 @@ class _DryRun:
     def _compute(self, instruction: Compute) -> None:
         register, operation, operands, dtype = instruction
         bits = 1 if dtype.kind == "b" else dtypes.bit_width(dtype)
-        value = _ARITHMETIC[operation](*map(self._read, operands))
+        numbers = list(map(self._read, operands))
+        if operation == "position" or None in numbers:
+            self._registers[register.index] = None
+            return
+        value = _ARITHMETIC[operation](*numbers)
         self._registers[register.index] = _wrap(value, bits, dtype.kind == "i" or bits == 64)
 
     def follow(self, block: Block, in_loop: bool) -> bool:
@@ -80,7 +86,7 @@ class _DryRun:
                     return False
             elif isinstance(instruction, Case):
                 chosen, branches = self._read(instruction.selector), instruction.branches
-                if not self.follow(
+                if chosen is None or not self.follow(
                     branches[chosen if 0 <= chosen < len(branches) else -1], in_loop
                 ):
                     return False
@@ -91,8 +97,8 @@ class _DryRun:
 
     def _follow_loop(self, loop: While) -> bool:
         while self.follow(loop.condition, in_loop=True):
-            if not self._read(loop.predicate):
-                return True
+            if not (goes_on := self._read(loop.predicate)):
+                return goes_on is not None
             self._loop_steps += 1
             if not self.follow(loop.body, in_loop=True):
                 break

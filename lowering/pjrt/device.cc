@@ -73,6 +73,10 @@ void Device::CopyFinishedToHost(void* to, const Buffer& from) {
   stream().CopyFinishedToHost(to, from);
 }
 
+void Device::Abort(const Error& reason) {
+  stream().Abort(runtime.communicators.hccl.api().aclrtStreamAbort, reason);
+}
+
 void Device::ReportMemory(Device_MemoryStats& stats) {
   std::shared_lock in_use(runtime.in_use);
   stats.bytes_limit = stream().DeviceMemoryBytes();

@@ -1,10 +1,10 @@
-// One NPU as JAX sees it: its stream, its memory and the thread that waits for it.
+// One NPU as JAX sees it: its stream, its memory and its threads.
 #pragma once
 
 #include <memory>
 
 #include "pjrt/status.h"
-#include "pjrt/waiter.h"
+#include "pjrt/task_thread.h"
 #include "runtime/runtime.h"
 
 namespace jax_aclnn::pjrt {
@@ -47,6 +47,8 @@ class Device {
   void Await(TurnRange turns);
   void CheckNoFault(TurnRange turns);
   void CopyFinishedToHost(void* to, const Buffer& from);
+  // Drops all queued work, which then fails for this reason.
+  void Abort(const Error& reason);
 
   void ReportMemory(Device_MemoryStats& stats);
 
@@ -55,7 +57,8 @@ class Device {
   const std::string soc, name, description;
   MemorySpace memory{nullptr, this};
   MemorySpace* const memories = &memory;  // As a list of one.
-  Waiter waiter;
+  TaskThread waiter;
+  TaskThread worker;  // Enqueues this device's part of a program for several.
 
  private:
   // CANN opens a device, which takes seconds and memory, only when a program first needs it.

@@ -1,18 +1,25 @@
 #include "pjrt/event.h"
 
+#include <algorithm>
+
 #include "pjrt/table.h"
 
 namespace jax_aclnn::pjrt {
 
 bool Event::IsReady() const {
   if (copy.valid()) return copy.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
-  return failure || device->HaveFinished(turns);
+  if (failure) return true;
+  return device->HaveFinished(turns) &&
+         (!partners ||
+          std::all_of(partners->begin(), partners->end(), std::mem_fn(&Event::IsReady)));
 }
 
 void Event::Await() const {
   if (failure) throw *failure;
   if (copy.valid()) return copy.get();
   device->Await(turns);
+  if (!partners) return;
+  for (const Event& partner : *partners) partner.Await();
 }
 
 void Event::CheckNotFailed() const {

@@ -19,6 +19,8 @@ struct Event {
   TurnRange turns = {};
   std::shared_ptr<const Status> failure = nullptr;  // If the work was never all enqueued.
   std::shared_future<void> copy = {};               // A task on the device's waiter, if valid.
+  // The work on the other devices of the program. A fault there spoils what they sent here.
+  std::shared_ptr<const std::vector<Event>> partners = nullptr;
 };
 
 }  // namespace jax_aclnn::pjrt

@@ -4,21 +4,15 @@
 
 #include "base/text.h"
 #include "pjrt/client.h"
-#include "pjrt/executor.h"
-#include "pjrt/planned_run.h"
+#include "pjrt/launcher.h"
 #include "pjrt/python.h"
+#include "pjrt/shard.h"
 #include "pjrt/table.h"
+#include "pjrt/team_run.h"
 #include "runtime/explain.h"
 
 namespace jax_aclnn::pjrt {
 namespace {
-
-// What one call is given. The arrays that were donated have let go of their memory.
-struct Arguments {
-  std::vector<Allocation> memory;
-  std::vector<const Event*> ready;
-  std::vector<std::pair<size_t, Array*>> donated;
-};
 
 class LoadedProgram {
  public:
@@ -26,11 +20,16 @@ class LoadedProgram {
       : code(code),
         options(options),
         program(ReadProgram(python::Compile(code, options))),
-        notice{program.number},
-        device(&client.Lookup(program.device)),
-        replayer_(program, *device) {
+        notice{program.number} {
+    for (const int64_t id : program.devices) {
+      const int position = devices.size();
+      logical_ids.push_back(program.are_replicas ? LogicalDeviceIds{position, 0}
+                                                 : LogicalDeviceIds{0, position});
+      devices.push_back(&client.Lookup(id));
+    }
     FindKernels();
-    UploadConstants();
+    for (Device* device : devices) shards_.emplace_back(program, *device);
+    for (auto& [slot, bytes] : program.constants) std::string().swap(bytes);
     for (const auto& [slot, type] : program.results) {
       result_types.push_back(type.element);
       result_ranks.push_back(type.dims.size());
@@ -50,7 +49,8 @@ class LoadedProgram {
     }
     int64_t number;
   } notice;
-  Device* const device;
+  std::vector<Device*> devices;
+  std::vector<LogicalDeviceIds> logical_ids;
 
   // The results again, in the forms that JAX asks for.
   std::vector<ElementType> result_types;
@@ -60,133 +60,77 @@ class LoadedProgram {
 
  private:
   void FindKernels();
-  void UploadConstants();
-  void CheckArguments(const LoadedExecutable_Execute& call) const;
-  Arguments TakeArguments(const LoadedExecutable_Execute& call) const;
-  // These fill `results`, unless the event has a failure.
-  Event RunPlanned(Arguments arguments, std::vector<Allocation>& results);
-  Event RunUnplanned(Arguments arguments, std::vector<Allocation>& results);
+  // Fills the results of each device, and returns their events.
+  std::vector<Event> Run(const LoadedExecutable_Execute& call,
+                         std::vector<std::vector<Allocation>>& results);
 
-  std::vector<Allocation> constants_;
-  Replayer replayer_;
+  std::deque<Shard> shards_;
 };
 
 void LoadedProgram::FindKernels() {
-  std::shared_lock lock(device->runtime.in_use);
+  Runtime& runtime = devices[0]->runtime;
+  std::shared_lock lock(runtime.in_use);
   for (Instruction& instruction : program.body) {
     auto* kernel = std::get_if<LaunchKernel>(&instruction);
-    if (!kernel) continue;
+    if (!kernel || kernel->collective) continue;
     try {
-      device->runtime.Prepare(kernel->launch);
+      runtime.Prepare(kernel->launch);
     } catch (const Error& error) {
-      const bool emulated = device->runtime.loader.is_emulator();
-      throw Status(CurrentStatus().code, Explain(error, kernel->launch, device->soc, emulated));
+      const bool emulated = runtime.loader.is_emulator();
+      throw Status(CurrentStatus().code, Explain(error, kernel->launch, devices[0]->soc, emulated));
     }
   }
 }
 
-// It waits, or a fault in unrelated work could spoil the constants for every later run.
-void LoadedProgram::UploadConstants() {
-  if (program.constants.empty()) return;
-  TurnRange turns;
-  try {
-    device->Use(turns, [&](Stream& stream) {
-      for (auto& [slot, bytes] : program.constants) {
-        constants_.push_back(device->Allocate(bytes.size()));
-        stream.CopyToDevice(*constants_.back(), bytes.data());
-        std::string().swap(bytes);
-      }
-    });
-  } catch (...) {
-    throw CurrentStatus("needed for", "the constants of " + program.name);
+std::vector<Event> LoadedProgram::Run(const LoadedExecutable_Execute& call,
+                                      std::vector<std::vector<Allocation>>& results) {
+  if (call.num_devices != devices.size() ||
+      (call.execute_device && (devices.size() > 1 || call.execute_device != devices[0]))) {
+    std::string names;
+    for (const Device* device : devices) names += (names.empty() ? "" : ", ") + device->name;
+    throw Status(kInvalidArgument, program.name + " was compiled for " + names + " alone.");
   }
-}
+  const auto arguments = [&](size_t i) { return call.num_args ? call.argument_lists[i] : nullptr; };
+  for (size_t i = 0; i < devices.size(); ++i)
+    shards_[i].CheckArguments(arguments(i), call.num_args);
+  const int64_t* first_kept = call.options->non_donatable_input_indices;
+  const std::vector<int64_t> kept(first_kept,
+                                  first_kept + call.options->num_non_donatable_input_indices);
 
-void LoadedProgram::CheckArguments(const LoadedExecutable_Execute& call) const {
-  const auto refuse = [&](const std::string& problem) {
-    throw Status(kInvalidArgument, program.name + " was compiled for " + problem + '.');
+  std::vector<Event> events(devices.size(), Event{nullptr});
+  const auto enqueue = [&](const Rank& rank) {
+    const size_t i = rank.position;
+    events[i] = shards_[i].Run(rank, arguments(i), kept, results[i]);
   };
-  if (call.num_devices != 1 || (call.execute_device && call.execute_device != device)) {
-    refuse(device->name + " alone");
-  }
-  if (call.num_args != program.parameters.size()) {
-    refuse(std::to_string(program.parameters.size()) + " arguments, but got " +
-           std::to_string(call.num_args));
-  }
-  for (size_t i = 0; i < call.num_args; ++i) {
-    const Array& array = *call.argument_lists[0][i];
-    if (&array.device() != device)
-      refuse(device->name + ", but an argument is on " + array.device().name);
-    if (array.type.bytes() != program.parameters[i].bytes()) {
-      refuse(FormatShape(program.parameters[i].dims) + " as argument " + std::to_string(i) +
-             ", but got " + FormatShape(array.type.dims) + " or another dtype");
-    }
-  }
-}
-
-Arguments LoadedProgram::TakeArguments(const LoadedExecutable_Execute& call) const {
-  Arguments arguments;
-  Array* const* arrays = call.num_args ? call.argument_lists[0] : nullptr;
-  for (size_t i = 0; i < call.num_args; ++i) {
-    arguments.memory.push_back(arrays[i]->memory());
-    arguments.ready.push_back(&arrays[i]->ready);
-  }
-  const int64_t* kept = call.options->non_donatable_input_indices;
-  const int64_t* kept_end = kept + call.options->num_non_donatable_input_indices;
-  for (const size_t i : program.donated) {
-    if (std::find(kept, kept_end, i) != kept_end) continue;
-    arrays[i]->Delete();
-    arguments.donated.emplace_back(i, arrays[i]);
-  }
-  return arguments;
-}
-
-Event LoadedProgram::RunPlanned(Arguments arguments, std::vector<Allocation>& results) {
-  arguments.memory.insert(arguments.memory.end(), constants_.begin(), constants_.end());
-  PlannedRun run(program, *device, std::move(arguments.memory));
   try {
-    const Event done = run.Run(arguments.ready, replayer_);
-    for (size_t i = 0; i < results.size(); ++i) results[i] = run.Result(i);
-    return done;
-  } catch (...) {
-    // A capture that fails, or an arena that does not fit, should not cost the caller its state.
-    for (const auto& [i, array] : arguments.donated) array->Restore(run.Unspoilt(i));
-    throw;
-  }
-}
-
-Event LoadedProgram::RunUnplanned(Arguments arguments, std::vector<Allocation>& results) {
-  Executor executor(program, *device);
-  for (size_t i = 0; i < arguments.memory.size(); ++i) {
-    executor.Put(i, std::move(arguments.memory[i]));
-  }
-  for (size_t i = 0; i < constants_.size(); ++i) {
-    executor.Put(program.constants[i].first, constants_[i]);
-  }
-  try {
-    const Event done = executor.Run(arguments.ready);
-    for (size_t i = 0; i < results.size(); ++i) results[i] = executor.Get(program.results[i].first);
-    return done;
+    devices.size() == 1 ? enqueue({*devices[0], IsDeterministic()})
+                        : RunAsTeam(devices, program.groups, IsDeterministic(), enqueue);
   } catch (const Status& status) {
     // Python is about to raise KeyboardInterrupt, which a second error would hide.
     if (status.code != kCancelled) throw;
-    return {device, {}, std::make_shared<Status>(status)};
+    for (size_t i = 0; i < events.size(); ++i)
+      events[i] = {devices[i], {}, std::make_shared<Status>(status)};
   }
+  if (!program.groups.empty()) {
+    const auto partners = std::make_shared<const std::vector<Event>>(events);
+    for (Event& event : events) event.partners = partners;
+  }
+  return events;
 }
 
 void LoadedProgram::Execute(LoadedExecutable_Execute& call) {
-  CheckArguments(call);
   static const Allocation kNothing = std::make_shared<Buffer>();
-  std::vector<Allocation> memory(program.results.size(), kNothing);
-  const Event done = program.layout ? RunPlanned(TakeArguments(call), memory)
-                                    : RunUnplanned(TakeArguments(call), memory);
-  std::vector<std::unique_ptr<Array>> results;
-  for (size_t i = 0; i < memory.size(); ++i) {
-    results.push_back(
-        std::make_unique<Array>(program.results[i].second, std::move(memory[i]), done));
+  const size_t count = program.results.size();
+  std::vector memory(devices.size(), std::vector<Allocation>(count, kNothing));
+  const std::vector<Event> events = Run(call, memory);
+  for (size_t position = 0; position < devices.size(); ++position) {
+    const Event& done = events[position];
+    for (size_t i = 0; i < count; ++i) {
+      call.output_lists[position][i] =
+          new Array(program.results[i].second, std::move(memory[position][i]), done);
+    }
+    if (call.device_complete_events) call.device_complete_events[position] = new Event(done);
   }
-  if (call.device_complete_events) call.device_complete_events[0] = new Event(done);
-  for (size_t i = 0; i < results.size(); ++i) call.output_lists[0][i] = results[i].release();
 }
 
 }  // namespace
@@ -228,7 +172,9 @@ void Deserialize(Executable_DeserializeAndLoad& call) {
 
 // JAX asks first for the size and then for the bytes. It reads the shardings from them.
 void OptimizedProgram(Executable_OptimizedProgram& call) {
-  const std::string& code = (*call.executable)->code;
+  const LoadedProgram& loaded = **call.executable;
+  const std::string& code =
+      loaded.devices.size() == 1 ? loaded.code : loaded.program.optimized_program;
   Program& program = *call.program;
   Lend(std::string_view("mlir"), program.format, program.format_size);
   if (program.code && program.code_size < code.size())
@@ -255,8 +201,14 @@ void AddExecutableFunctions(Table& table) {
     Lend((*call.executable)->program.fingerprint, call.executable_fingerprint,
          call.executable_fingerprint_size);
   });
-  table.Set(+[](Executable_NumReplicas& call) { call.num_replicas = 1; });
-  table.Set(+[](Executable_NumPartitions& call) { call.num_partitions = 1; });
+  table.Set(+[](Executable_NumReplicas& call) {
+    const Instructions& program = (*call.executable)->program;
+    call.num_replicas = program.are_replicas ? program.devices.size() : 1;
+  });
+  table.Set(+[](Executable_NumPartitions& call) {
+    const Instructions& program = (*call.executable)->program;
+    call.num_partitions = program.are_replicas ? 1 : program.devices.size();
+  });
   table.Set(+[](Executable_SizeOfGeneratedCodeInBytes& call) { call.size_in_bytes = 0; });
   table.Set(+[](Executable_NumOutputs& call) {
     call.num_outputs = (*call.executable)->result_types.size();
@@ -279,13 +231,11 @@ void AddExecutableFunctions(Table& table) {
     call.executable = new Executable(*call.loaded_executable);
   });
   table.Set(+[](LoadedExecutable_AddressableDevices& call) {
-    call.addressable_devices = &(*call.executable)->device;
-    call.num_addressable_devices = 1;
+    Lend((*call.executable)->devices, call.addressable_devices, call.num_addressable_devices);
   });
   table.Set(+[](LoadedExecutable_AddressableDeviceLogicalIds& call) {
-    static constexpr LogicalDeviceIds kOnlyDevice = {0, 0};
-    call.addressable_device_logical_ids = &kOnlyDevice;
-    call.num_addressable_device_logical_ids = 1;
+    Lend((*call.executable)->logical_ids, call.addressable_device_logical_ids,
+         call.num_addressable_device_logical_ids);
   });
   table.Set(+[](LoadedExecutable_GetDeviceAssignment& call) {
     Lend((*call.executable)->program.device_assignment, call.serialized_bytes,

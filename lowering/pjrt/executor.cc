@@ -12,12 +12,12 @@ constexpr std::chrono::milliseconds kLongestTurn(50);
 
 }  // namespace
 
-Executor::Executor(const Instructions& program, Device& device)
+Executor::Executor(const Instructions& program, const Rank& rank)
     : program_(program),
-      device_(device),
+      rank_(rank),
       slots_(program.slot_count),
-      launcher_(program, device),
-      done_{&device} {}
+      launcher_(program, rank),
+      done_{&device_} {}
 
 void Executor::Put(Slot slot, Allocation memory) {
   launcher_.buffers[slot] = memory ? *memory : Buffer();
@@ -42,6 +42,8 @@ Event Executor::Run(const std::vector<const Event*>& inputs) {
     });
     if (const HostOperation* operation = std::exchange(host_operation_, nullptr)) {
       Noting("called from", operation->source, [&] { RunOnHost(*operation); });
+    } else if (must_yield_ && rank_.team) {
+      rank_.team->CheckNotFailed();
     } else if (must_yield_ && python::WasInterrupted()) {
       throw Status(kCancelled, program_.name + " was interrupted.");
     }

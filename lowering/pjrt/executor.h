@@ -8,7 +8,7 @@ namespace jax_aclnn::pjrt {
 
 class Executor {
  public:
-  Executor(const Instructions& program, Device& device);
+  Executor(const Instructions& program, const Rank& rank);
 
   void Put(Slot slot, Allocation memory);
   const Allocation& Get(Slot slot) const;
@@ -32,7 +32,8 @@ class Executor {
   void Step(const ForeignCall& instruction);
 
   const Instructions& program_;
-  Device& device_;
+  const Rank& rank_;
+  Device& device_ = rank_.device;
   std::vector<Allocation> slots_;
   Launcher launcher_;
   size_t next_ = 0;

@@ -9,9 +9,9 @@ namespace {
 
 class Follower {
  public:
-  Follower(const Instructions& program, const std::vector<Buffer>& homes, Device& device,
+  Follower(const Instructions& program, const std::vector<Buffer>& homes, const Rank& rank,
            Stream& stream, std::vector<Launched>* log)
-      : program_(program), homes_(homes), stream_(stream), log_(log), launcher_(program, device) {}
+      : program_(program), homes_(homes), stream_(stream), log_(log), launcher_(program, rank) {}
 
   uint64_t Run() {
     size_t home = 0;
@@ -81,9 +81,9 @@ class Follower {
 
 }  // namespace
 
-uint64_t FollowLayout(const Instructions& program, const std::vector<Buffer>& homes, Device& device,
-                      Stream& stream, std::vector<Launched>* log) {
-  return Follower(program, homes, device, stream, log).Run();
+uint64_t FollowLayout(const Instructions& program, const std::vector<Buffer>& homes,
+                      const Rank& rank, Stream& stream, std::vector<Launched>* log) {
+  return Follower(program, homes, rank, stream, log).Run();
 }
 
 }  // namespace jax_aclnn::pjrt

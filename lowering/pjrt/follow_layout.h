@@ -2,6 +2,7 @@
 #pragma once
 
 #include "pjrt/instructions.h"
+#include "pjrt/rank.h"
 
 namespace jax_aclnn::pjrt {
 
@@ -11,7 +12,7 @@ struct Launched {
 };
 
 // Returns the size of the largest workspace, and lists the launches in `log` if there is one.
-uint64_t FollowLayout(const Instructions& program, const std::vector<Buffer>& homes, Device& device,
-                      Stream& stream, std::vector<Launched>* log = nullptr);
+uint64_t FollowLayout(const Instructions& program, const std::vector<Buffer>& homes,
+                      const Rank& rank, Stream& stream, std::vector<Launched>* log = nullptr);
 
 }  // namespace jax_aclnn::pjrt

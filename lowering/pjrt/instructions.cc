@@ -17,8 +17,15 @@ class Reader {
   explicit Reader(std::string_view bytes) : rest_(bytes) {}
 
   Instructions ReadAll() {
-    Instructions program{Word(),  Text(), Word(), Text(), Text(), Size(),
-                         Words(), {},     {},     {},     {},     {}};
+    Instructions program{Word(), Text(), Words(), Flag(), Text(), Text(), Text(), {},
+                         0,      {},     {},      {},     {},     {},     {}};
+    device_count_ = program.devices.size();
+    Require(device_count_ > 0);
+    program.groups =
+        List([&] { return List([&] { return static_cast<int64_t>(Below(device_count_)); }); });
+    group_count_ = program.groups.size();
+    program.slot_count = Size();
+    program.registers = Words();
     slot_count_ = program.slot_count;
     register_count_ = program.registers.size();
     program.parameters = List([&] { return ReadType(); });
@@ -136,7 +143,20 @@ class Reader {
     Require(launch.arguments.size() <= Launch::kMaxArguments);
     auto patches =
         List([&] { return Patch{Below(launch.arguments.size()), Size(), ReadRegister()}; });
-    return {std::move(launch), std::move(patches)};
+    return {std::move(launch), std::move(patches), ReadCollective()};
+  }
+
+  std::optional<Collective> ReadCollective() {
+    if (!Flag()) return std::nullopt;
+    const auto by_position = [&](int64_t limit) {
+      const std::vector<int64_t> entries = Words();
+      Require(entries.size() == device_count_);
+      for (const int64_t entry : entries) Require(-1 <= entry && entry < limit);
+      return entries;
+    };
+    return Collective{static_cast<Collective::Kind>(Below(Collective::kKindCount)),
+                      static_cast<int>(Word()), by_position(group_count_),
+                      by_position(device_count_), by_position(device_count_)};
   }
 
   ForeignAttribute ReadAttribute() {
@@ -200,7 +220,7 @@ class Reader {
   }
 
   std::string_view rest_;
-  size_t slot_count_ = 0, register_count_ = 0;
+  size_t slot_count_ = 0, register_count_ = 0, device_count_ = 0, group_count_ = 0;
 };
 
 }  // namespace

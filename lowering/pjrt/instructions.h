@@ -10,6 +10,7 @@
 
 #include "pjrt/array.h"
 #include "pjrt/foreign.h"
+#include "pjrt/team.h"
 #include "runtime/launch.h"
 
 namespace jax_aclnn::pjrt {
@@ -39,9 +40,18 @@ struct Patch {
   size_t argument, member;
   Register value;
 };
+// Each list has an entry for each position. -1 stands for none.
+struct Collective {
+  enum Kind { kAllReduce, kReduceScatter, kAllGather, kAllToAll, kPermute, kKindCount };
+  Kind kind;
+  int reduction;
+  std::vector<int64_t> groups;  // Indices into the program's. A device that has none is alone.
+  std::vector<int64_t> targets, sources;  // Of a permutation.
+};
 struct LaunchKernel {
   Launch launch;
   std::vector<Patch> patches;
+  std::optional<Collective> collective = {};  // If HCCL runs it, and no aclnn kernel.
 };
 
 struct Compute {
@@ -62,6 +72,7 @@ struct Compute {
     kSelect,
     kDivide,
     kRemainder,
+    kPosition,
     kOperationCount
   };
   Register result;
@@ -118,8 +129,12 @@ struct Instructions {
 
   int64_t number;  // By which Python knows the program's host operations; 0 if it has none.
   std::string name;
-  int64_t device;
-  std::string device_assignment, fingerprint;
+  std::vector<int64_t> devices;  // By position.
+  bool are_replicas;             // To JAX they are otherwise partitions.
+  std::string device_assignment;
+  std::string optimized_program;  // From which JAX reads the shardings. Empty for one device.
+  std::string fingerprint;
+  std::vector<Group> groups;
   size_t slot_count;
   std::vector<int64_t> registers;  // Their values at the start.
   std::vector<ArrayType> parameters;

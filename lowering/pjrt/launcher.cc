@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "pjrt/collective.h"
 #include "pjrt/exports.h"
 #include "runtime/explain.h"
 #include "runtime/trace.h"
@@ -72,21 +73,27 @@ void Apply(const Patch& patch, int64_t value, Launch& launch) {
 bool IsDeterministic() { return is_deterministic; }
 
 uint64_t Launcher::Enqueue(const LaunchKernel& instruction, Stream& stream) {
-  const bool changes_mode = IsDeterministic() && !instruction.launch.deterministic;
-  if (instruction.patches.empty() && !changes_mode) return Enqueue(instruction.launch, stream);
+  const bool changes_mode = rank_.is_deterministic && !instruction.launch.deterministic;
+  if (instruction.patches.empty() && !changes_mode)
+    return Enqueue(instruction, instruction.launch, stream);
   // Assigning reuses the memory of the last patched launch, which in a loop is much the same.
   patched_ = instruction.launch;
   patched_.deterministic |= changes_mode;
   for (const Patch& patch : instruction.patches) Apply(patch, registers_[patch.value], patched_);
-  return Enqueue(patched_, stream);
+  return Enqueue(instruction, patched_, stream);
 }
 
-uint64_t Launcher::Enqueue(const Launch& launch, Stream& stream) {
+uint64_t Launcher::Enqueue(const LaunchKernel& instruction, const Launch& launch, Stream& stream) {
   Outcome outcome{device_.runtime.loader.is_emulator(), device_.id};
   const bool is_traced = IsTracing() && !stream.is_capturing();
   const auto start = is_traced ? Clock::now() : Clock::time_point();
   try {
-    outcome.workspace_bytes = stream.Enqueue(launch, buffers);
+    if (instruction.collective) {
+      Noting("called from", launch.source,
+             [&] { EnqueueCollective(instruction, groups_, buffers, rank_, stream); });
+    } else {
+      outcome.workspace_bytes = stream.Enqueue(launch, buffers);
+    }
   } catch (const Error& error) {
     throw Status(CurrentStatus().code, Explain(error, launch, device_.soc, outcome.emulated));
   }
@@ -100,7 +107,9 @@ uint64_t Launcher::Enqueue(const Launch& launch, Stream& stream) {
 void Launcher::Run(const Compute& instruction) {
   const auto [a, b, c] = instruction.operands;
   const uint64_t value =
-      Evaluate(instruction.operation, registers_[a], registers_[b], registers_[c]);
+      instruction.operation == Compute::kPosition
+          ? rank_.position
+          : Evaluate(instruction.operation, registers_[a], registers_[b], registers_[c]);
   registers_[instruction.result] = Wrap(value, instruction.bits, instruction.is_signed);
 }
 

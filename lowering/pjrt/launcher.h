@@ -2,6 +2,7 @@
 #pragma once
 
 #include "pjrt/instructions.h"
+#include "pjrt/rank.h"
 
 namespace jax_aclnn::pjrt {
 
@@ -20,8 +21,11 @@ void Noting(const char* heading, const std::string& text, Body body) {
 
 class Launcher {
  public:
-  Launcher(const Instructions& program, Device& device)
-      : buffers(program.slot_count), registers_(program.registers), device_(device) {}
+  Launcher(const Instructions& program, const Rank& rank)
+      : buffers(program.slot_count),
+        groups_(program.groups),
+        registers_(program.registers),
+        rank_(rank) {}
 
   // Returns the size of the kernel's workspace.
   uint64_t Enqueue(const LaunchKernel& instruction, Stream& stream);
@@ -34,10 +38,12 @@ class Launcher {
   std::vector<Buffer> buffers;  // By slot.
 
  private:
-  uint64_t Enqueue(const Launch& launch, Stream& stream);
+  uint64_t Enqueue(const LaunchKernel& instruction, const Launch& launch, Stream& stream);
 
+  const std::vector<Group>& groups_;
   std::vector<int64_t> registers_;
-  Device& device_;
+  const Rank& rank_;
+  Device& device_ = rank_.device;
   Launch patched_;
 };
 

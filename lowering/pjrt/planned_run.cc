@@ -46,9 +46,10 @@ void PlannedRun::TakeMemory(Stream& stream) {
 }
 
 void PlannedRun::Enqueue(Stream& stream, const std::vector<Buffer>& homes, Replayer& replayer) {
-  const Replayer::Captured* captured = replayer.Prepare(stream, homes);
+  const Replayer::Captured* captured = replayer.Prepare(rank_, stream, homes);
   has_begun_ = true;
-  captured ? replayer.Replay(stream, *captured, homes) : replayer.LaunchEach(stream, homes);
+  captured ? replayer.Replay(rank_, stream, *captured, homes)
+           : replayer.LaunchEach(rank_, stream, homes);
 }
 
 }  // namespace jax_aclnn::pjrt

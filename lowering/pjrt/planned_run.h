@@ -10,8 +10,8 @@ namespace jax_aclnn::pjrt {
 class PlannedRun {
  public:
   // `homes` are the memory of the parameters and then of the constants.
-  PlannedRun(const Instructions& program, Device& device, std::vector<Allocation> homes)
-      : program_(program), layout_(*program.layout), device_(device), homes_(std::move(homes)) {}
+  PlannedRun(const Instructions& program, const Rank& rank, std::vector<Allocation> homes)
+      : program_(program), layout_(*program.layout), rank_(rank), homes_(std::move(homes)) {}
 
   // Returns the event of the results. `inputs` are those of the parameters.
   Event Run(const std::vector<const Event*>& inputs, Replayer& replayer);
@@ -25,7 +25,8 @@ class PlannedRun {
 
   const Instructions& program_;
   const Layout& layout_;
-  Device& device_;
+  const Rank& rank_;
+  Device& device_ = rank_.device;
   std::vector<Allocation> homes_;           // The arena's is null.
   std::map<size_t, Allocation> originals_;  // Of the donated parameters that had to be copied.
   bool has_begun_ = false;

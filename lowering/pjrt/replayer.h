@@ -16,27 +16,31 @@ class Replayer {
   struct Captured {
     Binding binding;
     bool is_deterministic;
+    uint64_t run;  // That of its capture. Graphs with collectives pair up only within one capture.
     std::vector<Buffer> homes = {};  // With the fixed slots in place of those that are copied.
     std::vector<Launched> launches = {};
     std::shared_ptr<Graph> graph = nullptr;
   };
 
-  Replayer(const Instructions& program, Device& device);
+  explicit Replayer(const Instructions& program);
 
   // Finds or captures a graph for these addresses, and enqueues nothing. Null if there is none.
-  const Captured* Prepare(Stream& stream, const std::vector<Buffer>& homes);
+  const Captured* Prepare(const Rank& rank, Stream& stream, const std::vector<Buffer>& homes);
   // One of these two must follow.
-  void Replay(Stream& stream, const Captured& captured, const std::vector<Buffer>& homes);
-  void LaunchEach(Stream& stream, const std::vector<Buffer>& homes);
+  void Replay(const Rank& rank, Stream& stream, const Captured& captured,
+              const std::vector<Buffer>& homes);
+  void LaunchEach(const Rank& rank, Stream& stream, const std::vector<Buffer>& homes);
 
  private:
-  const Captured* Find(const Binding& best, const std::vector<Buffer>& homes);
+  const Captured* Find(const Rank& rank, const Binding& best, const std::vector<Buffer>& homes);
   bool CanAffordCapture() const;
-  const Captured* Capture(Stream& stream, Binding binding, const std::vector<Buffer>& homes);
-  void Trace(const Captured& captured, std::chrono::nanoseconds time) const;
+  // Whether every device brings this value. With no collectives each decides alone.
+  bool AllAgree(const Rank& rank, uint64_t value) const;
+  const Captured* Capture(const Rank& rank, Stream& stream, Binding binding,
+                          const std::vector<Buffer>& homes);
+  void Trace(const Device& device, const Captured& captured, std::chrono::nanoseconds time) const;
 
   const Instructions& program_;
-  Device& device_;
   bool is_enabled_;
   std::vector<bool> is_result_;  // By home.
   AddressHistory history_{program_};

@@ -117,12 +117,14 @@ acl::Context Runtime::DefaultContext(int32_t device) {
 
 // The Stream objects stay, because memory that is still held points to them.
 void Runtime::Release() {
+  std::lock_guard no_team(communicators.in_use);
   std::lock_guard lock(in_use);
   machine_.reset();
   loader.ForgetKernels();
   FirstFailure failure;
   for (auto& [device, stream] : streams_) stream.Release(failure);
   for (auto& [key, stream] : borrowed_streams_) stream.Release(failure);
+  failure.Try([&] { communicators.DestroyAll(); });
   failure.Rethrow();
 }
 

@@ -8,6 +8,7 @@
 
 #include "cann/chip.h"
 #include "cann/loader.h"
+#include "runtime/communicators.h"
 #include "runtime/fair_mutex.h"
 #include "runtime/stream.h"
 
@@ -46,12 +47,13 @@ class Runtime {
   // A stream that another plugin made on this device.
   Stream& BorrowStream(int32_t device, acl::Stream handle);
 
-  // Waits for calls in progress, then gives back the streams and all idle memory.
+  // Waits for calls in progress, then gives back the streams, the communicators and idle memory.
   void Release();
   // For the emulator, which can start afresh as another release.
   void ForgetLaunches();
 
   Loader loader;
+  Communicators communicators{loader};
   FairSharedMutex in_use;  // Shared by calls, and exclusive to Release.
 
  private:

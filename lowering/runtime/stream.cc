@@ -252,6 +252,22 @@ void Stream::EnqueueForeign(const std::function<void(acl::Stream)>& body) {
   body(handle_);
 }
 
+void Stream::EnqueueCollective(const std::function<void(acl::Stream)>& body) {
+  Cleanup count([&] { ++progress_.enqueued; });
+  body(handle_);
+}
+
+void Stream::DropGraphs() {
+  graphs_.DropAll();
+  graphs_.DestroyUnused();
+}
+
+void Stream::Abort(acl::Pointer<int(void*)> abort, const Error& reason) {
+  std::shared_lock no_capture(capture_mutex_);
+  turns_.FailUnfinished(reason);
+  InContext(api_, progress_.context, [&] { Check(api_, "aclrtStreamAbort", abort(handle_)); });
+}
+
 size_t Stream::DeviceMemoryBytes() {
   size_t free = 0, total = 0;
   InContext(api_, progress_.context, [&] {

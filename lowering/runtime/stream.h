@@ -56,6 +56,10 @@ class Stream {
   void EnqueueCopyOnDevice(const Buffer& to, const Buffer& from);
   // Gives `body` the stream's handle, to enqueue work of its own.
   void EnqueueForeign(const std::function<void(acl::Stream)>& body);
+  // The same for a call of HCCL, which may wait for other devices and so must hold no common lock.
+  void EnqueueCollective(const std::function<void(acl::Stream)>& body);
+  // Call it when a communicator is about to go.
+  void DropGraphs();
 
   // False if a graph of this size cannot be kept now, with `bytes` of GraphMemory.
   bool MakeRoomForGraph(size_t launches, size_t bytes);
@@ -76,6 +80,8 @@ class Stream {
   void Await(TurnRange turns);
   // Copies memory that no unfinished turn writes.
   void CopyFinishedToHost(void* to, const Buffer& from);
+  // Drops all queued work, and holds `reason` against it. That frees whoever waits for it.
+  void Abort(acl::Pointer<int(void*)> abort, const Error& reason);
   size_t DeviceMemoryBytes();
   size_t idle_bytes() { return shared_.pool.idle_bytes(progress_) + reserved_bytes_ - held_bytes_; }
 

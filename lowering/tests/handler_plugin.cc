@@ -69,6 +69,10 @@ struct Bytes {
     Words({static_cast<int64_t>(text.size())}).data += text;
     return *this;
   }
+  Bytes& Placement(std::initializer_list<int64_t> devices) {
+    Words({static_cast<int64_t>(devices.size())}).Words(devices).Words({/*are replicas*/ 0});
+    return Text("").Text("").Text("");
+  }
   Bytes& Vector(const char* name, int64_t slot, bool is_output) {
     return Text(name).Words({/*a tensor*/ 6, slot, is_output, ACL_FLOAT, 1, 2, /*strides*/ 0, 0});
   }
@@ -81,14 +85,14 @@ std::string EveryInstruction() {
   enum Registers { kCounter, kOne, kThree, kFetched };
   const float factors[] = {2, 3};
   Bytes bytes;
-  bytes.Words({1}).Text("program").Words({0}).Text("").Text("").Words({4, 4, 0, 1, 3, 0});
+  bytes.Words({1}).Text("program").Placement({0}).Words({/*groups*/ 0, 4, 4, 0, 1, 3, 0});
   bytes.Words({1, pjrt::kF32, 1, 2, /*donated*/ 0, 1, kConstant});
   bytes.Text({reinterpret_cast<const char*>(factors), sizeof factors});
   bytes.Words({1, kResult, pjrt::kF32, 1, 2, /*instructions*/ 10});
   bytes.Words({/*share*/ 2, kCopy, kArgument, /*make unique*/ 3, kCopy}).Text("the copy");
   bytes.Words({/*jump*/ 7, kCounter, kThree, 6, /*launch*/ 4}).Text("aclnnMul").Words({3});
   bytes.Vector("self", kCopy, false).Vector("other", kConstant, false).Vector("out", kCopy, true);
-  bytes.Words({0}).Text("").Text("train.py:12").Words({0});
+  bytes.Words({0}).Text("").Text("train.py:12").Words({/*patches*/ 0, /*collectives*/ 0});
   bytes.Words({/*compute*/ 5, kCounter, /*add*/ 1, kCounter, kOne, kOne, 32, 1});
   bytes.Words({/*jump*/ 7, kOne, kOne, 2, /*fetch*/ 6, kFetched, kCopy, 1}).Text("train.py:13");
   bytes.Words({/*allocate*/ 0, kResult, 8}).Text("the result").Words({0});
@@ -101,7 +105,7 @@ std::string Planned(int64_t arena_offset = 0) {
   enum SlotsAndHomes { kArgument, kConstant, kTemporary, kResult };
   const float factors[] = {2, 1};
   Bytes bytes;
-  bytes.Words({0}).Text("planned").Words({0}).Text("").Text("").Words({4, /*registers*/ 0});
+  bytes.Words({0}).Text("planned").Placement({0}).Words({/*groups*/ 0, 4, /*registers*/ 0});
   bytes.Words({1, pjrt::kF32, 1, 2, /*donated*/ 0, 1, kConstant});
   bytes.Text({reinterpret_cast<const char*>(factors), sizeof factors});
   bytes.Words({1, kResult, pjrt::kF32, 1, 2, /*instructions*/ 10});
@@ -110,7 +114,7 @@ std::string Planned(int64_t arena_offset = 0) {
     bytes.Words({/*launch*/ 4}).Text("aclnnMul").Words({3});
     bytes.Vector("self", i == 0 ? kArgument : kTemporary, false).Vector("other", kConstant, false);
     bytes.Vector("out", i == 7 ? kResult : kTemporary, true);
-    bytes.Words({0}).Text("").Text("train.py:12").Words({0});
+    bytes.Words({0}).Text("").Text("train.py:12").Words({/*patches*/ 0, /*collectives*/ 0});
   }
   bytes.Words({/*layouts*/ 1, 512}).Text("the arena").Words({1, 8}).Text("the result");
   bytes.Words({/*places*/ 2, kTemporary, arena_offset, kResult, 0, /*copies*/ 0});

@@ -177,7 +177,7 @@ def test_selftest_probes_every_assumption_of_the_platform(cli):
 @pytest.mark.usefixtures("drops_programs")
 def test_a_probe_finds_a_chip_that_differs(swap_kernel, kernel, other, assumption):
     swap_kernel(kernel, other)
-    breach = find_breach(ASSUMPTIONS[assumption], Machine.of("emulator").npu_device())
+    breach = find_breach(ASSUMPTIONS[assumption], Machine.of("emulator").npu_devices()[0])
     assert re.search(r"\): element \d+ is \S+, not \S+", breach)
 
 

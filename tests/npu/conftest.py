@@ -11,7 +11,7 @@ from jax_aclnn._native import library
 from jax_aclnn.testing import emulator
 
 os.environ["JAX_ACLNN_HOST_OPERATIONS"] = "error"
-os.environ["JAX_ACLNN_EMULATOR_DEVICES"] = "2"
+os.environ["JAX_ACLNN_EMULATOR_DEVICES"] = "8"
 jax_aclnn.use_npu(emulate=True)
 
 hypothesis.settings.register_profile(

@@ -19,10 +19,7 @@ FAILURES = (jax.errors.JaxRuntimeError, ValueError)
 
 def test_the_devices():
     assert jax.default_backend() == "npu"
-    assert [(d.id, d.device_kind) for d in jax.devices()] == [
-        (0, "Ascend910B1"),
-        (1, "Ascend910B1"),
-    ]
+    assert [(d.id, d.device_kind) for d in jax.devices()] == [(i, "Ascend910B1") for i in range(8)]
     assert repr(jnp.ones(3).device) == "NpuDevice(id=0, emulated)"
 
 
@@ -131,14 +128,6 @@ def test_other_dtypes_are_refused_by_name(name):
         jax.jit(lambda x: (x.astype(name) + x.astype(name)).real.astype(x.dtype))(
             np.ones(2, np.float32)
         )
-
-
-def test_a_sharded_program_is_refused():
-    mesh = jax.make_mesh((2,), ("i",), (jax.sharding.AxisType.Auto,))
-    x = jax.device_put(np.float32([1, 2]), jax.NamedSharding(mesh, jax.P("i")))
-    assert x.tolist() == [1, 2]
-    with pytest.raises(FAILURES, match=r"UNIMPLEMENTED.* on one NPU.* sharded over 2"):
-        jax.jit(jnp.sin)(x)
 
 
 def test_compiled_programs_and_arrays_can_be_stored():

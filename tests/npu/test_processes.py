@@ -128,10 +128,10 @@ for condition in (lambda s: s[0] >= 0, lambda s: s[1].sum() < 9):
     interrupted(lambda: endless(x))
 
 compile_stablehlo = callbacks.compile_stablehlo
-def press_ctrl_c(artifact):
+def press_ctrl_c(*arguments):
     callbacks.compile_stablehlo = compile_stablehlo
     os.kill(os.getpid(), signal.SIGINT)
-    return compile_stablehlo(artifact)
+    return compile_stablehlo(*arguments)
 callbacks.compile_stablehlo = press_ctrl_c
 interrupted(lambda: jnp.cos(x))
 """

@@ -106,8 +106,8 @@ def test_shardings_and_donation_are_those_that_the_cpu_would_choose():
     ours = [sharding for side in shardings(program) for sharding in side]
     for left, right, rank in zip(ours, expected, (2, 2, 2, 2, 2, 0), strict=True):
         assert left._to_xla_hlo_sharding(rank) == right._to_xla_hlo_sharding(rank)
-    assert program.donated[0] == 0 and 1 not in program.donated
-    assert read(program.artifact, rules.RULES).donated == list(program.donated)
+    donated = read(program.artifact, rules.RULES).donated
+    assert donated[0] == 0 and 1 not in donated
 
 
 def test_a_program_with_no_collective_compiles_for_the_npu():

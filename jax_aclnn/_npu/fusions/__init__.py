@@ -1,5 +1,6 @@
 """The third pass: replace groups of operations by one that a single kernel does."""
 
+from jax_aclnn._npu.fusions.all_reduces import fuse_all_reduces
 from jax_aclnn._npu.fusions.branches import run_cheap_branches
 from jax_aclnn._npu.fusions.draws import merge_small_draws
 from jax_aclnn._npu.fusions.gelu import fuse_gelu
@@ -21,6 +22,7 @@ FUSIONS = (
     fuse_lookups,
     fuse_scaled_sums,
     merge_small_draws,
+    fuse_all_reduces,
     join_leaves,
 )
 

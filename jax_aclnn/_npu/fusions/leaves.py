@@ -13,10 +13,10 @@ from jax_aclnn._npu import builder, dtypes
 from jax_aclnn._npu.bodies import combiner_name
 from jax_aclnn._npu.copies import as_movable, retag
 from jax_aclnn._npu.evaluate import rule
+from jax_aclnn._npu.fusions.joining import concatenated, joined_type
 from jax_aclnn._npu.fusions.likeness import Likeness
 from jax_aclnn._npu.fusions.rewriter import Rewriter
 from jax_aclnn._npu.graph import Operation, Var
-from jax_aclnn._npu.program import ArrayType
 from jax_aclnn._npu.values import Value
 
 Pack = tuple[Var, ...]
@@ -24,15 +24,6 @@ Pack = tuple[Var, ...]
 FEWEST_LEAVES = 4
 # Past the first, copying a leaf costs more than its own launches. The second bounds the memory.
 MOST_LEAF_BYTES, MOST_PACK_BYTES = 2**24, 2**28
-
-
-def _joined_type(pieces: Sequence[Var]) -> ArrayType:
-    return pieces[0].type._replace(shape=(sum(var.type.size for var in pieces),))
-
-
-def concatenated(graph: Rewriter, pieces: Sequence[Var]) -> Var:
-    flat = [graph.reshape(var, (var.type.size,)) for var in pieces]
-    return graph.add("concatenate", flat, [_joined_type(pieces)], dimension=0)[0]
 
 
 def join_leaves(graph: Rewriter) -> None:
@@ -104,7 +95,7 @@ class _Joiner:
         for pack in plan:
             operands, step = self._operand_packs(pack), self.likeness.steps.get(pack[0])
             if operands and step:
-                shape = _joined_type(pack).shape
+                shape = joined_type(pack).shape
                 inputs = [graph.broadcast_scalar(self.joined[each], shape) for each in operands]
                 self.joined[pack] = graph.add_like(step.operation, inputs, shape)
             elif self.likeness.is_one_scalar(pack):

@@ -1,6 +1,7 @@
 """Reads and edits one function of the graph, for the fusions."""
 
 import collections
+import heapq
 import math
 from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
@@ -195,19 +196,22 @@ class Rewriter:
         for op in list(self.positions):
             if op in self.positions and op.name == "reshape" and op.type == op.operands[0].type:
                 self._bypass(op)
+        # An operation keeps its turn, unless it must wait for one that it reads.
+        waits_for = {
+            op: set(filter(self.positions.__contains__, map(self.producers.get, reads)))
+            for op, reads in self._reads.items()
+        }
+        turns = {op: (position, i, op) for i, (op, position) in enumerate(self.positions.items())}
+        ready = sorted(turns[op] for op, earlier in waits_for.items() if not earlier)
         placed: dict[Operation, int] = {}
-        for last in sorted(self.positions, key=self.positions.__getitem__):
-            pending = [(last, iter(self._reads[last]))]
-            while pending:
-                op, reads = pending[-1]
-                earlier = (self.producers.get(var) for var in reads)
-                if first := next(
-                    (o for o in earlier if o in self.positions and o not in placed), None
-                ):
-                    assert len(pending) <= len(self.positions), "a fusion made a cycle"
-                    pending.append((first, iter(self._reads[first])))
-                else:
-                    placed.setdefault(pending.pop()[0], len(placed))
+        while ready:
+            op = heapq.heappop(ready)[2]
+            placed[op] = len(placed)
+            for user in {user for var in op.results for user in self.users[var]}:
+                waits_for[user].remove(op)
+                if not waits_for[user]:
+                    heapq.heappush(ready, turns[user])
+        assert len(placed) == len(turns), "a fusion made a cycle"
         self.function.body, self.positions, self._is_edited = list(placed), placed, False
 
 

@@ -45,7 +45,6 @@ class Partitioned:
     assignment: bytes
     replicas: int
     partitions: int
-    donated: tuple[int, ...]
 
 
 def partition(artifact: bytes, compile_options: bytes) -> Partitioned:
@@ -57,25 +56,26 @@ def partition(artifact: bytes, compile_options: bytes) -> Partitioned:
             f"The npu platform cannot run {replicas} replicas of a program that is also sharded "
             f"over {partitions} devices. Use shard_map in place of pmap."
         )
-    _, assignment = private_jax.device_assignment(compile_options)
+    assignment = private_jax.device_assignment(compile_options)
     devices = _devices_in(assignment)
     if len(devices) != replicas * partitions:
         raise ValueError(
             f"The program is for {replicas * partitions} devices, but was given {len(devices)}."
         )
+    if len(devices) == 1:
+        return Partitioned(artifact, artifact, devices, assignment, replicas, partitions)
     with private_jax.new_mlir_context() as context, ir.Location.unknown():
         module = stablehlo.deserialize_portable_artifact(context, artifact)
-        donated = _donated(module)
         optimized = artifact
         if partitions > 1:
+            donated = _donated(module)
             module, optimized = _for_each_device(module, options)
             _mark_donated(module, donated)
-        elif replicas > 1:
+        else:
             list_named_groups(module)
             tidy(module, replicas, partitions)
-        if len(devices) > 1:
-            artifact = private_jax.to_portable_artifact(module, stablehlo.get_current_version())
-    return Partitioned(artifact, optimized, devices, assignment, replicas, partitions, donated)
+        artifact = private_jax.to_portable_artifact(module, stablehlo.get_current_version())
+    return Partitioned(artifact, optimized, devices, assignment, replicas, partitions)
 
 
 def _devices_in(assignment: bytes) -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 from jax_aclnn._npu.evaluate import RULES
 from jax_aclnn._npu.rules import (  # noqa: F401
+    collectives,
     control_flow,
     conversions,
     convolution,

@@ -9,13 +9,13 @@ from jax_aclnn._npu.evaluate import evaluate, rule
 from jax_aclnn._npu.graph import Function, Operation, Var
 from jax_aclnn._npu.loops import assign
 from jax_aclnn._npu.program import Case, Register, Share, While
-from jax_aclnn._npu.values import Value, empty, filling, full
+from jax_aclnn._npu.values import Value, empty, filling
 
 # The operations whose rules give a register, if their operands are registers.
 _ON_HOST = frozenset({
     "constant", "convert", "reshape", "broadcast_in_dim", "add", "subtract", "multiply", "negate",
     "divide", "remainder", "abs", "sign", "minimum", "maximum", "clamp", "and", "or", "xor", "not",
-    "compare", "select",
+    "compare", "select", "partition_id", "replica_id",
 })  # fmt: skip
 
 # What an integer is computed from: carries, by position, and variables from outside the loop. None
@@ -123,17 +123,6 @@ def _token(op: Operation, *tokens: Value) -> Value:
     return empty(op.type)
 
 
-@rule("partition_id", "replica_id")
-def _position_among_devices(op: Operation) -> Value:
-    return full((), 0, op.type.dtype)
-
-
-@rule("sharding_constraint", "all_reduce", "all_gather", "reduce_scatter", "all_to_all")
-def _unchanged_on_one_device(op: Operation, *operands: Value) -> Sequence[Value]:
-    return operands
-
-
-@rule("collective_permute")
-def _permute_on_one_device(op: Operation, x: Value) -> Value:
-    """A device that nobody sends to gets zeros."""
-    return x if op["source_target_pairs"].size else full(x.shape, 0, x.dtype)
+@rule("sharding_constraint")
+def _sharding_constraint(op: Operation, x: Value) -> Value:
+    return x

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
-from jax_aclnn._npu import builder
+from jax_aclnn._npu import builder, dtypes
 from jax_aclnn._npu.copies import copy_into, detach, reshape, writable
 from jax_aclnn._npu.evaluate import rule
 from jax_aclnn._npu.graph import Operation
 from jax_aclnn._npu.program import Shape
+from jax_aclnn._npu.rules.arithmetic import less, select
 from jax_aclnn._npu.rules.rows import arange, as_rows, clamp_start, read_windows, write_rows
 from jax_aclnn._npu.values import (
     Value,
@@ -16,6 +17,9 @@ from jax_aclnn._npu.values import (
     slice_axis,
     untranspose,
 )
+
+# The longest table of constants that the host reads, at two steps for each entry.
+MOST_LOOKED_UP = 64
 
 
 def split_indices(
@@ -81,8 +85,19 @@ def _narrow(x: Value, window: Shape, starts: Sequence[Value]) -> tuple[Value, di
     return x, on_device
 
 
+def _look_up(table: Value, index: Value) -> Value:
+    """On the host. That is how each device learns where its shard starts."""
+    result = slice_axis(table, 0, 0, 1)
+    for i in range(1, table.size):
+        result = select(less(index, i), result, slice_axis(table, 0, i, i + 1))
+    return result
+
+
 @rule("dynamic_slice")
 def _dynamic_slice(op: Operation, x: Value, *starts: Value) -> Value:
+    is_table = x.is_constant and x.ndim == op.type.size == 1 and x.size <= MOST_LOOKED_UP
+    if is_table and starts[0].is_in_register and dtypes.fits_register(x.dtype):
+        return _look_up(x, starts[0])
     part, on_device = _narrow(x, op.type.shape, starts)
     return read_windows(part, op.type.shape, on_device, ()) if on_device else detach(part, x)
 

@@ -84,11 +84,11 @@ def _reduce(op: Operation, *operands: Value) -> list[Value]:
             return results
     else:
         matrices = [_as_matrix(x, axes) for x in inputs]
-        results = [reshape(column, shape) for column in _reduce_by_pairs(body, matrices)]
+        results = [reshape(column, shape) for column in reduce_by_pairs(body, matrices)]
     return apply_body(body, [*initial, *results])
 
 
-def _reduce_by_pairs(body: Function, matrices: list[Value]) -> list[Value]:
+def reduce_by_pairs(body: Function, matrices: list[Value]) -> list[Value]:
     """Combine neighbouring columns until one is left. Their order is kept."""
     while (length := matrices[0].shape[1]) > 1:
         paired = length - length % 2

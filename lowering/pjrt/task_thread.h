@@ -1,4 +1,4 @@
-// A thread that waits for the device, so that JAX's threads need not.
+// A thread that runs tasks in order, such as the waits that would hold up one of JAX's.
 #pragma once
 
 #include <condition_variable>
@@ -10,7 +10,7 @@
 namespace jax_aclnn::pjrt {
 
 // It is never destroyed, because its thread never ends.
-class Waiter {
+class TaskThread {
  public:
   // Tasks run in order, and must not throw.
   void Post(std::function<void()> task) {

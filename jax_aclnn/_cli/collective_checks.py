@@ -1,0 +1,65 @@
+"""What `selftest` runs on several NPUs: each collective, against NumPy."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array, lax
+from jax.sharding import Mesh, PartitionSpec
+
+_AXIS = "devices"
+
+
+class Check(NamedTuple):
+    """``on_device`` gets one device's matrix, and ``on_host`` all of them, stacked."""
+
+    belief: str
+    on_device: Callable[[Array], Array]
+    on_host: Callable[[np.ndarray], np.ndarray]
+
+
+def _pass_on(x: Array) -> Array:
+    count = lax.axis_size(_AXIS)
+    return lax.ppermute(x, _AXIS, [(i, (i + 1) % count) for i in range(count)])
+
+
+CHECKS = {
+    "all-reduce": Check(
+        "HcclAllReduce sums exactly and wraps on overflow, and its maxima are exact.",
+        lambda x: lax.psum(x, _AXIS) - lax.pmax(x, _AXIS),
+        lambda x: x.sum(0, x.dtype) - x.max(0),
+    ),
+    "reduce-scatter": Check(
+        "HcclReduceScatter gives each rank its share of the sum.",
+        lambda x: lax.psum_scatter(x, _AXIS),
+        lambda x: x.sum(0, x.dtype),
+    ),
+    "all-gather": Check(
+        "HcclAllGather joins the ranks' arrays in order.",
+        lambda x: lax.all_gather(x, _AXIS),
+        lambda x: x,
+    ),
+    "all-to-all": Check(
+        "HcclAlltoAll sends each rank its row.",
+        lambda x: lax.all_to_all(x, _AXIS, 0, 0),
+        lambda x: x.swapaxes(0, 1),
+    ),
+    "permute": Check(
+        "HcclBatchSendRecv passes arrays round a ring.", _pass_on, lambda x: np.roll(x, 1, 0)
+    ),
+}
+
+
+def find_breach(check: Check, devices: Sequence[Any]) -> str | None:
+    mesh, rows = Mesh(devices, (_AXIS,)), PartitionSpec(_AXIS)
+    mapped = jax.shard_map(
+        lambda x: check.on_device(x[0])[None], mesh=mesh, in_specs=rows, out_specs=rows
+    )
+    shape = len(devices), len(devices), 1001
+    integers = np.random.default_rng(0).integers(-(2**31), 2**31, shape, np.int32)
+    for x in (integers, (integers % 16).astype(np.float32), (integers % 16).astype(np.float16)):
+        placed = jax.device_put(x, jax.NamedSharding(mesh, rows))
+        if wrong := np.count_nonzero(np.asarray(jax.jit(mapped)(placed)) != check.on_host(x)):
+            return f"{wrong:,} elements of {x.dtype} are wrong"
+    return None
