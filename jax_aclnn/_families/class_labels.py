@@ -32,7 +32,7 @@ def check_axis(owner: str, scores: Shape, axis: int | None) -> None:
 def warn_if_ambiguous(owner: str, x: Any) -> None:
     """With no ``axis`` given, labels that suit classes on axis 1 may suit the last axis too."""
     shape: Shape = getattr(x, "shape", ())
-    if len(shape) > 2 and len(set(shape[1:])) == 1 and shape[1] != 1:
+    if len(shape) > 2 and len(set(shape[1:])) == 1 and shape[1] != 1 and 0 not in shape:
         warnings.warn(
             f"{owner}: x has shape {shape}, so its classes could be on axis 1, as in PyTorch, or "
             "on the last axis, as in optax. Axis 1 is used. Pass axis=1 or axis=-1 to choose.",

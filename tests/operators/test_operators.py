@@ -103,7 +103,7 @@ class TestEverySample:
 def test_scalar_empty_and_rank_eight_shapes(sample, backend):
     function, reference = table.function_of(sample), table.reference_of(sample)
     largest = (2, 1, 2, 1, 1, 3, 1, 2)[: 7 if sample.operator == "cross_entropy" else 8]
-    calls = [sample.arrays(Draw(shape)) for shape in [(), (0,), (0, 2), (3, 0), largest]]
+    calls = [sample.arrays(Draw(shape)) for shape in [(), (0,), (0, 3), (3, 0), largest]]
     if sample.operator == "nll_loss2d":
         calls = calls[-1:] + [sample.arrays(Draw(s)) for s in [(0, 2, 2), (2, 0, 2), (1, 1, 1)]]
     results = jax.jit(lambda cs: [table.value_and_gradients(function, a) for a in cs])(calls)
