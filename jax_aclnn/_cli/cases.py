@@ -97,4 +97,8 @@ def cases_for(samples: list[Sample]) -> list[Case]:
 
 
 def long_list_for(samples: list[Sample]) -> Case | None:
-    return Case(samples[0], "long list") if samples[0].operator.startswith("foreach_") else None
+    """From a sample that has only lists. The base of a power may be a scalar."""
+    if not samples[0].operator.startswith("foreach_"):
+        return None
+    of_lists = (s for s in samples if all(isinstance(x, list) for x in s.arrays(Draw())))
+    return Case(next(of_lists), "long list")
