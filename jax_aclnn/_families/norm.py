@@ -45,7 +45,7 @@ class _Norm(Layer):
             options=[Real("eps", eps)],
             forward_kernels=[forward],
             backward_kernels=[backward],
-            samples=complete(samples, name, lambda draw: (draw.floats(),)),
+            samples=complete(samples, name, lambda draw: (draw.floats(shape=draw.shape or (3,)),)),
         )
 
     @abc.abstractmethod
