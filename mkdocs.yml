@@ -29,6 +29,9 @@ nav:
   - define.md
   - ascend.md
   - npu.md
+  - sharding.md
+  - cost.md
+  - replay.md
   - replay.md
   - sharp-edges.md
   - performance.md
