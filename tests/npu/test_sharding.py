@@ -3,6 +3,7 @@
 import concurrent.futures
 import functools
 import importlib
+import re
 from pathlib import Path
 
 import jax
@@ -206,3 +207,9 @@ except RuntimeError as error:
     print(error)
 """
     assert "runs in one process, but jax.distributed has 2" in run_python(program)
+
+
+def test_the_manuals_example_prints_what_it_shows(run_python):
+    page = (Path(__file__).parents[2] / "docs/sharding.md").read_text()
+    code, printed = re.search(r"```python\n(.*?)```\n\n```text\n(.*?)```", page, re.DOTALL).groups()
+    assert run_python(code) == printed

@@ -97,3 +97,18 @@ def test_an_unknown_operator_is_refused(run, capsys):
     with pytest.raises(SystemExit):
         run("relu7", "--no-plot")
     assert "'relu7' matches none of mse_loss" in capsys.readouterr().err
+
+
+def test_pytorchs_counts_are_those_that_the_npu_tests_assume(load):
+    pytest.importorskip("torch")
+    count, workloads = load("steps.torch_counts").count, load("steps.workloads").WORKLOADS
+    assert count(workloads["gpt"])[0] == 121
+    assert count(workloads["gpt2_small"])[1] == pytest.approx(66e9, rel=0.01)
+
+
+@pytest.mark.parametrize("name", ["decode", "llama", "resnet", "unet", "lstm"])
+def test_pytorchs_models_run(load, name):
+    pytest.importorskip("torch")
+    workload = load("steps.workloads").WORKLOADS[name]
+    getattr(load("steps.torch_models"), workload.peer)(**workload.sizes)()
+    assert min(load("steps.torch_counts").count(workload)) > 0

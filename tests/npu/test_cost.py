@@ -1,0 +1,65 @@
+"""The counts that docs/cost.md promises. They are exact, so they do not depend on the machine."""
+
+import importlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jax_aclnn
+
+# PyTorch eager's, which tests/project/test_benchmark.py counts afresh.
+TORCH_LAUNCHES, TORCH_BYTES = 121, 66e9
+
+
+@pytest.fixture
+def load(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2])
+    return lambda name: importlib.import_module(f"benchmarks.steps.{name}")
+
+
+@pytest.fixture
+def explain(load):
+    def explain(name):
+        step = load("workloads").WORKLOADS[name].build()
+        return jax_aclnn.explain(step.function, step.static, *step.arguments)
+
+    return explain
+
+
+@pytest.mark.parametrize(("name", "ratio"), [("gpt", 3), ("gpt_fused", 1.5)])
+def test_the_launches_of_a_gpt_step(explain, name, ratio):
+    report = explain(name)
+    assert len(report.launches) <= ratio * TORCH_LAUNCHES
+    assert report.synchronisations == [] and not any(each.on_ai_cpu for each in report.launches)
+
+
+@pytest.mark.long
+def test_the_bytes_and_the_memory_of_gpt2_small(explain):
+    assert (
+        sum(each.device_bytes for each in explain("gpt2_small_fused").launches) <= 1.5 * TORCH_BYTES
+    )
+    assert explain("gpt2_small").peak_bytes <= 16 * 2**30
+
+
+@pytest.mark.long
+def test_the_benchmark_counts_a_warm_steps_calls_and_can_time_it(load):
+    workload = load("workloads").WORKLOADS["decode"]
+    step = workload.build()
+    assert 0 < load("runner").count_calls(step)["CANN calls"] <= 50
+    assert load("runner").time_beside_torch(workload, step, rounds=1).keys() == {"ms"}
+
+
+@pytest.mark.parametrize(
+    ("function", "elements"),
+    [
+        (lambda x: x + x[0], 100 + 10 + 100),
+        (lambda x: x @ x.T, 300),
+        (lambda x: x[:, :5] * 2, 3 * 50 + 1 + 50),
+        (lambda x: x[np.int32([7, 3])], 20 + 2 + 20),
+    ],
+    ids=["broadcast", "transposed matrix", "strided view", "rows"],
+)
+def test_bytes_are_counted_as_the_manual_says(function, elements):
+    [launch] = jax_aclnn.explain(function, np.ones((10, 10), np.float32)).launches
+    assert launch.device_bytes == 4 * elements
