@@ -95,7 +95,8 @@ def test_a_warm_step_makes_few_calls_however_many_leaves_are_donated(leaves):
     emulator.clear_records()
     training.run()
     settle()
-    assert len(emulator.launches()) > 9 * leaves and len(emulator.calls()) <= 50
+    assert replays() == 1 and len(emulator.calls()) <= 50
+    training.check()
 
 
 @pytest.mark.parametrize(("launches", "expected"), [(7, 0), (8, 2)])
@@ -249,11 +250,11 @@ def test_a_trace_lists_replayed_launches_once_and_in_their_mode():
 
 
 def test_a_kernels_workspace_is_kept_for_the_graph():
-    function = fresh(lambda x: jax_aclnn.mse_loss(mix(x, x), x, "sum"))
+    function = fresh(lambda x: jax_aclnn.mse_loss(mix(x, x, launches=16), x, "sum"))
     for seed in range(4):
         x = np.float32(numbers(seed) % 2)
         with jax_aclnn.trace() as trace:
-            assert function(x) == np.square(mix(x, x) - x).sum()
+            assert function(x) == np.square(mix(x, x, launches=16) - x).sum()
     assert any(call.replayed and call.workspace_bytes for call in trace)
 
 
@@ -327,6 +328,25 @@ def test_threads_capture_while_others_wait_and_copy():
     with ThreadPoolExecutor(6) as threads:
         list(threads.map(work, range(6)))
     assert replays() >= 6 * 4
+
+
+@pytest.mark.long
+def test_a_cann_that_cannot_capture_still_loads_and_runs(run_python, tmp_path):
+    root, older = emulator.install(tmp_path / "cann"), tmp_path / "older.so"
+    older.write_bytes(library.path("emulator").read_bytes().replace(b"aclmdlRI", b"noSuchFn"))
+    for link in (root / "lib64").iterdir():
+        link.unlink()
+        link.symlink_to(older)
+    program = """
+import jax, jax.numpy as jnp, jax_aclnn
+jax_aclnn.use_npu()
+power = jax.jit(lambda x: jax.lax.fori_loop(0, 8, lambda i, y: y @ x, x))
+with jax_aclnn.trace() as calls:
+    print([int(power(jnp.array([[1.0, i], [0, 1]]))[0, 1]) for i in range(4)])
+print({(call.library, call.replayed) for call in calls})
+"""
+    output = run_python(program, ASCEND_HOME_PATH=str(root), JAX_ACLNN_BACKEND="auto")
+    assert output.splitlines() == ["[0, 9, 18, 27]", "{('cann', False)}"]
 
 
 def test_the_manuals_example_prints_what_it_shows(capsys):
