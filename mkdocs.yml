@@ -32,7 +32,6 @@ nav:
   - sharding.md
   - cost.md
   - replay.md
-  - replay.md
   - sharp-edges.md
   - performance.md
   - api.md

@@ -18,7 +18,7 @@ import numpy as np
 from jax.extend.mlir.dialects import stablehlo
 
 from jax_aclnn._native import library
-from jax_aclnn._npu import host
+from jax_aclnn._npu import host, private_jax
 from jax_aclnn._npu.compiler import compile_stablehlo
 from jax_aclnn._npu.errors import UnimplementedError, called_from
 from jax_aclnn._npu.partition import partition
@@ -76,6 +76,7 @@ def _compile(artifact: bytes, options: bytes) -> bytes:
         del _host_operations[dropped]
     host.policy()
     may_replay = _may_replay()
+    private_jax.check_compiler_options(options)
     placement = partition(artifact, options)
     program, number = (
         compile_stablehlo(placement.artifact, placement.replicas, placement.partitions),

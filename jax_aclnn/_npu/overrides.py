@@ -4,6 +4,7 @@ import functools
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -35,6 +36,8 @@ def install() -> None:
     for name in ("erfc", "erf_inv", "threefry2x32"):
         override(name, _lower_whole)
     override("iota_2x32_shape", _lower_counters)
+    for name in ("lu", "lu_pivots_to_permutation"):
+        override(name, _lower_without_mesh)
     override("logistic", _lower_logistic)
     override("approx_top_k", _lower_exact_top_k)
 
@@ -77,6 +80,19 @@ def _lower_counters(primitive: Primitive, ctx: Any, *, shape: tuple[Any, ...]) -
         return [high, low]
 
     return mlir.lower_fun(words)(ctx)
+
+
+def _lower_without_mesh(primitive: Primitive, ctx: Any, *operands: Any, **params: Any) -> Any:
+    """JAX's loops for these fail its own type check inside `shard_map`, so leave the mesh out."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return private_jax.default_lowering(primitive)(ctx, *operands, **params)
+    plain = [
+        [jax.core.ShapedArray(x.shape, x.dtype) for x in side]
+        for side in (ctx.avals_in, ctx.avals_out)
+    ]
+    return private_jax.default_lowering(primitive)(
+        ctx.replace(avals_in=plain[0], avals_out=plain[1]), *operands, **params
+    )
 
 
 def _lower_logistic(primitive: Primitive, ctx: Any, x: Any, **params: Any) -> Any:

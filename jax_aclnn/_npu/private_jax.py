@@ -96,12 +96,12 @@ def device_assignment(compile_options: bytes) -> bytes:
     return assignment.serialize()
 
 
-def compile_for_cpu(module: str) -> tuple[Any, Any]:
+def compile_for_cpu(module: str, options: Any = None) -> tuple[Any, Any]:
     """An executable and its device. JAX compiles only what it traced, and may have no CPU."""
     client = _cpu_client()
     device = client.devices()[0]
     devices = xla_client.DeviceList((device,))
-    return client.compile_and_load(module, devices, xla_client.CompileOptions()), device
+    return client.compile_and_load(module, devices, options or xla_client.CompileOptions()), device
 
 
 def to_portable_artifact(module: Any, version: str) -> bytes:
@@ -131,6 +131,17 @@ def compile_options_for(module: Any) -> bytes:
     building.allow_spmd_sharding_propagation_to_output = [True]
     building.allow_spmd_sharding_propagation_to_parameters = [True]
     return options.SerializeAsString()
+
+
+def check_compiler_options(compile_options: bytes) -> None:
+    """They are XLA's and change nothing here, but a misspelt one should still fail."""
+    options = xla_client.CompileOptions()
+    options.env_option_overrides = parse_compile_options(compile_options).env_option_overrides
+    if options.env_option_overrides:
+        try:
+            compile_for_cpu("func.func @main() { return }", options)
+        except _jax.JaxRuntimeError as error:
+            raise ValueError(str(error)) from error
 
 
 def parse_compile_options(compile_options: bytes) -> Any:

@@ -115,7 +115,10 @@ def test_demo(cli):
     assert code == 0
     out, on_platform = whole.split("whose arrays stay on NpuDevice(id=0, emulated)")
     assert re.search(r"\d+ launches, 0 bytes to the device, 0 bytes to the host", on_platform)
-    assert re.search(r"aclnnMm +5\n", on_platform) and "aclnnSiluBackward" in on_platform
+    assert (
+        re.search(r"aclnnMm +3\n +aclnnAddmm +2\n", on_platform)
+        and "aclnnSiluBackward" in on_platform
+    )
     assert len(re.findall(r"(xla|emulator) +ok ", out)) == 10
     losses = np.float64(re.findall(r"^  \d+ +(\d\.\d+) +(\d\.\d+) ", out, re.MULTILINE))
     assert (np.diff(losses, axis=0) < 0).all() and (losses[-1] < losses[0] / 2).all()

@@ -168,3 +168,9 @@ def test_a_copy_has_memory_of_its_own():
 def test_a_sink_for_dead_code_is_no_host_operation():
     sink = jax.ffi.ffi_call("dce_sink", (), has_side_effect=True)
     assert jax.jit(lambda x: (sink(x + 1), x * 2)[1])(1.0) == 2
+
+
+def test_xlas_compiler_options_are_checked_and_change_nothing():
+    assert jax.jit(jnp.negative, compiler_options={"xla_embed_ir_in_executable": True})(1) == -1
+    with pytest.raises(FAILURES, match="No such compile option: 'xla_misspelt'"):
+        jax.jit(jnp.negative, compiler_options={"xla_misspelt": True})(1)

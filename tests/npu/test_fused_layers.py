@@ -58,6 +58,14 @@ LAYERS = {
     "two axes": (lambda x, w, b: by_hand(x, jnp.outer(w, w), b, axis=(1, 2)), LAYER_NORM),
     "weight along another axis": (lambda x, w, b: by_hand(x, w[:, None], b[:, None]), LAYER_NORM),
     "frozen weight": (lambda x, w, b: by_hand(x, jax.lax.stop_gradient(w), b), LAYER_NORM),
+    "no weight": (
+        of_x(
+            lambda x: (
+                (x - x.mean(-1, keepdims=True)) * jax.lax.rsqrt(x.var(-1, keepdims=True) + 1e-5)
+            )
+        ),
+        LAYER_NORM,
+    ),
     "flax rms norm": (flax(nn.RMSNorm), RMS_NORM),
     "rms norm by hand": (rms_by_hand, RMS_NORM),
     "gelu": (of_x(jax.nn.gelu), GELU),
@@ -219,3 +227,18 @@ def test_batch_norm_gives_its_statistics_too(shape, axis, dtype):
         assert sorted(found) == ["Add", "Add", "BatchNorm", "BatchNormBackward", "Mul", "Mul"]
     else:
         assert "BatchNorm" not in found
+
+
+def test_half_precision_does_not_hide_an_unbiased_variance():
+    assert "LayerNorm" not in kernels_of(
+        NEAR_MISSES["unbiased variance"], *inputs("bfloat16", (2, 72))[1:]
+    )
+
+
+@pytest.mark.parametrize("name", ["flax layer norm", "equinox layer norm", "exact gelu", "softmax"])
+def test_a_sharded_layer_is_fused_too(name):
+    (layer, kernels), (g, x, w, b) = LAYERS[name], inputs()
+    g, x = jax.device_put(
+        (g, x), jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], ("i",)), jax.P("i"))
+    )
+    assert [k for k in kernels_of(with_gradients(layer), g, x, w, b) if k in FUSED] == kernels

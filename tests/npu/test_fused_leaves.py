@@ -48,6 +48,7 @@ OPTIMISERS = {
     "momentum": optax.sgd(0.1, 0.9, nesterov=True),
     "schedule": optax.adamw(optax.warmup_cosine_decay_schedule(0, 0.1, 3, 10)),
     "masked decay": optax.adamw(0.1, weight_decay=0.5, mask=lambda p: [x.ndim > 1 for x in p]),
+    "accumulated": optax.MultiSteps(ADAMW, 2),
     "lion": optax.lion(0.1),
     "half moments": optax.adam(0.1, mu_dtype=jnp.bfloat16),
 }
@@ -124,3 +125,42 @@ def test_steps_in_a_scan_are_joined_too():
         return jax.lax.scan(step, (params, state), length=3)[0]
 
     assert checked_kernels(train, *arguments(ADAMW, 10)).count("SplitWithSize") == 3
+
+
+def test_a_step_may_log_the_norm_of_some_of_its_new_parameters():
+    def update(params, state, gradients):
+        updates, state = optax.adam(0.1).update(gradients, state)
+        params = optax.apply_updates(params, updates)
+        return params, state, optax.tree.norm(params[:4]), optax.tree.norm(updates)
+
+    assert "SplitWithSize" in checked_kernels(update, *arguments(optax.adam(0.1), 8))
+
+
+def test_two_kinds_of_result_of_layers_that_need_each_other():
+    def mlp(weights, x):
+        activations, masks = [], []
+        for w in weights:
+            masks.append(jnp.abs(z := x @ w) > 2)
+            activations.append(x := jnp.tanh(z))
+        return activations, masks
+
+    checked_kernels(mlp, [array((3, 3), seed=i) for i in range(4)], array((2, 3)))
+
+
+def averaging_half(params, state, gradients):
+    new, state = updating(ADAMW)(params, state, gradients)
+    half = len(params) // 2
+    return new, state, optax.incremental_update(new[:half], gradients[:half], 0.5)
+
+
+def with_a_leading_axis(*trees):
+    """As `pmap` has it."""
+    return jax.tree.map(
+        lambda x: x[None], updating(ADAMW)(*jax.tree.map(lambda x: x[None][0], trees))
+    )
+
+
+@pytest.mark.parametrize("step", [averaging_half, with_a_leading_axis])
+def test_other_steps_do_not_grow_either(step):
+    few = checked_kernels(step, *arguments(ADAMW, 10))
+    assert len(kernels_of(step, *arguments(ADAMW, 30))) == len(few)

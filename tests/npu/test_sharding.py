@@ -213,3 +213,19 @@ def test_the_manuals_example_prints_what_it_shows(run_python):
     page = (Path(__file__).parents[2] / "docs/sharding.md").read_text()
     code, printed = re.search(r"```python\n(.*?)```\n\n```text\n(.*?)```", page, re.DOTALL).groups()
     assert run_python(code) == printed
+
+
+def test_an_inverse_inside_shard_map():
+    x = array((4, 3, 3)) + 9 * np.eye(3, dtype=np.float32)
+    mapped = jax.shard_map(jnp.linalg.inv, mesh=MESH, in_specs=P("i"), out_specs=P("i"))
+    np.testing.assert_allclose(jax.jit(mapped)(x), np.linalg.inv(x), atol=1e-6)
+
+
+def test_the_norm_of_sharded_leaves_is_one_sum_and_one_all_reduce():
+    def norm(leaves):
+        return jnp.sqrt(sum((x * x).sum() for x in leaves))
+
+    leaves = [put(array((4 * n, 3), seed=n), "i") for n in range(1, 7)]
+    assert_same(np.asarray(jax.jit(norm)(leaves)), on_cpu(norm, jax.device_get(leaves)), 1)
+    report = jax_aclnn.explain(norm, leaves)
+    assert (len(report.launches), [each.nbytes for each in report.collectives]) == (4, [4])

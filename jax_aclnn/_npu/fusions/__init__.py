@@ -4,6 +4,7 @@ from jax_aclnn._npu.fusions.all_reduces import fuse_all_reduces
 from jax_aclnn._npu.fusions.branches import run_cheap_branches
 from jax_aclnn._npu.fusions.draws import merge_small_draws
 from jax_aclnn._npu.fusions.gelu import fuse_gelu
+from jax_aclnn._npu.fusions.inverses import cancel_inverses
 from jax_aclnn._npu.fusions.leaves import join_leaves
 from jax_aclnn._npu.fusions.lookups import fuse_lookups
 from jax_aclnn._npu.fusions.norms import fuse_norms
@@ -13,8 +14,9 @@ from jax_aclnn._npu.fusions.scaled_sums import fuse_scaled_sums
 from jax_aclnn._npu.fusions.softmax import fuse_softmax
 from jax_aclnn._npu.graph import Function, Operation, Var
 
-# Whole layers come first, while their arithmetic still stands as JAX wrote it.
+# Whole layers come early, while their arithmetic still stands as JAX wrote it.
 FUSIONS = (
+    cancel_inverses,
     fuse_norms,
     fuse_softmax,
     fuse_gelu,
@@ -37,6 +39,7 @@ def _fuse(function: Function, producers: dict[Var, Operation]) -> None:
         for region in op.regions if op.name in ("while", "case") else ():
             _fuse(region, producers)
     graph = Rewriter(function, producers)
+    graph.reorder()
     for fusion in FUSIONS:
         fusion(graph)
         graph.reorder()

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 
 from jax_aclnn._npu.bodies import combiner_name
-from jax_aclnn._npu.dtypes import is_float
+from jax_aclnn._npu.dtypes import FLOAT32, is_float
 from jax_aclnn._npu.fusions.polynomials import Polynomial, as_polynomial
 from jax_aclnn._npu.fusions.rewriter import Rewriter, without_ones
 from jax_aclnn._npu.graph import Operation, Var
@@ -23,6 +24,11 @@ _COMPARISONS: dict[str, Callable[..., bool]] = {
     "GT": operator.gt, "GE": operator.ge,
 }  # fmt: skip
 _MOVES = ("broadcast_in_dim", "reshape", "convert")
+
+
+def tolerance_of(dtype: np.dtype) -> float:
+    """A coefficient is a product of up to three constants that were rounded to ``dtype``."""
+    return 2 * float(jnp.finfo(dtype).eps)
 
 
 class Formula(NamedTuple):
@@ -51,8 +57,7 @@ class Algebra:
         self.everywhere = tuple(axis for axis, size in enumerate(array.shape) if size != 1)
         self.along = tuple(axis for axis in self.everywhere if axis in axes)
         self.across = tuple(axis for axis in self.everywhere if axis not in axes)
-        # A coefficient is a product of up to three rounded constants.
-        self.tolerance = 2 * float(jnp.finfo(array.dtype).eps)
+        self.tolerance = tolerance_of(FLOAT32)
         self.functions: dict[str, tuple[Polynomial, Polynomial]] = {}
         self._defined: dict[Var, Formula | None] = {}
         self._found: dict[Var, Formula | None] = {}
@@ -91,7 +96,7 @@ class Algebra:
         known = (*_ARITHMETIC, *_MOVES, "negate", "divide", "reduce", "compare", "select")
         if op.name not in (*known, "maximum", *self.functions):
             return None
-        if not (is_float(op.type.dtype) or op.name == "compare"):
+        if not (is_float(op.type.dtype) or op.name in ("compare", "broadcast_in_dim", "reshape")):
             return None
         operands = []
         for var in op.operands:

@@ -1,5 +1,6 @@
 """Fewer and smaller all-reduces. XLA's partitioner leaves one for each gradient."""
 
+import collections
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -7,7 +8,13 @@ from typing import Any
 import numpy as np
 
 from jax_aclnn._npu.bodies import combiner_name
-from jax_aclnn._npu.fusions.joining import concatenated, independent_groups, replace_by_slices
+from jax_aclnn._npu.fusions.joining import (
+    concatenated,
+    independent_groups,
+    replace_by_slices,
+    sum_of,
+    sums_of_terms,
+)
 from jax_aclnn._npu.fusions.rewriter import Rewriter
 from jax_aclnn._npu.graph import Operation, Var
 
@@ -26,6 +33,11 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def fuse_all_reduces(graph: Rewriter) -> None:
+    if not any(op.name == "all_reduce" for op in graph.function.body):
+        return
+    for op, terms in sums_of_terms(graph):
+        _add_first(graph, op, terms)
+    graph.reorder()
     for op in graph.operations("all_reduce"):
         if len(op.results) == 1 and op.type.nbytes > MOST_SMALL_BYTES:
             _scatter_instead(graph, op)
@@ -47,6 +59,22 @@ def _kind_if_small(op: Operation) -> Hashable:
     # On one device the groups may have any form.
     has_partners = isinstance(groups, np.ndarray) and groups.size > len(groups)
     return (combiner, op.type.dtype, str(groups.tolist())) if combiner and has_partners else None
+
+
+def _add_first(graph: Rewriter, last: Operation, terms: list[Var]) -> None:
+    """A sum of all-reduces, as in the norm of sharded gradients, is one all-reduce of a sum."""
+    alike: dict[Hashable, list[Operation]] = collections.defaultdict(list)
+    for op in filter(None, (graph.feeding(var, last, "all_reduce") for var in terms)):
+        if combiner_name(op.regions[0]) == "add" and (kind := _kind_if_small(op)):
+            alike[kind].append(op)
+    if not (groups := [ops for ops in alike.values() if len(ops) > 1]):
+        return
+    merged = {op.results[0] for ops in groups for op in ops}
+    terms = [var for var in terms if var not in merged]
+    for ops in groups:
+        local = sum_of(graph, [op.operands[0] for op in ops])
+        terms.append(graph.add_like(ops[0], [local], last.type.shape))
+    graph.replace(last.results[0], sum_of(graph, terms))
 
 
 def _buckets(operations: Sequence[Operation]) -> Iterator[list[Operation]]:

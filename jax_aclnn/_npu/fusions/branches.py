@@ -19,6 +19,7 @@ def run_cheap_branches(main: Function) -> None:
 def _convert(function: Function, on_device: set[Var]) -> None:
     """``on_device`` grows by what the host surely cannot compute. Its own choices are free."""
     body: list[Operation] = []
+    constants = {op.results[0]: op["value"] for op in function.body if op.name == "constant"}
     for op in function.body:
         if op.name in ("while", "case"):
             for region in op.regions:
@@ -26,8 +27,15 @@ def _convert(function: Function, on_device: set[Var]) -> None:
                 _convert(region, on_device)
         if not on_device.isdisjoint(op.operands):
             on_device.update(op.results)
-        is_waiting = op.name == "case" and op.operands[0] in on_device
-        body += _as_selections(op) if is_waiting and _is_cheap(op) else [op]
+        if op.name == "case" and op.operands[0] in constants:
+            # So that the other fusions see across it.
+            index = int(constants[op.operands[0]])
+            taken = op.regions[index if 0 <= index < len(op.regions) else -1]
+            body += [*taken.body, *_results_from(op, taken.results)]
+        elif op.name == "case" and op.operands[0] in on_device and _is_cheap(op):
+            body += _as_selections(op)
+        else:
+            body.append(op)
     function.body = body
 
 
@@ -60,6 +68,11 @@ def _as_selections(case: Operation) -> list[Operation]:
         )
         pairs = zip(region.results, chosen, strict=True)
         chosen = [x if x is y else add("select", [is_taken, x, y], x.type) for x, y in pairs]
-    for result, var in zip(case.results, chosen, strict=True):
-        body.append(Operation("reshape", [var], [result], {}, [], case.source, None))
-    return body
+    return body + _results_from(case, chosen)
+
+
+def _results_from(case: Operation, values: list[Var]) -> list[Operation]:
+    pairs = zip(case.results, values, strict=True)
+    return [
+        Operation("reshape", [var], [result], {}, [], case.source, None) for result, var in pairs
+    ]

@@ -8,7 +8,7 @@ import math
 from jax_aclnn._kernels import tensor_kernels as kernels
 from jax_aclnn._npu.evaluate import rule
 from jax_aclnn._npu.fusions import layers
-from jax_aclnn._npu.fusions.algebra import Algebra, possible_inputs
+from jax_aclnn._npu.fusions.algebra import Algebra, possible_inputs, tolerance_of
 from jax_aclnn._npu.fusions.layers import COTANGENT, X
 from jax_aclnn._npu.fusions.polynomials import atom
 from jax_aclnn._npu.fusions.rewriter import Rewriter
@@ -42,7 +42,7 @@ def fuse_gelu(graph: Rewriter) -> None:
 
 def _fuse(graph: Rewriter, centre: Operation, x: Var) -> bool:
     algebra = Algebra(graph, centre.type)
-    algebra.functions = _FUNCTIONS
+    algebra.functions, algebra.tolerance = _FUNCTIONS, tolerance_of(centre.type.dtype)
     algebra.define(x, X)
     if x.type.shape != centre.type.shape or not algebra.formula(centre.results[0]):
         return False

@@ -1,7 +1,8 @@
 """Several arrays as one, for the fusions that do the same thing to each."""
 
 import collections
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 
 from jax_aclnn._npu.fusions.rewriter import Rewriter
 from jax_aclnn._npu.graph import Operation, Var
@@ -41,3 +42,21 @@ def independent_groups(
             depth += 1
         depths |= dict.fromkeys(op.results, depth)
     return list(groups.values())
+
+
+def sums_of_terms(graph: Rewriter) -> Iterator[tuple[Operation, list[Var]]]:
+    """The last addition of each chain, and all that the chain adds up."""
+    for last in graph.operations("add", last_first=True):
+        if graph.only_user(last.results[0], "add"):
+            continue
+        terms, pending = [], last.operands[::-1]
+        while pending:
+            if op := graph.feeding(var := pending.pop(), last, "add"):
+                pending += op.operands[::-1]
+            else:
+                terms.append(var)
+        yield last, terms
+
+
+def sum_of(graph: Rewriter, terms: Sequence[Var]) -> Var:
+    return functools.reduce(lambda x, y: graph.add("add", [x, y], [x.type])[0], terms)

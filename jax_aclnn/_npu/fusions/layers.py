@@ -6,7 +6,7 @@ to the result and the gradients. Forward mode and higher derivatives stay as JAX
 
 import dataclasses
 import heapq
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -48,7 +48,6 @@ def find_layer(
     start: Var,
     formulas: Mapping[str, Polynomial],
     weight: Formula | None = None,
-    find_cotangent: Callable[[Var], Var] = lambda var: var,
 ) -> Layer | None:
     """Follow ``start`` to all that it is used for.
 
@@ -57,7 +56,6 @@ def find_layer(
         start: A value inside the layer.
         formulas: By the names of `Layer`'s fields.
         weight: What stands for the weight, if the layer has one.
-        find_cotangent: From the first unknown array that the backward pass uses.
     """
     graph, layer = algebra.graph, Layer()
     pending: list[tuple[int, int, Operation]] = []
@@ -78,7 +76,7 @@ def find_layer(
         if op.name in ("multiply", "divide"):
             for var in op.operands:
                 if not algebra.formula(var):
-                    _name_unknown(algebra, layer, var, weight, find_cotangent)
+                    _name_unknown(algebra, layer, var, weight)
         [var] = op.results
         if _record(algebra, layer, var, formulas, weight):
             algebra.define(var, None)
@@ -92,7 +90,6 @@ def _name_unknown(
     layer: Layer,
     var: Var,
     weight: Formula | None,
-    find_cotangent: Callable[[Var], Var],
 ) -> None:
     """The first one is the weight, if there is one, and the next the cotangent."""
     graph = algebra.graph
@@ -106,9 +103,21 @@ def _name_unknown(
         if without_ones(var.type.shape) == sizes:
             layer.weight = graph.before_widening(var)
             algebra.define(layer.weight, *weight)
-    elif not layer.cotangent and (var := find_cotangent(var)).type.shape == algebra.shape:
+    elif not layer.cotangent and (var := _before_sum(algebra, var)).type.shape == algebra.shape:
         layer.cotangent = graph.before_widening(var)
         algebra.define(layer.cotangent, COTANGENT)
+
+
+def _before_sum(algebra: Algebra, var: Var) -> Var:
+    """The cotangent may be scaled and summed before it meets the value that we follow."""
+    graph = algebra.graph
+    if var.type.shape == algebra.shape:
+        return var
+    while op := graph.producer(var, "reshape", "reduce", "convert"):
+        var = op.operands[0]
+    if op := graph.producer(var, "negate", "multiply"):
+        return next((each for each in op.operands if not algebra.formula(each)), var)
+    return var
 
 
 def _record(

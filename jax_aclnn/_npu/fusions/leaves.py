@@ -13,7 +13,7 @@ from jax_aclnn._npu import builder, dtypes
 from jax_aclnn._npu.bodies import combiner_name
 from jax_aclnn._npu.copies import as_movable, retag
 from jax_aclnn._npu.evaluate import rule
-from jax_aclnn._npu.fusions.joining import concatenated, joined_type
+from jax_aclnn._npu.fusions.joining import concatenated, joined_type, sum_of, sums_of_terms
 from jax_aclnn._npu.fusions.likeness import Likeness
 from jax_aclnn._npu.fusions.rewriter import Rewriter
 from jax_aclnn._npu.graph import Operation, Var
@@ -36,11 +36,11 @@ def join_leaves(graph: Rewriter) -> None:
         dict.fromkeys(graph.function.results), key=lambda var: -joiner.likeness.depth(var)
     )
     for pack in joiner.partition(seeds):
-        if joiner.replaced.isdisjoint(pack):
-            joiner.join_results(pack)
-    for op in graph.operations("add", last_first=True):
-        if not op.type.shape and not graph.only_user(op.results[0], "add"):
-            joiner.join_totals(op)
+        if len(rest := [var for var in pack if var not in joiner.replaced]) >= FEWEST_LEAVES:
+            joiner.join_results(tuple(rest))
+    for op, terms in sums_of_terms(graph):
+        if not op.type.shape:
+            joiner.join_totals(op, terms)
 
 
 class _Joiner:
@@ -61,7 +61,7 @@ class _Joiner:
         alike: dict[Hashable, list[list[Var]]] = collections.defaultdict(lambda: [[]])
         room: dict[Hashable, int] = collections.defaultdict(lambda: MOST_PACK_BYTES)
         for var in leaves:
-            if var in self.likeness.steps and 0 < var.type.nbytes <= MOST_LEAF_BYTES:
+            if self.likeness.step(var) and 0 < var.type.nbytes <= MOST_LEAF_BYTES:
                 key = self.likeness.formula(var)
                 if var.type.nbytes > room[key]:
                     alike[key].append([])
@@ -72,7 +72,7 @@ class _Joiner:
 
     def _operand_packs(self, pack: Pack) -> list[Pack] | None:
         """None if the leaves are not computed alike."""
-        steps = [self.likeness.steps.get(var) for var in pack]
+        steps = list(map(self.likeness.step, pack))
         ops = [step.operation for step in steps if step and steps[0] and step.kind == steps[0].kind]
         return (
             list(zip(*(op.operands for op in ops), strict=True)) if len(ops) == len(pack) else None
@@ -93,7 +93,7 @@ class _Joiner:
     def _join(self, plan: Sequence[Pack]) -> None:
         graph = self.graph
         for pack in plan:
-            operands, step = self._operand_packs(pack), self.likeness.steps.get(pack[0])
+            operands, step = self._operand_packs(pack), self.likeness.step(pack[0])
             if operands and step:
                 shape = joined_type(pack).shape
                 inputs = [graph.broadcast_scalar(self.joined[each], shape) for each in operands]
@@ -123,7 +123,9 @@ class _Joiner:
                 taken.update(pack)
         copies = len(outputs) + sum(not self.likeness.is_one_scalar(pack) for pack in inputs)
         is_cheaper = last in self.joined or len(computed) * (len(last) - 1) > copies
-        if not is_cheaper or self._leads_to(outputs, inputs):
+        reused = {last, *(each for pack in computed for each in self._operand_packs(pack) or ())}
+        needed = [*(var for pack in inputs for var in pack), *map(self.joined.get, reused)]
+        if not is_cheaper or not self._reached_from(outputs).isdisjoint(needed):
             return
         graph.work_on(graph.producers[last[0]])
         self._join(plan)
@@ -135,26 +137,19 @@ class _Joiner:
                 graph.replace(var, piece)
             self.replaced.update(pack)
 
-    def _leads_to(self, outputs: Sequence[Pack], inputs: Sequence[Pack]) -> bool:
-        """Whether one leaf needs another's result, as the steps of an unrolled loop do."""
+    def _reached_from(self, outputs: Sequence[Pack]) -> set[Var]:
+        """One leaf may need another's result, as the steps of an unrolled loop do."""
         reached = {var for pack in outputs for var in pack}
         pending = list(reached)
         while pending:
             users = self.graph.users[pending.pop()]
             pending += (found := {var for op in users for var in op.results} - reached)
             reached |= found
-        return any(not reached.isdisjoint(pack) for pack in inputs)
+        return reached
 
-    def join_totals(self, last: Operation) -> None:
+    def join_totals(self, last: Operation, terms: list[Var]) -> None:
         """A sum of each leaf's sum, as in a global norm, is one sum for each pack."""
         graph = self.graph
-        terms, pending = [], [(var, last) for var in last.operands[::-1]]
-        while pending:
-            var, user = pending.pop()
-            if op := graph.feeding(var, user, "add"):
-                pending += [(operand, op) for operand in op.operands[::-1]]
-            elif graph.number(var) != 0:
-                terms.append(var)
         sums = {op.operands[0]: op for var in terms if (op := self._total_of_leaf(var))}
         if len(set(terms)) < len(terms) or not (packs := self._packs_among(list(sums))):
             return
@@ -167,10 +162,8 @@ class _Joiner:
             graph.producers[total].attributes = {"dimensions": (0,)}
             totals.append(total)
         covered = {sums[var].results[0] for pack in packs for var in pack}
-        total, *rest = *totals, *(var for var in terms if var not in covered)
-        for var in rest:
-            [total] = graph.add("add", [total, var], [last.type])
-        graph.replace(last.results[0], total)
+        rest = [var for var in terms if var not in covered and graph.number(var) != 0]
+        graph.replace(last.results[0], sum_of(graph, totals + rest))
 
     def _total_of_leaf(self, var: Var) -> Operation | None:
         op = self.graph.producer(var, "reduce")
@@ -182,7 +175,7 @@ class _Joiner:
         by_pack: dict[Pack, dict[Var, Var]] = collections.defaultdict(dict)
         for leaf in leaves:
             var = leaf
-            while var not in self.packs and (step := self.likeness.steps.get(var)):
+            while var not in self.packs and (step := self.likeness.step(var)):
                 var = next(x for x in step.operation.operands if x not in self.likeness.scalars)
             if var in self.packs:
                 by_pack[self.packs[var]][var] = leaf

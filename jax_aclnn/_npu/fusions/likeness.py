@@ -16,7 +16,7 @@ class Step(NamedTuple):
 
     Attributes:
         kind: Equal for the same operation with the same scalars.
-        formula: Equal for the same steps from the function's parameters on. None if it reads none.
+        formula: Equal for the same steps from what the function is given on. None if it reads none.
             Gradients do not count, since each is computed in its own way.
         depth: The length of the longest chain of steps that ends here.
     """
@@ -25,6 +25,13 @@ class Step(NamedTuple):
     kind: int
     formula: int | None
     depth: int
+
+
+def _keeps_order(op: Operation) -> bool:
+    """Whether its result is its operand, once both are flattened."""
+    if op.name == "broadcast_in_dim" and op.type.size == op.operands[0].type.size:
+        return list(op["broadcast_dimensions"]) == sorted(op["broadcast_dimensions"])
+    return op.name == "reshape"
 
 
 class Likeness:
@@ -39,7 +46,9 @@ class Likeness:
         self._numbers: dict[Hashable, int] = {}
         self.scalars: dict[Var, int] = {}
         self.steps: dict[Var, Step] = {}
-        self._formulas = dict.fromkeys(graph.function.parameters, self._number("parameter"))
+        operands = (var for op in graph.function.body for var in op.operands)
+        given = (var for var in operands if graph.position_of(var) < 0)
+        self._formulas = dict.fromkeys(given, self._number("parameter"))
         for op in graph.function.body:
             for var in op.operands:
                 self._note_scalar(var)
@@ -61,7 +70,7 @@ class Likeness:
         [result], scalars = op.results, [self.scalars.get(var) for var in op.operands]
         if op.name in ("broadcast_in_dim", "reshape") and scalars[0] is not None:
             self.scalars[result] = scalars[0]
-        elif op.name == "reshape" and op.operands[0].type == op.type:
+        elif _keeps_order(op):
             self._copy(op.operands[0], result)
         elif op.name in ELEMENTWISE and op.name not in _NOT_STEPS:
             types = tuple(var.type.dtype for var in (*op.operands, result))
@@ -80,6 +89,11 @@ class Likeness:
             self.steps[alias] = self.steps[source]
         if source in self._formulas:
             self._formulas[alias] = self._formulas[source]
+
+    def step(self, var: Var) -> Step | None:
+        """None too if ``var`` has since been given another producer."""
+        step = self.steps.get(var)
+        return step if step and step.operation in self._graph.positions else None
 
     def depth(self, var: Var) -> int:
         return self.steps[var].depth if var in self.steps else 0

@@ -11,12 +11,6 @@ _OTHER_SIDE = {"lhs": "rhs", "rhs": "lhs"}
 
 def fuse_products(graph: Rewriter) -> None:
     for op in graph.operations("transpose"):
-        if inner := graph.producer(op.operands[0], "transpose"):
-            order = tuple(inner["permutation"][axis] for axis in op["permutation"])
-            if order == tuple(sorted(order)):
-                graph.replace(op.results[0], inner.operands[0])
-    graph.reorder()
-    for op in graph.operations("transpose"):
         if (dot := graph.feeding(op.operands[0], op, "dot_general")) and op.type.dtype in FLOATS:
             _swap_factors(graph, dot, op)
     graph.reorder()

@@ -177,25 +177,31 @@ class Rewriter:
                     self.users[var].pop(op, None)
                     pending += filter(None, [self.producers.get(var)])
 
-    def _bypass(self, alias: Operation) -> None:
-        """Its readers read its operand, so that the next fusion sees them side by side."""
-        [var], [source] = alias.results, alias.operands
-        for user in list(self.users[var]):
-            if var not in user.read_in_regions():
-                user.operands = [source if each is var else each for each in user.operands]
-                del self.users[var][user]
-                self._insert(user, self.positions[user])
-        self._remove_if_unused(alias)
+    def _bypass_aliases(self) -> None:
+        """Their readers read the operands, so that the next fusion sees them side by side."""
+        aliases = [
+            op for op in self.positions if op.name == "reshape" and op.type == op.operands[0].type
+        ]
+        sources = {op.results[0]: op.operands[0] for op in aliases}
+
+        def source_of(var: Var) -> Var:
+            while var in sources:
+                var = sources[var]
+            return var
+
+        for user in {user: None for var in sources for user in self.users[var]}:
+            for var in self._reads[user]:
+                self.users[var].pop(user, None)
+            user.operands = list(map(source_of, user.operands))
+            self._insert(user, self.positions[user])
 
     def reorder(self) -> None:
         """Write the edits into the function, with each operation after those that it reads."""
         if not self._is_edited:
             return
+        self._bypass_aliases()
         for op in list(self.positions):
             self._remove_if_unused(op)
-        for op in list(self.positions):
-            if op in self.positions and op.name == "reshape" and op.type == op.operands[0].type:
-                self._bypass(op)
         # An operation keeps its turn, unless it must wait for one that it reads.
         waits_for = {
             op: set(filter(self.positions.__contains__, map(self.producers.get, reads)))

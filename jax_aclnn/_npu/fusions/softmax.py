@@ -1,7 +1,5 @@
 """Softmax and its logarithm, along one axis."""
 
-import functools
-
 from jax_aclnn._kernels import tensor_kernels as kernels
 from jax_aclnn._npu.builder import launch
 from jax_aclnn._npu.evaluate import rule
@@ -42,15 +40,12 @@ def _fuse(graph: Rewriter, power: Operation, x: Var, axis: int, is_log: bool) ->
         return False
     share = _POWER * total**-1
     if is_log:
+        result = X - _HIGHEST - _LOG
         gradient = COTANGENT - share * COTANGENT.sum_along(algebra.length)
-        formulas = {"result": X - _HIGHEST - _LOG, "gradient": gradient}
-        find_cotangent = functools.partial(_before_negated_sum, graph)
-        layer = layers.find_layer(algebra, power.results[0], formulas, None, find_cotangent)
     else:
+        result = share
         gradient = share * (COTANGENT - (share * COTANGENT).sum_along(algebra.length))
-        layer = layers.find_layer(
-            algebra, power.results[0], {"result": share, "gradient": gradient}
-        )
+    layer = layers.find_layer(algebra, power.results[0], {"result": result, "gradient": gradient})
     if not layer:
         return False
     x = graph.convert(x, layers.kernel_dtype(graph, layer, x))
@@ -62,13 +57,6 @@ def _fuse(graph: Rewriter, power: Operation, x: Var, axis: int, is_log: bool) ->
         [dx] = graph.add("softmax_gradient", operands, [x.type], axis=axis, is_log=is_log)
         layers.replace_gradient(graph, layer, dx)
     return True
-
-
-def _before_negated_sum(graph: Rewriter, var: Var) -> Var:
-    """The cotangent of the logarithm is summed before it meets the forward pass."""
-    while op := graph.producer(var, "reshape", "reduce", "convert"):
-        var = op.operands[0]
-    return op.operands[0] if (op := graph.producer(var, "negate")) else var
 
 
 @rule("softmax", "softmax_gradient")
