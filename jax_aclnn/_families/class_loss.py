@@ -260,14 +260,17 @@ class ClassLoss(Operator):
         picked = picked * (1 - _smoothing(call)) if _is_smoothed(call) else picked
         scores = residuals[4] if self._log_softmax else _scores(call)
         gradient = NllLaunch(launcher, self._kernels, scores, labels.index, axis).transpose(picked)
+        invalid = jnp.expand_dims(labels.invalid, axis)
         if self._log_softmax:
             if _is_smoothed(call):
                 gradient -= jnp.expand_dims(g, axis) * _smoothing_weights(call)
             kernel = self._log_softmax.backward_kernels[0]
             gradient = launch_along_axis(launcher, kernel, axis, gradient, scores)
             # The logits of an ignored label may hold anything, NaN included.
-            gradient = select(jnp.expand_dims(labels.kept, axis), gradient, 0)
-        gradient = select(jnp.expand_dims(labels.invalid, axis), np.nan, gradient)
+            others = select(invalid, np.nan, jnp.zeros((), gradient.dtype))
+            gradient = select(jnp.expand_dims(labels.kept, axis), gradient, others)
+        else:
+            gradient = select(invalid, np.nan, gradient)
         return {"x": call.unbroadcast("x", gradient)}
 
 

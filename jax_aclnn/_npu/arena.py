@@ -4,8 +4,9 @@ import bisect
 from collections.abc import Sequence
 from typing import NamedTuple
 
-# A kernel moves whole blocks of 32 bytes, and may run one block past the end of a tensor.
-SPARE_BYTES = 32
+# A kernel moves whole blocks of 32 bytes, and may run one block past the end of a tensor. A view
+# may start anywhere, so its last block may end up to another 32 bytes further on.
+SPARE_BYTES = 64
 # What torch_npu gives each tensor. CANN's copies need 64.
 ALIGNMENT = 512
 

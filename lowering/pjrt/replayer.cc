@@ -11,8 +11,8 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// As in the arena: 32 spare bytes, and a multiple of 512.
-size_t Padded(size_t bytes) { return (bytes + 32 + 511) / 512 * 512; }
+// As in the arena: 64 spare bytes, and a multiple of 512.
+size_t Padded(size_t bytes) { return (bytes + 64 + 511) / 512 * 512; }
 
 }  // namespace
 
