@@ -121,6 +121,31 @@ std::string Planned(int64_t arena_offset = 0) {
   return bytes.Words({/*results*/ 1, kResult, /*launches*/ 8, /*is replayed*/ 1}).data;
 }
 
+// Four times over, multiplies by {2, 1} and sums over two devices. It may be replayed.
+std::string Summed(int64_t first_device, int64_t second_device) {
+  enum SlotsAndHomes { kArgument, kConstant, kTemporary, kResult };
+  const float factors[] = {2, 1};
+  Bytes bytes;
+  bytes.Words({0}).Text("summed").Placement({first_device, second_device});
+  bytes.Words({/*groups*/ 1, 2, 0, 1, /*slots*/ 4, /*registers*/ 0});
+  bytes.Words({1, pjrt::kF32, 1, 2, /*donated*/ 0, 1, kConstant});
+  bytes.Text({reinterpret_cast<const char*>(factors), sizeof factors});
+  bytes.Words({1, kResult, pjrt::kF32, 1, 2, /*instructions*/ 10});
+  for (const int64_t slot : {kTemporary, kResult}) bytes.Words({0, slot, 8}).Text("").Words({0});
+  for (int i = 0; i < 4; ++i) {
+    bytes.Words({/*launch*/ 4}).Text("aclnnMul").Words({3});
+    bytes.Vector("self", i == 0 ? kArgument : kResult, false).Vector("other", kConstant, false);
+    bytes.Vector("out", kTemporary, true).Words({0}).Text("").Text("").Words({0, 0});
+    bytes.Words({/*launch*/ 4}).Text("HcclAllReduce").Words({2});
+    bytes.Vector("send", kTemporary, false).Vector("receive", kResult, true);
+    bytes.Words({0}).Text("").Text("").Words({0, /*collectives*/ 1, /*all-reduce*/ 0, /*sum*/ 0});
+    bytes.Words({/*groups*/ 2, 0, 0, /*targets*/ 2, -1, -1, /*sources*/ 2, -1, -1});
+  }
+  bytes.Words({/*layouts*/ 1, 512}).Text("the arena").Words({1, 8}).Text("the result");
+  bytes.Words({/*places*/ 2, kTemporary, 0, kResult, 0, /*copies*/ 0});
+  return bytes.Words({/*results*/ 1, kResult, /*launches*/ 8, /*is replayed*/ 1}).data;
+}
+
 void CompileToItself(const char* code, size_t size, const char*, size_t, void* reply) {
   jax_aclnn_npu_reply(reply, 0, code, size);
 }
@@ -152,14 +177,14 @@ class Jax {
     return Own<pjrt::LoadedExecutable_Destroy>(call.executable);
   }
 
-  Buffer Put(const Floats& values) const {
+  Buffer Put(const Floats& values, int device = 0) const {
     const int64_t length = values.size();
     pjrt::Client_BufferFromHostBuffer call{};
     call.data = values.data();
     call.type = pjrt::kF32;
     call.dims = &length;
     call.num_dims = 1;
-    call.memory = Memory(0);
+    call.memory = Memory(device);
     call = Call(call);
     Await(call.done_with_host_buffer);
     return Own<pjrt::Buffer_Destroy>(call.buffer);
@@ -172,6 +197,20 @@ class Jax {
     Call(pjrt::LoadedExecutable_Execute{
         {}, executable.get(), &options, &inputs, 1, 1, &outputs, nullptr, nullptr});
     return Own<pjrt::Buffer_Destroy>(output);
+  }
+
+  // Runs `Summed`, and checks the results of both devices.
+  void CheckSum(const Executable& executable, int first_device, int second_device, float x) const {
+    const Buffer arguments[] = {Put({x, 1}, first_device), Put({1, x}, second_device)};
+    pjrt::ExecuteOptions options{};
+    pjrt::Array *input[] = {arguments[0].get(), arguments[1].get()}, *output[2] = {};
+    pjrt::Array **inputs[] = {&input[0], &input[1]}, **outputs[] = {&output[0], &output[1]};
+    Call(pjrt::LoadedExecutable_Execute{
+        {}, executable.get(), &options, inputs, 2, 1, outputs, nullptr, nullptr});
+    for (const Buffer& result :
+         {Own<pjrt::Buffer_Destroy>(output[0]), Own<pjrt::Buffer_Destroy>(output[1])}) {
+      CHECK_EQ(Get(result), Floats{128 * (x + 1), 8 * (x + 1)});
+    }
   }
 
   Buffer Move(const Buffer& buffer, int device) const {
@@ -368,4 +407,37 @@ TEST(NoSlotOfThePluginIsNull) {
   for (int slot = 0; slot < pjrt::kSlotCount; ++slot) CHECK(slots[slot] != nullptr);
   pjrt::Plugin_Initialize arguments{};
   CHECK_CONTAINS(TakeMessage(CallSlot(arguments, pjrt::kSlotCount - 1)), "does not support");
+}
+
+TEST(EachCallOnTwoDevicesFails) {
+  jax_aclnn_emulator_set_device_count(2);
+  int dropped = 0;
+  for (uint64_t nth = 1;; ++nth) {
+    {
+      const Jax jax;
+      const Jax::Executable program = jax.Compile(Summed(1, 0));
+      const auto run_thrice = [&] {
+        for (float x : {1, 2, 3}) jax.CheckSum(program, 1, 0, x);
+      };
+      jax_aclnn_emulator_fail_call(nth, 507899);
+      const std::string message = MessageOf(run_thrice);
+      if (jax_aclnn_emulator_cancel_failures() == 1) break;
+      CHECK_CONTAINS(message, "injected failure");
+      dropped += message.find("has been dropped") != message.npos;
+      run_thrice();
+    }
+    CheckNothingIsLeft();
+  }
+  CHECK(dropped >= 16);
+}
+
+TEST(ThreadsRunCollectivesOnOverlappingDevices) {
+  jax_aclnn_emulator_set_device_count(3);
+  const Jax jax;
+  InThreads(6, [&](int thread) {
+    const int first = thread % 3, second = (first + 1 + thread / 3) % 3;
+    const Jax::Executable program = jax.Compile(Summed(first, second));
+    for (float x = 0; x < 10; ++x) jax.CheckSum(program, first, second, x);
+  });
+  CHECK_EQ(Calls("HcclCommInitAll"), 6);
 }

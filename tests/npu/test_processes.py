@@ -110,7 +110,7 @@ print(jax.devices("npu")[0].device_kind)
 
 def test_ctrl_c_stops_an_endless_loop_and_a_compilation(run_python):
     program = """
-import os, signal, threading, jax, jax.numpy as jnp
+import itertools, os, signal, threading, jax, jax.numpy as jnp
 from jax_aclnn._npu import callbacks
 
 def interrupted(action):
@@ -120,8 +120,12 @@ def interrupted(action):
     except KeyboardInterrupt:
         print("interrupted", jnp.arange(3).sum())
 
-x = jnp.ones(3)
-for condition in (lambda s: s[0] >= 0, lambda s: s[1].sum() < 9):
+# A shell starts a background job with this signal ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+mesh = jax.sharding.Mesh(jax.devices()[:2], ("i",))
+counted, measured = (lambda s: s[0] >= 0), (lambda s: s[1].sum() < 9)
+sharded = jax.device_put(jnp.ones(4), jax.NamedSharding(mesh, jax.P("i")))
+for condition, x in itertools.product((counted, measured), (sharded, jnp.ones(3))):
     loop = lambda x: jax.lax.while_loop(condition, lambda s: (s[0] * 1, jnp.sin(s[1])), (0, x))
     endless = jax.jit(loop).lower(x).compile()
     threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
@@ -135,4 +139,4 @@ def press_ctrl_c(*arguments):
 callbacks.compile_stablehlo = press_ctrl_c
 interrupted(lambda: jnp.cos(x))
 """
-    assert run_python(program, **ASKED) == "interrupted 3\n" * 3
+    assert run_python(program, **ASKED) == "interrupted 3\n" * 5

@@ -15,6 +15,7 @@ from jax import NamedSharding, P, lax
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
 import jax_aclnn
+from jax_aclnn._cli import collective_checks
 from jax_aclnn.testing import emulator
 
 FAILURES = jax.errors.JaxRuntimeError, ValueError
@@ -229,3 +230,11 @@ def test_the_norm_of_sharded_leaves_is_one_sum_and_one_all_reduce():
     assert_same(np.asarray(jax.jit(norm)(leaves)), on_cpu(norm, jax.device_get(leaves)), 1)
     report = jax_aclnn.explain(norm, leaves)
     assert (len(report.launches), [each.nbytes for each in report.collectives]) == (4, [4])
+
+
+@pytest.mark.parametrize("name", collective_checks.CHECKS)
+def test_selftest_passes_each_collective_and_would_see_a_wrong_one(name):
+    check = collective_checks.CHECKS[name]
+    assert collective_checks.find_breach(check, DEVICES[:3]) is None
+    wrong = check._replace(on_device=lambda x: check.on_device(x[::-1]))
+    assert "are wrong" in collective_checks.find_breach(wrong, DEVICES[:3])
