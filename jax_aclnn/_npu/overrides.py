@@ -68,10 +68,13 @@ def _lower_whole(primitive: Primitive, ctx: Any, *operands: Any, **params: Any) 
     return mlir.lower_fun(lambda *arrays: composite(*jnp.broadcast_arrays(*arrays)))(ctx, *operands)
 
 
-def _lower_counters(primitive: Primitive, ctx: Any, *, shape: tuple[Any, ...]) -> Any:
+def _lower_counters(
+    primitive: Primitive, ctx: Any, *, shape: tuple[Any, ...], **params: Any
+) -> Any:
     """The high and the low word of each element's position. JAX would count in 64 bits."""
-    if not all(isinstance(size, int) for size in shape) or math.prod(shape) >= 2**32:
-        return private_jax.default_lowering(primitive)(ctx, shape=shape)
+    is_small = all(isinstance(size, int) for size in shape) and math.prod(shape) < 2**32
+    if not is_small or params.get("out_sharding") is not None:
+        return private_jax.default_lowering(primitive)(ctx, shape=shape, **params)
 
     def words() -> list[Array]:
         high = low = jnp.zeros(shape, np.uint32)

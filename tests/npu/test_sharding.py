@@ -238,3 +238,10 @@ def test_selftest_passes_each_collective_and_would_see_a_wrong_one(name):
     assert collective_checks.find_breach(check, DEVICES[:3]) is None
     wrong = check._replace(on_device=lambda x: check.on_device(x[::-1]))
     assert "are wrong" in collective_checks.find_breach(wrong, DEVICES[:3])
+
+
+def test_random_numbers_over_an_explicit_mesh():
+    with jax.set_mesh(jax.make_mesh((4,), ("i",), (AxisType.Explicit,), devices=DEVICES[:4])):
+        bits = jax.jit(lambda: jax.random.bits(jax.random.key(1), (8, 3), out_sharding=P("i")))()
+    assert bits.addressable_shards[0].data.shape == (2, 3)
+    assert_same(np.asarray(bits), on_cpu(lambda: jax.random.bits(jax.random.key(1), (8, 3))))

@@ -64,6 +64,8 @@ def test_causal_attention_needs_memory_linear_in_the_length():
 def test_attention_past_the_kernels_limits_uses_the_formula(limit, excess, on_emulator):
     most = attention.LIMITS[1 if limit == "heads" else 2]
     arrays = inputs((1,), 2, 2, **{"key_heads": 1, limit: most + excess})
+    # Their products add up exactly, so the order of a sum of 769 terms makes no difference.
+    arrays = [np.round(x * 8) / 8 for x in arrays]
     assert_close(ja.dot_product_attention(*arrays), REFERENCES["dot_product_attention"](*arrays))
     assert kernels() == ["FlashAttentionScore"] * (1 - excess)
 
