@@ -82,6 +82,9 @@ const Replayer::Captured* Replayer::Capture(const Rank& rank, Stream& stream, Bi
     made.homes[home].data = memory + used;
     used += Padded(homes[home].bytes);
   }
+  // Should the capture get stuck in HCCL, its communicators must go, with none of their calls
+  // queued.
+  if (!program_.groups.empty()) stream.Synchronize();
   ++captures_;
   made.graph = stream.Capture(program_.layout->launches, {memory, workspace_bytes}, [&] {
     FollowLayout(program_, made.homes, rank, stream, &made.launches);

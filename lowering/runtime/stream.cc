@@ -147,6 +147,8 @@ bool Stream::BeginCapture() {
 std::shared_ptr<Graph> Stream::Capture(size_t launches, Buffer workspace,
                                        const std::function<void()>& body) {
   std::lock_guard lock(capture_mutex_);
+  holds_capture_mutex_ = true;
+  Cleanup let_go([&] { holds_capture_mutex_ = false; });
   if (!BeginCapture()) return nullptr;
   capture_ = {workspace};
   std::shared_ptr<Graph> graph;
@@ -193,11 +195,13 @@ void Stream::Synchronize() {
 
 void Stream::Await(TurnRange turns) {
   if (!turns_.HaveFinished(turns)) {
-    try {
-      InContext(api_, progress_.context, [&] { WaitForDevice(); });
-    } catch (const Error&) {
-      if (!turns_.HaveFinished(turns)) throw;  // Otherwise the record says whose fault it was.
-    }
+    InContext(api_, progress_.context, [&] {
+      try {
+        WaitForDevice();
+      } catch (const Error&) {
+        if (!turns_.HaveFinished(turns)) throw;  // Otherwise the record says whose fault it was.
+      }
+    });
   }
   if (const auto fault = turns_.FaultIn(turns)) throw *fault;
 }
@@ -263,6 +267,7 @@ void Stream::DropGraphs() {
 }
 
 void Stream::Abort(acl::Pointer<int(void*)> abort, const Error& reason) {
+  if (holds_capture_mutex_) return;
   std::shared_lock no_capture(capture_mutex_);
   turns_.FailUnfinished(reason);
   InContext(api_, progress_.context, [&] { Check(api_, "aclrtStreamAbort", abort(handle_)); });

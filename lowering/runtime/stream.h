@@ -81,6 +81,7 @@ class Stream {
   // Copies memory that no unfinished turn writes.
   void CopyFinishedToHost(void* to, const Buffer& from);
   // Drops all queued work, and holds `reason` against it. That frees whoever waits for it.
+  // During a capture it does nothing, since that capture may itself be what is stuck.
   void Abort(acl::Pointer<int(void*)> abort, const Error& reason);
   size_t DeviceMemoryBytes();
   size_t idle_bytes() { return shared_.pool.idle_bytes(progress_) + reserved_bytes_ - held_bytes_; }
@@ -128,6 +129,7 @@ class Stream {
   std::optional<CaptureInProgress> capture_;
   // A wait or a synchronous copy on another thread would break a capture, so they share this.
   FairSharedMutex capture_mutex_;
+  std::atomic<bool> holds_capture_mutex_{false};
   bool can_capture_ = true;
 };
 

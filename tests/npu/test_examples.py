@@ -81,6 +81,8 @@ def test_the_gpt_writes_what_it_learnt_and_updates_its_cache_in_place():
     assert addresses(gpt.decode(model, state.params, cache, *rest)[0]) == before
 
 
+# Orbax uses a name that the newest JAX has deprecated.
+@pytest.mark.filterwarnings("ignore:jax.sharding.SingleDeviceSharding:DeprecationWarning")
 @pytest.mark.parametrize(("source", "target"), [("npu", "cpu"), ("cpu", "npu")])
 def test_an_orbax_checkpoint_moves_between_platforms(source, target, tmp_path):
     [orbax] = load("orbax.checkpoint")

@@ -48,6 +48,8 @@ def of_x(function, *args):
 
 LAYER_NORM, RMS_NORM = ["LayerNorm", "LayerNormBackward"], ["RmsNorm", "RmsNormGrad"]
 GELU, SOFTMAX = ["GeluV2", "GeluBackwardV2"], ["Softmax", "SoftmaxBackward"]
+# The newest JAX differentiates erfc with tricks on bits, which are no polynomial.
+IS_ERFC_PLAIN = "bitcast" not in str(jax.make_jaxpr(jax.grad(jax.lax.erfc))(0.5))
 LAYERS = {
     "flax layer norm": (flax(nn.LayerNorm), LAYER_NORM),
     "two-pass variance": (flax(nn.LayerNorm, use_fast_variance=False), LAYER_NORM),
@@ -70,7 +72,7 @@ LAYERS = {
     "rms norm by hand": (rms_by_hand, RMS_NORM),
     "gelu": (of_x(jax.nn.gelu), GELU),
     "gelu by hand": (of_x(gelu_by_hand), GELU),
-    "exact gelu": (of_x(jax.nn.gelu, False), GELU[1:]),
+    "exact gelu": (of_x(jax.nn.gelu, False), GELU[1:] * IS_ERFC_PLAIN),
     "softmax": (of_x(jax.nn.softmax), SOFTMAX),
     "softmax along another axis": (of_x(jax.nn.softmax, 1), SOFTMAX),
     "transposed softmax": (of_x(lambda x: jax.nn.softmax(x.mT)), SOFTMAX),

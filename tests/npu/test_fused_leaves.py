@@ -164,3 +164,11 @@ def with_a_leading_axis(*trees):
 def test_other_steps_do_not_grow_either(step):
     few = checked_kernels(step, *arguments(ADAMW, 10))
     assert len(kernels_of(step, *arguments(ADAMW, 30))) == len(few)
+
+
+def test_a_scalar_that_comes_from_one_element_is_no_leaf():
+    def function(one, xs):
+        is_large = (one * one).reshape(()) + 1 > 2
+        return [jax.lax.select(is_large, x, x * x - 3) for x in xs]
+
+    assert "SplitWithSize" in checked_kernels(function, array((1,)), list(map(array, SHAPES)))

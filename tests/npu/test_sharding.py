@@ -86,7 +86,7 @@ def test_our_operators_run_on_each_shard_with_no_gather():
 
 
 def test_explain_needs_no_devices_and_tells_of_one():
-    mesh = AbstractMesh((64,), ("i",))
+    mesh = AbstractMesh((64,), ("i",), (AxisType.Auto,))
     x = jax.ShapeDtypeStruct((6400, 100), jnp.float32, sharding=NamedSharding(mesh, P("i")))
     report = jax_aclnn.explain(lambda x: x.T @ x, x)
     assert report.devices == 64 and report.peak_bytes < x.size * 4 / 16

@@ -19,7 +19,7 @@ from jax_aclnn._npu.program import ArrayType, Shape
 # No layer is this large, and the limits keep the search short in any other program.
 _MOST_DEPTH, _MOST_TERMS = 24, 64
 _ARITHMETIC = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
-_COMPARISONS: dict[str, Callable[..., bool]] = {
+COMPARISONS: dict[str, Callable[..., bool]] = {
     "EQ": operator.eq, "NE": operator.ne, "LT": operator.lt, "LE": operator.le,
     "GT": operator.gt, "GE": operator.ge,
 }  # fmt: skip
@@ -122,7 +122,7 @@ class Algebra:
         if op.name == "maximum" and -math.inf in numbers:
             return operands[numbers[0] == -math.inf]
         if op.name == "compare" and None not in numbers:
-            return as_polynomial(_COMPARISONS[op["comparison_direction"]](*numbers))
+            return as_polynomial(COMPARISONS[op["comparison_direction"]](*numbers))
         if op.name == "select" and numbers[0] is not None:
             return operands[1 if numbers[0] else 2]
         return self._function(op.name, operands[0])

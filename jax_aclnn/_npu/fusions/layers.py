@@ -48,6 +48,7 @@ def find_layer(
     start: Var,
     formulas: Mapping[str, Polynomial],
     weight: Formula | None = None,
+    cotangent: Var | None = None,
 ) -> Layer | None:
     """Follow ``start`` to all that it is used for.
 
@@ -56,8 +57,9 @@ def find_layer(
         start: A value inside the layer.
         formulas: By the names of `Layer`'s fields.
         weight: What stands for the weight, if the layer has one.
+        cotangent: If the algebra knows it already.
     """
-    graph, layer = algebra.graph, Layer()
+    graph, layer = algebra.graph, Layer(cotangent=cotangent)
     pending: list[tuple[int, int, Operation]] = []
     seen: set[Operation] = set()
 
@@ -79,7 +81,9 @@ def find_layer(
                     _name_unknown(algebra, layer, var, weight)
         [var] = op.results
         if _record(algebra, layer, var, formulas, weight):
-            algebra.define(var, None)
+            # The backward pass may read the result, but a gradient is the end of the layer.
+            if var is not layer.result:
+                algebra.define(var, None)
         elif not (algebra.formula(var) or op.name in ("add", "convert")) or not follow(var):
             return None
     return layer if layer.result or layer.gradient else None

@@ -151,21 +151,23 @@ class _Joiner:
         """A sum of each leaf's sum, as in a global norm, is one sum for each pack."""
         graph = self.graph
         sums = {op.operands[0]: op for var in terms if (op := self._total_of_leaf(var))}
-        if len(set(terms)) < len(terms) or not (packs := self._packs_among(list(sums))):
+        reduction = next((op for op in sums.values() if op.name == "reduce"), None)
+        if not reduction or len(set(terms)) < len(terms):
+            return
+        if not (packs := self._packs_among(list(sums))):
             return
         totals = []
         for pack in packs:
             self._join(self._plan(pack))
-            total = graph.add_like(
-                sums[pack[0]], [self.joined[pack], sums[pack[0]].operands[1]], ()
-            )
-            graph.producers[total].attributes = {"dimensions": (0,)}
-            totals.append(total)
+            totals.append(graph.add_like(reduction, [self.joined[pack], reduction.operands[1]], ()))
+            graph.producers[totals[-1]].attributes = {"dimensions": (0,)}
         covered = {sums[var].results[0] for pack in packs for var in pack}
         rest = [var for var in terms if var not in covered and graph.number(var) != 0]
         graph.replace(last.results[0], sum_of(graph, totals + rest))
 
     def _total_of_leaf(self, var: Var) -> Operation | None:
+        if op := self.graph.producer(var, "reshape"):  # the sum of one element
+            return op if op.operands[0].type.shape else None
         op = self.graph.producer(var, "reduce")
         is_sum = op and combiner_name(op.regions[0]) == "add" and var.type.dtype == dtypes.FLOAT32
         return op if op and is_sum and self.graph.number(op.operands[1]) == 0 else None

@@ -70,6 +70,8 @@ class Likeness:
         [result], scalars = op.results, [self.scalars.get(var) for var in op.operands]
         if op.name in ("broadcast_in_dim", "reshape") and scalars[0] is not None:
             self.scalars[result] = scalars[0]
+        elif not result.type.shape and None in scalars:
+            self.scalars[result] = self._number(result)
         elif _keeps_order(op):
             self._copy(op.operands[0], result)
         elif op.name in ELEMENTWISE and op.name not in _NOT_STEPS:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jax_aclnn._npu.bodies import combiner_name
 from jax_aclnn._npu.dtypes import FLOAT32
 from jax_aclnn._npu.fusions import layers
-from jax_aclnn._npu.fusions.algebra import Algebra, Formula, possible_inputs
+from jax_aclnn._npu.fusions.algebra import COMPARISONS, Algebra, Formula, possible_inputs
 from jax_aclnn._npu.fusions.layers import COTANGENT, Layer, X
 from jax_aclnn._npu.fusions.polynomials import Polynomial, as_polynomial, atom
 from jax_aclnn._npu.fusions.rewriter import Rewriter, without_ones
@@ -115,11 +115,13 @@ def _ignore_floor(algebra: Algebra, floor: Operation, variance: Polynomial) -> N
             continue
         algebra.define(var, variance, algebra.across)
         # The gradient asks which side was the greater.
-        for op in graph.users[var]:
-            if op.attributes.get("comparison_direction") == "EQ":
-                other = op.operands[op.operands[0] is var]
-                if other is raw or graph.number(other) == 0:
-                    algebra.define(op.results[0], as_polynomial(other is raw), algebra.across)
+        for op in (*graph.users[var], *graph.users[raw]):
+            sides = [1 if each in (var, raw) else graph.number(each) for each in op.operands]
+            if op.name == "compare" and all(
+                x in (var, raw) or graph.number(x) == 0 for x in op.operands
+            ):
+                holds = COMPARISONS[op["comparison_direction"]](*sides)
+                algebra.define(op.results[0], as_polynomial(holds), algebra.across)
 
 
 def _replace(

@@ -2,6 +2,7 @@
 
 from jax_aclnn._kernels import tensor_kernels as kernels
 from jax_aclnn._npu.builder import launch
+from jax_aclnn._npu.dtypes import FLOAT32
 from jax_aclnn._npu.evaluate import rule
 from jax_aclnn._npu.fusions import layers
 from jax_aclnn._npu.fusions.algebra import Algebra
@@ -12,6 +13,7 @@ from jax_aclnn._npu.graph import Operation, Var
 from jax_aclnn._npu.values import Value, memory_order, transpose, untranspose
 
 _HIGHEST, _POWER, _LOG = atom("highest", False), atom("power"), atom("log", False)
+_SHARE = atom("share")
 
 
 def fuse_softmax(graph: Rewriter) -> None:
@@ -40,23 +42,43 @@ def _fuse(graph: Rewriter, power: Operation, x: Var, axis: int, is_log: bool) ->
         return False
     share = _POWER * total**-1
     if is_log:
-        result = X - _HIGHEST - _LOG
+        expected = X - _HIGHEST - _LOG
         gradient = COTANGENT - share * COTANGENT.sum_along(algebra.length)
     else:
-        result = share
+        expected = share
         gradient = share * (COTANGENT - (share * COTANGENT).sum_along(algebra.length))
-    layer = layers.find_layer(algebra, power.results[0], {"result": result, "gradient": gradient})
+    layer = layers.find_layer(algebra, power.results[0], {"result": expected, "gradient": gradient})
     if not layer:
         return False
     x = graph.convert(x, layers.kernel_dtype(graph, layer, x))
     [y] = graph.add("softmax", [x], [x.type], axis=axis, is_log=is_log)
-    if layer.result:
-        graph.replace(layer.result, y)
+    result = layer.result
+    if result and not is_log and not layer.gradient:
+        layer = _find_gradient_from_result(graph, result, axis) or layer
     if cotangent := layers.work_on_gradient(graph, layer):
-        operands = graph.convert(cotangent, x.type.dtype), y
-        [dx] = graph.add("softmax_gradient", operands, [x.type], axis=axis, is_log=is_log)
+        dtype = x.type.dtype if cotangent.type.dtype == x.type.dtype else FLOAT32
+        operands = [graph.convert(var, dtype) for var in (cotangent, y)]
+        [dx] = graph.add("softmax_gradient", operands, [operands[0].type], axis=axis, is_log=is_log)
         layers.replace_gradient(graph, layer, dx)
+    if result and graph.producers[result] in graph.positions:
+        graph.work_on(graph.producers[result])
+        graph.replace(result, y)
     return True
+
+
+def _find_gradient_from_result(graph: Rewriter, y: Var, axis: int) -> layers.Layer | None:
+    """Newer versions of JAX write the gradient in terms of the result."""
+    for product in (op for op in graph.users[y] if op.name == "multiply"):
+        cotangent = graph.before_widening(product.operands[product.operands[0] is y])
+        algebra = Algebra(graph, y.type, (axis,))
+        algebra.define(y, _SHARE)
+        algebra.define(cotangent, COTANGENT)
+        gradient = _SHARE * (COTANGENT - (_SHARE * COTANGENT).sum_along(algebra.length))
+        if layer := layers.find_layer(
+            algebra, product.results[0], {"gradient": gradient}, None, cotangent
+        ):
+            return layer
+    return None
 
 
 @rule("softmax", "softmax_gradient")
