@@ -11,6 +11,7 @@ import pytest
 from against_cpu import array
 
 import jax_aclnn
+from jax_aclnn._native import library
 from jax_aclnn.testing import emulator
 
 INPUTS = array((32, 10))
@@ -81,6 +82,8 @@ def test_the_losses_are_the_cpus_and_a_warm_step_stays_on_the_device(model):
     np.testing.assert_allclose(losses, expected, rtol=1e-4)
     assert losses[-1] < losses[0] / 2
 
+    # The thread that read the last loss may still hold its memory.
+    library.load("handler").jax_aclnn_npu_drain()
     emulator.clear_records()
     with jax_aclnn.trace() as calls:
         for _ in range(3):
