@@ -369,11 +369,11 @@ TEST(APlaceOutsideItsHomeIsRefused) {
 
 TEST(RunningAProgramOnlyEnqueuesIt) {
   Bytes square;
-  square.Words({0}).Text("square").Words({0}).Text("").Text("").Words({2, 0, 1, pjrt::kF32, 1, 2});
+  square.Words({0}).Text("square").Placement({0}).Words({/*groups*/ 0, 2, 0, 1, pjrt::kF32, 1, 2});
   square.Words({0, 0, 1, 1, pjrt::kF32, 1, 2, /*instructions*/ 2, /*allocate*/ 0, 1, 8}).Text("");
   square.Words({/*reusable*/ 0, /*launch*/ 4}).Text("aclnnMul").Words({3});
   square.Vector("self", 0, false).Vector("other", 0, false).Vector("out", 1, true);
-  square.Words({0}).Text("").Text("").Words({0, /*layouts*/ 0});
+  square.Words({0}).Text("").Text("").Words({/*patches*/ 0, /*collectives*/ 0, /*layouts*/ 0});
   const Jax jax;
   const Jax::Executable program = jax.Compile(square.data);
   const Jax::Buffer result = Jax::Run(program, Jax::Run(program, jax.Put({2, 3})));
