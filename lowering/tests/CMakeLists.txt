@@ -13,6 +13,9 @@ target_precompile_headers(handler_tests PRIVATE harness.h)
 # The runtime alone, without XLA's headers. It looks for the emulator beside the executable.
 add_executable(runtime_tests check.cc runtime_hccl.cc runtime_launches.cc)
 target_link_libraries(runtime_tests PRIVATE jax_aclnn_runtime cust_opapi)
+add_library(unrelated_library SHARED unrelated_library.cc)
+add_dependencies(runtime_tests unrelated_library)
+target_compile_definitions(runtime_tests PRIVATE UNRELATED_PATH="$<TARGET_FILE:unrelated_library>")
 set_target_properties(runtime_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
 
 # One process for each TEST, since CANN and the handler are initialised once in a process.

@@ -93,7 +93,7 @@ TEST(AnAbsentOrBrokenHcclIsNamedAndFoundOnceInstalled) {
   fs::create_symlink(root / "devlib/libhccl.so", path);
   CHECK_CONTAINS(problem(), "link-time stubs");
   fs::remove(path);
-  fs::create_symlink(LibraryContaining(reinterpret_cast<const void*>(&getpid)), path);
+  fs::create_symlink(UNRELATED_PATH, path);
   CHECK_CONTAINS(problem(), "has no function HcclCommInitAll");
   CHECK(!library.is_loaded());
   fs::remove_all(root);
