@@ -19,7 +19,6 @@ Function = Callable[..., Any]
 
 MODES = ("forward", "gradient")
 TARGET_SIZE = 2**22
-SIZES = (2**10, 2**16, TARGET_SIZE, 2**24)
 
 
 @dataclass(frozen=True)
@@ -88,7 +87,7 @@ _LOSSES = [
             inputs.rows(c),
             _mean_of(optax.softmax_cross_entropy_with_integer_labels),
         )
-        for c in (2, 21, 150)
+        for c in (2, 21, 150, 8192)
     ),
 ]
 

@@ -7,13 +7,14 @@ from benchmarks.cases import CASES, MODES, TARGET_SIZE
 from benchmarks.measure import BASELINE, PEERS, Row
 
 _COLUMNS = (*PEERS, BASELINE)
-NOISE = 0.95  # a ratio counts as a loss when three rounds in four are below this
+LEAST_RATIO = 0.9  # against the faster of plain JAX and PyTorch eager
 
 
-def header() -> str:
+def header(processes: int) -> str:
+    spread = "interquartile range" if processes == 1 else f"range over {processes} processes"
     peers = "".join(f"{peer:>16}" for peer in _COLUMNS)
     return (
-        "Median ± half the interquartile range. A peer's column is its time over ours.\n"
+        f"Median ± half the {spread}. A peer's column is its time over ours.\n"
         f"{'case':33}{'mode':9}{'dtype':9}{'size':>9}{'ours, µs':>18}{peers}"
     )
 
@@ -50,10 +51,22 @@ def _means(rows: Sequence[Row]) -> Iterator[str]:
 
 def _losses(rows: Sequence[Row]) -> Iterator[str]:
     for row in rows:
-        ratio = row["ratio"].get("jax")
-        if row["size"] == TARGET_SIZE and ratio and ratio["high"] < NOISE:
-            name = f"{row['case']} {row['dtype']} {row['mode']}"
-            yield f"slower than plain JAX: {name}, {ratio['median']:.2f}"
+        ratios = {peer: row["ratio"][peer] for peer in ("jax", "torch") if peer in row["ratio"]}
+        if row["size"] == TARGET_SIZE and ratios:
+            peer, ratio = min(ratios.items(), key=lambda item: item[1]["median"])
+            if ratio["median"] < LEAST_RATIO:
+                figures = "{median:.2f} ({low:.2f} to {high:.2f})".format(**ratio)
+                yield f"slower than {peer}: {row['case']} {row['dtype']} {row['mode']}, {figures}"
+
+
+def _noise(rows: Sequence[Row]) -> Iterator[str]:
+    spreads = sorted(r["high"] / r["low"] for row in rows for r in row["ratio"].values())
+    if spreads:
+        median, ninth_decile = (spreads[int(len(spreads) * share)] for share in (0.5, 0.9))
+        yield f"a ratio's high over its low: median {median:.2f}, ninth decile {ninth_decile:.2f}"
+    # One result of the target size is 4,096 pages, so fewer cannot have moved a median.
+    faulty = sum(row["page_faults"] >= 4096 for row in rows)
+    yield f"rows with a result's worth of page faults: {faulty} of {len(rows)}"
 
 
 def _growth(rows: Sequence[Row]) -> Iterator[str]:
@@ -81,4 +94,6 @@ def _compilation(rows: Sequence[Row]) -> Iterator[str]:
 
 
 def summary(rows: Sequence[Row]) -> str:
-    return "\n".join([*_means(rows), *_losses(rows), *_growth(rows), *_compilation(rows)])
+    return "\n".join(
+        [*_means(rows), *_losses(rows), *_noise(rows), *_growth(rows), *_compilation(rows)]
+    )

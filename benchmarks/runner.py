@@ -8,15 +8,16 @@ import json
 import os
 import platform
 import re
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 
 import jax_aclnn
-from benchmarks import baseline, devices, report
-from benchmarks.cases import CASES, MODES, SIZES, Case
+from benchmarks import baseline, devices, processes, report
+from benchmarks.cases import CASES, MODES, TARGET_SIZE, Case
 from benchmarks.measure import PEERS, TORCH_PEERS, Row, measure, measure_eager
 
 DTYPES = ("float32", "bfloat16", "float16")
@@ -37,12 +38,20 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("patterns", nargs="*", default=[".*"], help="regular expressions for whole operator names")
     add("--backend", choices=("auto", "xla", "ascend", "emulator"), default="auto")
-    add("--dtype", nargs="+", choices=DTYPES, default=DTYPES)
+    add("--dtype", nargs="+", choices=DTYPES, default=DTYPES[:2])
     add("--mode", nargs="+", choices=modes, default=modes)
-    add("--size", nargs="+", type=_positive, default=SIZES, help="elements in the first argument")
-    add("--peer", nargs="+", choices=PEERS, default=at_hand, help="default: all that are installed")
+    add(
+        "--size",
+        nargs="+",
+        type=_positive,
+        default=[TARGET_SIZE],
+        help="elements in the first argument",
+    )
+    quick = [peer for peer in at_hand if peer != "compile"]
+    add("--peer", nargs="+", choices=PEERS, default=quick, help="default: all at hand but compile")
     add("--baseline", type=Path, help="another checkout of jax-aclnn, as one more peer")
-    add("--rounds", type=_positive, default=15)
+    add("--rounds", type=_positive, default=5)
+    add("--processes", type=_positive, default=3, help="how many fresh processes repeat the run")
     add("--json", type=Path, default=Path("build/benchmark.json"))
     add("--plot", type=Path, default=Path("build/benchmark.png"))
     add("--no-plot", dest="plot", action="store_const", const=None)
@@ -105,9 +114,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     options.json.parent.mkdir(parents=True, exist_ok=True)
     if devices.is_emulated():
         print("These are the emulator's times. They say nothing about an NPU.")
-    print(title, report.header(), sep="\n")
+    if options.processes == 1:
+        measured: Iterable[Row] = _rows(options)
+    else:
+        measured = processes.repeated(sys.argv[1:] if argv is None else argv, options.processes)
+    print(title, report.header(options.processes), sep="\n")
     with jax_aclnn.backend(options.backend):
-        for row in _rows(options):
+        for row in measured:
             rows.append(row)
             print(report.line(row), flush=True)
             # After every row, so that an interrupted run keeps what it has.

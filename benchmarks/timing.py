@@ -1,6 +1,7 @@
 """Time several calls in turn, so that a disturbance reaches them all alike."""
 
 import random
+import resource
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -20,6 +21,10 @@ def _seconds(call: Call, repeats: int) -> float:
     return (time.perf_counter() - start) / repeats
 
 
+def _page_faults() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
+
 def interleaved(calls: Mapping[str, Call], rounds: int) -> dict[str, np.ndarray]:
     """Seconds per call in each round. A call must wait for its own result."""
     repeats = {}
@@ -30,7 +35,8 @@ def interleaved(calls: Mapping[str, Call], rounds: int) -> dict[str, np.ndarray]
     shuffled = random.Random(0)
     for turn in range(rounds):
         for name in shuffled.sample(list(calls), len(calls)):
-            calls[name]()  # so that the caches hold this call's data, not its neighbour's
+            # So that the caches hold this call's data, and its neighbour's threads are asleep.
+            _seconds(calls[name], repeats[name])
             samples[name][turn] = _seconds(calls[name], repeats[name])
     return samples
 
@@ -42,9 +48,11 @@ def quartiles(samples: np.ndarray) -> Summary:
 
 def compare(calls: Mapping[str, Call], rounds: int) -> dict[str, Any]:
     """Each call's seconds, and its time over that of ``"ours"`` in the same round."""
+    faults = _page_faults()
     samples = interleaved(calls, rounds)
     ours = samples["ours"]
     return {
+        "page_faults": _page_faults() - faults,
         "seconds": {name: quartiles(times) for name, times in samples.items()},
         "ratio": {name: quartiles(t / ours) for name, t in samples.items() if name != "ours"},
     }

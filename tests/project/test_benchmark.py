@@ -11,7 +11,7 @@ from table import SAMPLES
 
 import jax_aclnn
 
-QUICK = ["--size", "64", "--rounds", "2", "--dtype", "float32"]
+QUICK = ["--size", "64", "--rounds", "2", "--processes", "1", "--dtype", "float32"]
 
 
 @pytest.fixture
@@ -52,6 +52,34 @@ def test_a_run_gives_a_table_and_json(run, capsys):
     assert ratio.keys() == {"jax", "memory"}
     assert 0 < ratio["jax"]["low"] <= ratio["jax"]["median"] <= ratio["jax"]["high"]
     assert "geometric mean, 64 float32 gradient: jax" in capsys.readouterr().out
+
+
+@pytest.mark.long
+def test_fresh_processes_give_one_table_with_their_range(run, capfd):
+    options = ["--mode", "forward", "--peer", "jax", "--no-plot", "--processes", "2"]
+    [row] = run("--rounds", "1", "silu", *options)["rows"]
+    ratio = row["ratio"]["jax"]
+    assert ratio["low"] < ratio["median"] < ratio["high"]  # one round alone has no spread
+    assert "range over 2 processes" in capfd.readouterr().out
+
+
+def test_a_loss_is_reported_against_the_faster_peer(load):
+    def row(case, **ratios):
+        summaries = {
+            peer: dict.fromkeys(("low", "median", "high"), r) for peer, r in ratios.items()
+        }
+        return {
+            "case": case,
+            "mode": "forward",
+            "dtype": "float32",
+            "size": 2**22,
+            "ratio": summaries,
+        }
+
+    rows = [row("silu", jax=0.85, torch=0.5), row("mish", jax=0.9, torch=2, memory=0.1)]
+    assert list(load("report")._losses(rows)) == [
+        "slower than torch: silu float32 forward, 0.50 (0.50 to 0.50)"
+    ]
 
 
 def test_an_operator_with_no_written_case_gets_one_from_its_declaration(load):
