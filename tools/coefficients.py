@@ -141,7 +141,11 @@ def main() -> None:
         show(name, f"{fit.meaning}; relative error {error:.1e}", coefficients)
     show("GAUSSIAN_TAIL_DENOMINATOR", "Q above", below)
     with mp.workprec(300):
+        parts: list[float] = []
+        for place in (11, 23, 35, 62):  # the last bit of each part
+            parts.append(float(mp.nint((mp.pi / 2 - mp.fsum(parts)) * 2**place) / 2**place))
         words = [f"0x{int(2 ** (32 * word) / (2 * mp.pi)) % 2**32:08X}" for word in range(8)]
+    show("QUARTER_TURN", "pi / 2 as a sum; all parts but the last have at most 12 bits", parts)
     show("TURNS_PER_RADIAN", "1 / (2 pi) in words of 32 bits, from the one before the point", words)
 
 

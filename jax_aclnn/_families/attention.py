@@ -18,7 +18,7 @@ from jax_aclnn._families.kernel_rule import select
 from jax_aclnn._families.layer import Layer, is_at_most
 from jax_aclnn._kernels.kernel import Kernel
 from jax_aclnn._kernels.launcher import Launcher, Shared
-from jax_aclnn._numerics import transformer
+from jax_aclnn._numerics.attention import attend
 
 _INPUTS = "query", "key", "value"
 # The kernels' limits on the length, the heads and the size of a head.
@@ -103,9 +103,7 @@ class Attention(Layer):
     def of_example(self, call: Call) -> list[Array]:
         query, key, value = (call[name] for name in _INPUTS)
         mask = call.with_batch_axes("mask", query.ndim) if "mask" in call.operands else None
-        y, *statistics = transformer.attend(
-            query, key, value, mask, call["is_causal"], call["scale"]
-        )
+        y, *statistics = attend(query, key, value, mask, call["is_causal"], call["scale"])
         return [y, y.astype(query.dtype), *map(_with_copies, statistics)]
 
     def can_launch(self, launcher: Launcher, call: Call) -> bool:

@@ -13,6 +13,7 @@ from jax_aclnn._core.samples import ANY, Sample, complete, uniform
 from jax_aclnn._families.broadcasting import BroadcastCall
 from jax_aclnn._families.kernel_rule import KernelRule
 from jax_aclnn._kernels.launcher import Launcher
+from jax_aclnn._numerics import tables
 
 
 class Elementwise(Operator):
@@ -26,6 +27,7 @@ class Elementwise(Operator):
         options: In the order of the public function.
         samples: The calls that `selftest` and the generic tests make. By default there is one.
         backward_takes_result: The backward rule gets the float32 result in place of ``x``.
+        uses_table: Looking a half-precision result up is quicker than the formula.
     """
 
     def __init__(
@@ -38,7 +40,9 @@ class Elementwise(Operator):
         options: Sequence[Option] = (),
         samples: Sequence[Sample] | None = None,
         backward_takes_result: bool = False,
+        uses_table: bool = True,
     ) -> None:
+        self._uses_table = uses_table
         self._formula, self._forward, self._backward = formula, forward, backward
         self.has_residuals = backward_takes_result
         super().__init__(
@@ -58,7 +62,23 @@ class Elementwise(Operator):
 
     def formula(self, call: Call, with_residuals: bool = False) -> list[Array]:
         y = self._formula(*BroadcastCall(self, call).arguments(FLOAT32))
-        return _outputs(call, y, with_residuals)
+        result, *residuals = _outputs(call, y, with_residuals)
+        if formula := self._formula_for_table(call):
+            result = tables.tabulated(formula, call["x"])
+        return [result, *residuals]
+
+    def vjp(self, call: Call, cotangents: Mapping[int, Array], wrt: Sequence[str]) -> list[Array]:
+        if tuple(wrt) == ("x",) and (formula := self._formula_for_table(call)):
+            return [tables.tabulated_vjp(formula, call["x"], cotangents[0])]
+        return super().vjp(call, cotangents, wrt)
+
+    def _formula_for_table(self, call: Call) -> tables.Formula | None:
+        """The formula as a function of ``x`` alone, if a table of it pays."""
+        is_one_function = not any(call.is_batched(real.name) for real in self.reals)
+        if not (self._uses_table and is_one_function and tables.is_worth_a_table(call["x"])):
+            return None
+        _, *options = BroadcastCall(self, call).arguments(FLOAT32)
+        return lambda x: self._formula(x, *options)
 
     def launch_forward(
         self, launcher: Launcher, call: Call, with_residuals: bool = False

@@ -18,6 +18,7 @@ from jax_aclnn._families.kernel_rule import FLOAT16, KernelRule
 from jax_aclnn._families.trees import check_same_shape, map_in_groups
 from jax_aclnn._kernels.kernel import MAX_RANK, Kernel
 from jax_aclnn._kernels.launcher import Launcher, Shared
+from jax_aclnn._numerics import tables
 from jax_aclnn._numerics.rounding import to_float32
 
 # Up to CANN 9.1 the kernels read only the first 50 members, and say nothing about the rest.
@@ -38,6 +39,7 @@ class Foreach(Operator):
         scalar: The name of the scalar, if there is one.
         samples: The calls that `selftest` and the generic tests make. By default there is one.
         formula_takes_half: The formula needs no conversion to float32.
+        uses_table: The formula has one argument, and looking half precision up is quicker.
         linear_in: Each group of arguments in which, taken together, the formula is linear.
     """
 
@@ -53,11 +55,12 @@ class Foreach(Operator):
         scalar: str | None = None,
         samples: Sequence[Sample] | None = None,
         formula_takes_half: bool = False,
+        uses_table: bool = False,
         linear_in: Sequence[Collection[str]] = (),
     ) -> None:
         trees, function_name = trees or {"tensors": ANY}, name.partition("_scalar")[0]
         self._formula, self._forward, self._linear_in = formula, forward, linear_in
-        self._formula_takes_half = formula_takes_half
+        self._formula_takes_half, self._uses_table = formula_takes_half, uses_table
         self._lists = tuple(trees)
         self._scalars: tuple[str, ...] = () if scalar is None else (scalar,)
         # These are traced once for each shape, and not once for each member.
@@ -203,6 +206,8 @@ class Foreach(Operator):
 
     def _member(self, static: Any, *operands: Array) -> Array:
         """The result at one position."""
+        if self._uses_table and tables.is_worth_a_table(operands[0]):
+            return tables.tabulated(self._formula, operands[0])
         converted = operands if self._formula_takes_half else map(to_float32, operands)
         return self._formula(*jnp.broadcast_arrays(*converted)).astype(operands[0].dtype)
 
@@ -213,6 +218,8 @@ class Foreach(Operator):
     def _member_vjp(
         self, static: Any, wrt: tuple[int, ...], primals: list[Array], cotangent: Array
     ) -> Sequence[Array]:
+        if self._uses_table and tables.is_worth_a_table(primals[0]):
+            return [tables.tabulated_vjp(self._formula, primals[0], cotangent)]
         function = self._member_as_function(static, primals, wrt)
         return jax.vjp(function, *(primals[k] for k in wrt))[1](cotangent)
 

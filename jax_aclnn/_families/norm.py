@@ -1,7 +1,8 @@
 """Layer norm and RMS norm, over the last axis."""
 
 import abc
-from collections.abc import Collection, Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,8 +18,10 @@ from jax_aclnn._errors import AclnnValueError
 from jax_aclnn._families.layer import Layer
 from jax_aclnn._kernels.kernel import Kernel
 from jax_aclnn._kernels.launcher import Launcher, Shared
+from jax_aclnn._numerics.context import is_large_on_cpu
+from jax_aclnn._numerics.fusion import on_stored
 from jax_aclnn._numerics.rounding import to_float32
-from jax_aclnn._numerics.transformer import normalise
+from jax_aclnn._numerics.transformer import normalise, normalise_vjp
 
 
 class _Norm(Layer):
@@ -95,6 +98,31 @@ class _Norm(Layer):
         y, mean, factor = normalise(call["x"], call["eps"], self.is_centred)
         return [_scale_and_shift(call, y), factor, *[mean] * self.is_centred]
 
+    def formula(self, call: Call, with_residuals: bool = False) -> list[Array]:
+        plain = super().formula
+        result, *residuals = plain(call, with_residuals)
+        if is_large_on_cpu(call["x"]) and result.dtype != FLOAT32:
+            result = _in_one_pass(lambda wide: plain(wide)[0], call)
+        return [result, *residuals]
+
+    def vjp(self, call: Call, cotangents: Mapping[int, Array], wrt: Sequence[str]) -> list[Array]:
+        if not is_large_on_cpu(call["x"]) or "eps" in wrt or call.is_batched("eps"):
+            return super().vjp(call, cotangents, wrt)
+
+        def gradient(name: str, wide: Call, g: Array) -> Array:
+            x, options = wide.broadcast_to_batch("x"), (wide["eps"], self.is_centred)
+            if name == "x":
+                scaled = g * _parameter(wide, "weight") if "weight" in wide.operands else g
+                g = normalise_vjp(x, scaled, *options)
+            elif name == "weight":
+                g = g * normalise(x, *options)[0]
+            return wide.unbroadcast(name, g)
+
+        return [
+            _in_one_pass(functools.partial(gradient, name), call, cotangents[0], like=name)
+            for name in wrt
+        ]
+
     def launch_forward(
         self, launcher: Launcher, call: Call, with_residuals: bool = False
     ) -> list[Array]:
@@ -140,6 +168,24 @@ class _Norm(Layer):
             for name in ("weight", "bias")
         )
         return weight or Shared(jnp.ones(call["x"].shape[-1], FLOAT32)), bias
+
+
+def _in_one_pass(
+    function: Callable[..., Array], call: Call, *others: Array, like: str = "x"
+) -> Array:
+    """``function(call, *others)`` in float32, rounded to the dtype of the operand ``like``.
+
+    Stored arrays need no opaque conversion, so XLA's library can take a row through every step.
+    """
+
+    def widened(*arrays: Array) -> Array:
+        wide = [x.astype(FLOAT32) for x in arrays]
+        operands = dict(zip(call.operands, wide, strict=False))
+        return function(call.with_operands(operands), *wide[len(operands) :]).astype(
+            call[like].dtype
+        )
+
+    return on_stored(widened, *call.operands.values(), *others)
 
 
 def _parameter(call: Call, name: str) -> Array:

@@ -65,8 +65,7 @@ def cross_entropy(
     labels = classify(target, x.shape[axis], ignore_index)
     scores = to_float32(x)
     if _is_static_zero(label_smoothing):
-        # JAX 0.10 would not vectorize two bfloat16 columns.
-        picked = _surprisals(scores, scores if x.shape[axis] == 2 else x, labels, axis)
+        picked = _surprisals(scores, x, labels, axis)
     else:
         scores = log_softmax(without_ignored(scores, labels, axis), axis)
         picked = negated_scores(scores, labels, axis)

@@ -58,6 +58,11 @@ GAUSSIAN_TAIL_DENOMINATOR = (
     1.0, 1.6692642, 1.1944946, 0.4643871, 0.10023505, 0.010077326
 )  # fmt: skip
 
+# pi / 2 as a sum; all parts but the last have at most 12 bits
+QUARTER_TURN = (
+    1.57080078125, -4.410743713378906e-06, -4.371395334601402e-08, 2.5633440682570896e-12
+)  # fmt: skip
+
 # 1 / (2 pi) in words of 32 bits, from the one before the point
 TURNS_PER_RADIAN = (
     0x00000000, 0x28BE60DB, 0x9391054A, 0x7F09D5F4, 0x7D4D3770, 0x36D8A566, 0x4F10E410, 0x7F9458EA

@@ -35,6 +35,11 @@ def is_large_on_cpu(x: jax.Array) -> bool:
     return size_on_single_cpu(x) >= 2**15
 
 
+def is_huge_on_cpu(x: jax.Array) -> bool:
+    """Whether it is even worth a loop of its own, which XLA cannot fuse with its neighbours."""
+    return size_on_single_cpu(x) >= 2**19
+
+
 def calls_libm() -> bool:
     """Whether XLA would compute `sin` and `cos` one element at a time, as it does `tan`."""
     return single_cpu() and not VECTORIZES_TRIGONOMETRY

@@ -49,6 +49,6 @@ def varying_like(others: Any, x: Array) -> Array:
     return vary_alike(arrays)[0] if any(0 in jnp.shape(array) for array in arrays) else x
 
 
-def with_slope(value: Formula, slope: Formula) -> Formula:
-    """A function of one argument whose derivative is ``slope(x)``."""
-    return with_derivatives(lambda tangent, x: tangent * slope(x))(lambda x: value(x))
+def differentiated_as(plain: Formula, quick: Formula, x: Array) -> Array:
+    """``quick(x)``, with the derivatives of the equal function ``plain``."""
+    return with_derivatives(lambda tangent, x: jax.jvp(plain, (x,), (tangent,))[1])(quick)(x)

@@ -1,7 +1,9 @@
 """What each foreach operator does to one float32 member of each of its lists.
 
-``abs``, ``neg``, ``sign`` and ``sqrt`` take half precision as it is.
+``abs``, ``neg`` and ``sign`` take half precision as it is.
 """
+
+import functools
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -10,8 +12,9 @@ from jax_aclnn._numerics import exponential, gaussian, special, trigonometric
 from jax_aclnn._numerics.derivatives import with_derivatives
 from jax_aclnn._numerics.extremes import divide, is_out_of_range
 from jax_aclnn._numerics.fusion import end_of_loop
+from jax_aclnn._numerics.rounding import on_bits
 
-abs = special.magnitude
+abs = functools.partial(on_bits, special.magnitude, lambda bits: bits & 0x7FFF)
 acos = special.acos
 asin = special.asin
 atan = special.atan
@@ -25,12 +28,12 @@ log = jnp.log
 log10 = exponential.log10
 log1p = jnp.log1p
 log2 = exponential.log2
-neg = jnp.negative
+neg = functools.partial(on_bits, jnp.negative, lambda bits: bits ^ 0x8000)
 sigmoid = special.sigmoid
 sign = jnp.sign
 sin = trigonometric.sin
 sinh = exponential.sinh
-sqrt = special.sqrt
+sqrt = jnp.sqrt
 tan = trigonometric.tan
 tanh = special.tanh
 

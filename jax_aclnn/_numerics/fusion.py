@@ -34,19 +34,20 @@ def computed_once(x: Array) -> Array:
     return x / jnp.where(jnp.isnan(x), x, 1)
 
 
-def on_stored(function: Callable[[Array], Any], x: Array) -> Any:
-    """``function(x)``, where every read of a non-empty ``x`` is from one array in memory.
+def on_stored(function: Callable[..., Any], *arrays: Array) -> Any:
+    """``function(*arrays)``, which reads non-empty arrays from memory and writes its results there.
 
-    Otherwise XLA copies what computes ``x`` into each reader, and the copies can round differently.
-    It stores the operand of a branch, and copies nothing if that is in memory already.
+    Otherwise XLA copies what computes an array into each reader, and the copies can round
+    differently. It stores the operands of a branch, and copies none that is in memory already.
     """
 
     def first(x: Array) -> Array:
-        return x[(0,) * x.ndim]
+        return x[(0,) * x.ndim].astype(jnp.float32)
 
-    def never_run(x: Array) -> Any:
-        # It reads ``x`` too, or XLA would not merge equal branches of a value and its gradient.
-        results = jax.eval_shape(function, x)
-        return jax.tree.map(lambda y: jnp.full(y.shape, first(x), y.dtype), results)
+    def never_run(*arrays: Array) -> Any:
+        # It reads them too, or XLA would not merge equal branches of a value and its gradient.
+        fill, results = sum(map(first, arrays)), jax.eval_shape(function, *arrays)
+        return jax.tree.map(lambda y: jnp.full(y.shape, fill, y.dtype), results)
 
-    return lax.cond((first(x) > 1) & (first(x) < 0), never_run, function, x)
+    is_absurd = (first(arrays[0]) > 1) & (first(arrays[0]) < 0)
+    return lax.cond(is_absurd, never_run, function, *arrays)

@@ -5,6 +5,7 @@ They read ``x`` several times, and each form below sees to it that all reads agr
 
 import functools
 import math
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -18,15 +19,15 @@ from jax_aclnn._numerics.fusion import computed_once, end_of_loop, on_stored
 from jax_aclnn._numerics.reductions import add_up
 from jax_aclnn._numerics.rounding import to_float32
 
-_LONGEST_UNROLLED = 32
+# XLA's own reductions are slow on many short rows. They win sooner if they give the whole result.
+_LONGEST_UNROLLED, _LONGEST_UNROLLED_SOFTMAX = 32, 15
 # If the other classes together have less than this, subtracting from 1 would lose too many bits.
 _CONFIDENT = 1 / 16
 _EXPM1_SERIES = (1, 1 / 2, 1 / 6, 1 / 24, 1 / 120)
 
 
-def _has_many_long_rows(x: Array, axis: int) -> bool:
-    """Whether XLA's own reductions are the fastest. On many short rows they are slow."""
-    return is_large_on_cpu(x) and not 1 < x.shape[axis] <= _LONGEST_UNROLLED
+def _has_many_long_rows(x: Array, axis: int, longest_short: int = _LONGEST_UNROLLED) -> bool:
+    return is_large_on_cpu(x) and not 1 < x.shape[axis] <= longest_short
 
 
 def peak_and_excess(x: Array, axis: int) -> tuple[Array, Array]:
@@ -72,60 +73,54 @@ def _shifted(x: Array, peak: Array) -> Array:
     return at_most(to_float32(x), peak) - peak
 
 
-def softmax_minus_one_hot(x: Array, is_hot: Array | bool, axis: int) -> Array:
+def softmax_minus_one_hot(x: Array, is_hot: Array, axis: int) -> Array:
     """The value only. The subtraction loses nothing for a confident class."""
     peak, excess = peak_and_excess(x, axis)
     terms = exp_neg(-_shifted(x, peak))
     return end_of_loop(jnp.where(is_hot, (terms - 1) - excess, terms) * (1 / (1 + excess)))
 
 
-def _softmax_values(x: Array, axis: int) -> tuple[Array, Array]:
-    """The result in float32, and in the dtype of ``x``. XLA drops the one that is not used."""
+def _softmax_of_stored(x: Array, axis: int) -> Array:
+    """XLA's library does this row by row in the cache, together with sums and products after it."""
+    peak, mass = _peak_and_mass(x, axis)
+    return jnp.exp(x - peak) / mass
 
-    def in_one_pass(x: Array) -> tuple[Array, Array]:
-        peak, mass = _peak_and_mass(x, axis)
-        y = jnp.exp(x - peak) / mass
-        return y, y.astype(x.dtype)
 
-    if not _has_many_long_rows(x, axis):
-        y = softmax_minus_one_hot(x, False, axis)
-        return y, y.astype(x.dtype)
-    y, rounded = on_stored(in_one_pass, x)
-    return y, y if x.dtype == jnp.float32 else rounded
+def _softmax_in(dtype: Any, x: Array, axis: int) -> Array:
+    if _has_many_long_rows(x, axis, _LONGEST_UNROLLED_SOFTMAX):
+        return on_stored(lambda x: _softmax_of_stored(x, axis).astype(dtype), x)
+    # XLA's own exponential vectorizes even on rows of an awkward length, where ours does not.
+    peak, excess = peak_and_excess(x, axis)
+    return end_of_loop(jnp.exp(_shifted(x, peak)) * (1 / (1 + excess))).astype(dtype)
 
 
 def softmax(x: Array, axis: int) -> Array:
     rule = with_derivatives(lambda tangent, x: softmax_derivative(x, tangent, axis))
-    return rule(lambda x: _softmax_values(x, axis)[0])(x)
+    return rule(lambda x: _softmax_in(jnp.float32, x, axis))(x)
 
 
 def rounded_softmax(x: Array, axis: int) -> Array:
     """`softmax`, in the dtype of ``x``."""
     rule = with_derivatives(lambda tangent, x: softmax_derivative(x, tangent, axis).astype(x.dtype))
-    return rule(lambda x: _softmax_values(x, axis)[1])(x)
+    return rule(lambda x: _softmax_in(x.dtype, x, axis))(x)
 
 
 def softmax_derivative(x: Array, direction: Array, axis: int) -> Array:
     """The Jacobian is symmetric, so this maps a tangent or a cotangent."""
-    y = softmax(x, axis)
+    is_long = _has_many_long_rows(x, axis, _LONGEST_UNROLLED_SOFTMAX)
+    total = functools.partial(_library_sum if is_long else _sum_along, axis=axis)
 
-    def at_confident_class(y: Array, direction: Array) -> Array:
-        return jnp.where(y > 1 - _CONFIDENT, direction, 0).sum(axis, keepdims=True)
+    def derivative(y: Array, direction: Array) -> Array:
+        direction = direction.astype(jnp.float32)
+        rough = y * (direction - total(y * direction))
+        # A row must sum to 0. What is left is mostly the cancellation at a confident class.
+        return rough - y * total(rough)
 
-    # A shift of the direction changes nothing, and this one leaves nothing to cancel.
-    if is_large_on_cpu(x):
-        is_needed = ~(y.ravel().max() <= 1 - _CONFIDENT)
-        shift = lax.cond(
-            is_needed,
-            at_confident_class,
-            lambda y, d: jnp.zeros_like(lax.slice_in_dim(d, 0, 1, axis=axis)),
-            y,
-            direction,
+    if is_long and x.dtype != jnp.float32:  # computing it again is quicker than storing float32
+        return on_stored(
+            lambda x, d: derivative(_softmax_of_stored(x, axis), d).astype(d.dtype), x, direction
         )
-    else:
-        shift = at_confident_class(y, direction)
-    shifted = direction.astype(jnp.float32) - shift
-    return y * (shifted - (y * shifted).sum(axis, keepdims=True))
+    return derivative(softmax(x, axis), direction)
 
 
 def log_softmax(x: Array, axis: int) -> Array:
@@ -144,7 +139,12 @@ def log_softmax(x: Array, axis: int) -> Array:
 
 def log_softmax_vjp(x: Array, cotangent: Array, axis: int) -> Array:
     """A confident class takes its probability as 1 plus ``expm1(y)``, so that the 1 cancels."""
-    y, total = log_softmax(x, axis), _sum_along(cotangent, axis)
+    if is_large_on_cpu(x) and not _has_many_long_rows(x, axis) and x.dtype != jnp.float32:
+        # The form below would not vectorize. This one mends its row as `softmax_derivative` does.
+        y, cotangent = softmax(x, axis), to_float32(cotangent)
+        rough = cotangent - y * _sum_along(cotangent, axis)
+        return rough - y * _sum_along(rough, axis)
+    y, total = log_softmax(x, axis), computed_once(_sum_along(cotangent, axis))
     below_one = _expm1_near_zero(y)
     return jnp.where(
         y > -_CONFIDENT, (cotangent - total) - below_one * total, cotangent - exp_neg(-y) * total
@@ -156,13 +156,16 @@ def _expm1_near_zero(y: Array) -> Array:
     return y * polynomial(_EXPM1_SERIES, y)
 
 
+def _library_sum(x: Array, axis: int) -> Array:
+    return jnp.sum(x, axis, jnp.float32, keepdims=True)
+
+
 def _sum_along(x: Array, axis: int) -> Array:
     """In float32, and spelled out for many short rows. JAX could not transpose that form."""
-    plain = functools.partial(jnp.sum, axis=axis, dtype=jnp.float32, keepdims=True)
     if not is_large_on_cpu(x) or _has_many_long_rows(x, axis):
-        return plain(x)
+        return _library_sum(x, axis)
 
-    @with_derivatives(lambda tangent, _: plain(tangent))
+    @with_derivatives(lambda tangent, _: _library_sum(tangent, axis))
     def unrolled(x: Array) -> Array:
         columns = jnp.split(x, x.shape[axis], axis)
         return computed_once(add_up([column.astype(jnp.float32) for column in columns]))

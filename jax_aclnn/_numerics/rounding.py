@@ -1,5 +1,6 @@
 """Conversions between float32 and half precision."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -7,8 +8,8 @@ import numpy as np
 from jax import Array, lax
 
 from jax_aclnn._numerics.arithmetic import from_bits
-from jax_aclnn._numerics.context import on_npu
-from jax_aclnn._numerics.derivatives import with_derivatives
+from jax_aclnn._numerics.context import is_large_on_cpu, on_npu
+from jax_aclnn._numerics.derivatives import differentiated_as, with_derivatives
 
 
 def to_float32(x: Array) -> Array:
@@ -44,3 +45,13 @@ def rounded_to(value: Any, dtype: Any) -> Any:
         )
 
     return rounded(value)
+
+
+def on_bits(plain: Callable[[Array], Array], bitwise: Callable[[Array], Array], x: Array) -> Array:
+    """``plain(x)``, or for many bfloat16 the equal ``bitwise`` function of their 16 bits.
+
+    XLA would widen each number and round it again, even to change only its sign.
+    """
+    if x.dtype != jnp.bfloat16 or not is_large_on_cpu(x):
+        return plain(x)
+    return differentiated_as(plain, lambda x: bitwise(x.view(jnp.uint16)).view(x.dtype), x)

@@ -4,7 +4,7 @@ import math
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jax_aclnn._numerics import coefficients
 from jax_aclnn._numerics.arithmetic import (
@@ -15,7 +15,7 @@ from jax_aclnn._numerics.arithmetic import (
     polynomial,
     times_sign,
 )
-from jax_aclnn._numerics.derivatives import with_derivatives, with_slope
+from jax_aclnn._numerics.derivatives import with_derivatives
 from jax_aclnn._numerics.exponential import UNDERFLOW, exp_neg_abs
 from jax_aclnn._numerics.fusion import in_one_loop
 
@@ -58,13 +58,6 @@ def sigmoid_of_negative(x: Array) -> Array:
 def tanh(x: Array) -> Array:
     """Its slope keeps the tails that ``1 - tanh(x)**2`` loses."""
     return jnp.tanh(x)
-
-
-def sqrt(x: Array) -> Array:
-    """In half precision the slope takes a root of its own, or XLA would store the float32 one."""
-    if x.dtype == jnp.float32:
-        return jnp.sqrt(x)
-    return with_slope(jnp.sqrt, lambda x: 0.5 * lax.rsqrt(x))(x.astype(jnp.float32))
 
 
 def log1p_exp_neg_abs(x: Array) -> Array:

@@ -35,6 +35,7 @@ def _unary(
     *,
     repair: Repair = lambda x, y: y,
     widens: Collection[np.dtype] = (),
+    uses_table: bool = True,
     **options: Any,
 ) -> TreeFunction:
     """Declare ``foreach_<name>``, with the formula and the kernel of that name.
@@ -44,7 +45,14 @@ def _unary(
     kernel = foreach_kernel(f"aclnnForeach{name.capitalize()}")
     rule = KernelRule(kernel, lambda run, xs: list(map(repair, xs, run(xs))), widens=widens)
     formula = getattr(foreach, name)
-    operator = Foreach(f"foreach_{name}", formula, rule, trees={"tensors": domain}, **options)
+    operator = Foreach(
+        f"foreach_{name}",
+        formula,
+        rule,
+        trees={"tensors": domain},
+        uses_table=uses_table,
+        **options,
+    )
 
     def function(tensors: Tree) -> Tree:
         return operator(tensors)
@@ -90,7 +98,9 @@ def _repair_atan(x: Array, y: Array) -> Array:
     return select(jnp.abs(x) > 1e4, lax.sign(x) * (math.pi / 2) - 1 / x, y)
 
 
-foreach_abs = _unary("abs", "`|x|`, with slope 0 at 0,", "0.5000", formula_takes_half=True)
+_SIGN_ONLY: dict[str, Any] = {"formula_takes_half": True, "uses_table": False}
+
+foreach_abs = _unary("abs", "`|x|`, with slope 0 at 0,", "0.5000", **_SIGN_ONLY)
 foreach_acos = _unary("acos", "`arccos(x)`, which is NaN outside `[-1, 1]`,", "1.0472", INSIDE_UNIT)
 foreach_asin = _unary(
     "asin",
@@ -118,21 +128,21 @@ foreach_log1p = _unary(
     **_series_near_zero([-1 / 2, 1 / 3, -1 / 4, 1 / 5]),
 )
 foreach_log2 = _unary("log2", "`log(x) / log(2)`", "-1.0000", POSITIVE)
-foreach_neg = _unary("neg", "`-x`", "-0.5000", formula_takes_half=True, linear_in=[("tensors",)])
-foreach_reciprocal = _unary("reciprocal", "`1 / x`", "2.0000", POSITIVE)
+foreach_neg = _unary("neg", "`-x`", "-0.5000", linear_in=[("tensors",)], **_SIGN_ONLY)
+foreach_reciprocal = _unary("reciprocal", "`1 / x`", "2.0000", POSITIVE, uses_table=False)
 foreach_sigmoid = _unary("sigmoid", "`1 / (1 + exp(-x))`", "0.6225", widens=FLOAT16)
 foreach_sign = _unary(
     "sign",
     "-1, 0, 1 or NaN, as the sign of `x`,",
     "1.0000",
     repair=lambda x, y: select(jnp.isnan(x), x, y),  # the kernel turns NaN into 0
-    formula_takes_half=True,
+    **_SIGN_ONLY,
 )
 foreach_sin = _unary("sin", "`sin(x)`", "0.4794", repair=_far_from_zero(lax.sin))
 foreach_sinh = _unary(
     "sinh", "`sinh(x)`", "0.5211", **_series_near_zero([1 / 6, 1 / 120], is_odd=True)
 )
-foreach_sqrt = _unary("sqrt", "`sqrt(x)`", "0.7071", POSITIVE, formula_takes_half=True)
+foreach_sqrt = _unary("sqrt", "`sqrt(x)`", "0.7071", POSITIVE, uses_table=False)
 foreach_tan = _unary("tan", "`tan(x)`", "0.5463", INSIDE_UNIT, repair=_far_from_zero(lax.tan))
 foreach_tanh = _unary(
     "tanh", "`tanh(x)`", "0.4621", **_series_near_zero([-1 / 3, 2 / 15], is_odd=True)

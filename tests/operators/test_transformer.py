@@ -11,7 +11,7 @@ from table import REFERENCES, assert_close, value_and_gradients
 
 import jax_aclnn as ja
 from jax_aclnn._families import attention, rotary
-from jax_aclnn._numerics import transformer
+from jax_aclnn._numerics.attention import MOST_SCORES
 from jax_aclnn.testing import check_operator, emulator
 
 
@@ -45,7 +45,7 @@ def test_attention_is_jaxs_even_for_a_query_that_sees_nothing(mask_shape, is_cau
 
 @pytest.mark.parametrize("queries", [1024, 1025])
 def test_long_attention_goes_block_by_block(queries):
-    assert transformer.MOST_SCORES == 1024**2
+    assert MOST_SCORES == 1024**2
     options = {"mask": normal(queries, 1024) < 1, "is_causal": True}
     functions = ja.dot_product_attention, jax.nn.dot_product_attention
     arrays = inputs((), queries, 1024, 2, 1)

@@ -1,0 +1,56 @@
+"""Functions of a half-precision number, which has so few values that a table can hold them all.
+
+The program computes the table from the float32 formula, so the results are the formula's own. A
+lookup does not vectorize and would slow down what XLA fuses with it, so it gets a loop of its own.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_aclnn._numerics.context import is_huge_on_cpu
+from jax_aclnn._numerics.derivatives import differentiated_as
+from jax_aclnn._numerics.fusion import on_stored
+from jax_aclnn._numerics.rounding import to_float32
+
+Formula = Callable[[Array], Array]
+
+
+def is_worth_a_table(x: Array) -> bool:
+    return x.dtype.itemsize == 2 and is_huge_on_cpu(x)
+
+
+def table_of(formula: Formula, x: Array) -> Array:
+    """The float32 result for each bit pattern of the dtype of ``x``."""
+    return formula(to_float32(lax.iota(jnp.uint16, 2**16).view(x.dtype)))
+
+
+def slope_of(formula: Formula) -> Formula:
+    return lambda x: jax.jvp(formula, (x,), (jnp.ones_like(x),))[1]
+
+
+def look_up(table: Array, x: Array) -> Array:
+    index = x.view(jnp.uint16).astype(jnp.int32)
+    return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def tabulated(formula: Formula, x: Array) -> Array:
+    """``formula(x)``, rounded to the dtype of ``x``."""
+
+    def value(x: Array) -> Array:
+        # As integers, or XLA would widen each result and round it again.
+        bits = table_of(formula, x).astype(x.dtype).view(jnp.uint16)
+        return on_stored(lambda x, bits: look_up(bits, x).view(x.dtype), x, bits)
+
+    return differentiated_as(lambda x: formula(to_float32(x)).astype(x.dtype), value, x)
+
+
+def tabulated_vjp(formula: Formula, x: Array, cotangent: Array) -> Array:
+    """The cotangent of ``x``. The slopes stay in float32, so that it is rounded only once."""
+
+    def scale(x: Array, cotangent: Array, slopes: Array) -> Array:
+        return (to_float32(cotangent) * look_up(slopes, x)).astype(x.dtype)
+
+    return on_stored(scale, x, cotangent, table_of(slope_of(formula), x))

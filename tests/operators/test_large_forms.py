@@ -1,0 +1,185 @@
+"""The forms that only large arrays take on a CPU: tables, branches and bands.
+
+Each is set against float64, or against the form that a smaller array of the same numbers takes.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import table
+from scipy import special
+from table import REFERENCES, assert_close, value_and_gradients
+
+import jax_aclnn as ja
+
+pytestmark = pytest.mark.optimised
+
+LARGE, HUGE = 2**15, 2**19
+BFLOAT16_AND_LONG = [jnp.bfloat16, pytest.param(jnp.float16, marks=pytest.mark.long)]
+
+
+@pytest.fixture(autouse=True)
+def on_xla():
+    with ja.backend("xla"):
+        yield
+
+
+def normal(*shape, seed=0, dtype=np.float32):
+    return np.random.default_rng(seed).normal(size=shape).astype(dtype)
+
+
+def foreach(name):
+    return lambda x: getattr(ja, f"foreach_{name}")([x])[0]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def with_gradient(function, x, cotangent):
+    value, pullback = jax.vjp(function, x)
+    return value, *pullback(cotangent)
+
+
+def has(operation, function, *args):
+    return f"stablehlo.{operation}" in jax.jit(function).lower(*args).as_text()
+
+
+def every_number(dtype):
+    return np.arange(2**16, dtype=np.uint16).view(dtype)
+
+
+ACTIVATIONS = "log_sigmoid sigmoid softplus elu silu mish gelu"
+MEMBERWISE = "acos asin atan cos cosh erf erfc exp expm1 log log10 log1p log2 sin sinh tan tanh"
+TABULATED = {name: getattr(ja, name) for name in ACTIVATIONS.split()} | {
+    f"foreach_{name}": foreach(name) for name in [*MEMBERWISE.split(), "sigmoid"]
+}
+QUICK = "log_sigmoid", "sigmoid", "foreach_acos"
+
+
+@pytest.mark.parametrize("dtype", BFLOAT16_AND_LONG)
+@pytest.mark.parametrize(
+    "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.long) for n in TABULATED]
+)
+def test_a_table_gives_the_formulas_result_for_every_number(name, dtype):
+    x = every_number(dtype)
+    g = (1 + normal(x.size) / 4).astype(dtype)
+    many = [np.tile(each, HUGE // x.size) for each in (x, g)]
+    assert has("gather", TABULATED[name], many[0]) and not has(
+        "gather", TABULATED[name], many[0][1:]
+    )
+    value, gradient = with_gradient(TABULATED[name], x, g)
+    looked_up, scaled = (y[-x.size :] for y in with_gradient(TABULATED[name], *many))
+    np.testing.assert_array_equal(np.float32(looked_up), np.float32(value))
+    # The product with the cotangent may round in float32 once more, or flush to 0 one step sooner.
+    limits = jnp.finfo(dtype)
+    least = max(float(limits.smallest_subnormal), 2.0**-124)
+    np.testing.assert_allclose(np.float32(scaled), np.float32(gradient), float(limits.eps), least)
+
+
+def test_a_table_under_each_transformation():
+    x = normal(4, HUGE, dtype=jnp.bfloat16)
+    wide, betas = np.float64(x), np.float32([0.5, 1, 2, 4])
+
+    def expected(beta):
+        return np.logaddexp(0, beta * wide) / beta
+
+    close = functools.partial(assert_close, rtol=2**-7)
+    close(jax.jit(ja.softplus)(x, 2.0), expected(2))
+    close(jax.jit(jax.vmap(ja.softplus))(x, betas), expected(betas[:, None]))
+    close(jax.jit(lambda x: jax.jvp(ja.softplus, (x,), (x,))[1])(x), special.expit(wide) * wide)
+    slope = jax.grad(lambda x: ja.softplus(x).sum(dtype=jnp.float32))
+    curvature = jax.jit(jax.grad(lambda x: slope(x).sum(dtype=jnp.float32)))
+    close(curvature(x), special.expit(wide) * special.expit(-wide))
+    mesh = jax.make_mesh((4,), ("rows",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
+    rows = jax.P("rows")
+    sharded = jax.jit(jax.shard_map(slope, mesh=mesh, in_specs=rows, out_specs=rows))
+    close(sharded(x), special.expit(wide))
+
+
+@pytest.mark.parametrize("name", ["abs", "neg"])
+def test_a_sign_is_changed_in_the_bits_of_every_bfloat16(name):
+    x = every_number(jnp.bfloat16)
+    value, gradient = with_gradient(foreach(name), x, np.ones_like(x))
+    expected = abs(np.float32(x)) if name == "abs" else -np.float32(x)
+    np.testing.assert_array_equal(np.float32(value), expected)
+    is_normal = abs(expected) > 1e-37
+    slopes = np.sign(np.float32(x)) if name == "abs" else np.full(x.shape, -1)
+    np.testing.assert_array_equal(np.float32(gradient)[is_normal], slopes[is_normal])
+
+
+@pytest.mark.parametrize("name", ["sin", "cos", "tan"])
+def test_an_angle_gets_the_same_bits_whatever_its_neighbours(name):
+    zeros = np.float32(np.arange(1, 5215) * (np.pi / 4))  # and the poles, and where k changes
+    hard = [np.nextafter(zeros, np.float32(side)) for side in (0, 5000)]
+    x = np.resize(np.concatenate([zeros, *hard, normal(10**5) * 900, normal(10**5)]), HUGE)
+    x = x.clip(-4095.9, 4095.9)
+    function = jax.jit(foreach(name))
+    near = np.asarray(function(x))
+    np.testing.assert_allclose(near, getattr(np, name)(np.float64(x)), 5 * 2.0**-24)
+    np.testing.assert_array_equal(function(x[1:]), near[1:])  # too few for a branch
+    for last in np.float32([4096, -1e30, np.inf, np.nan]):
+        y = np.asarray(function(np.append(x[:-1], last)))
+        np.testing.assert_array_equal(y[:-1], near[:-1])
+        with np.errstate(invalid="ignore"):
+            np.testing.assert_allclose(y[-1], getattr(np, name)(np.float64(last)), 1e-6)
+
+
+@pytest.mark.parametrize(("dtype", "rtol"), [(np.float32, 2e-5), (jnp.bfloat16, 2**-7)])
+@pytest.mark.parametrize("classes", [10, 15, 16, 33])
+def test_the_gradient_at_a_confident_class_keeps_its_digits(classes, dtype, rtol):
+    rows = LARGE // 10 + 1
+    x, g = normal(rows, classes, dtype=dtype), normal(rows, classes, seed=1, dtype=dtype)
+    x[:, 0], g[:, 0] = np.linspace(0, 40, rows), 8
+    p, wide = special.softmax(np.float64(x), 1), np.float64(g)
+    expected = p[:, 0] * (p * (8 - wide)).sum(1)
+    np.testing.assert_allclose(np.float64(with_gradient(ja.softmax, x, g)[1])[:, 0], expected, rtol)
+    g[:, 1:] = 0
+    gradient = np.float64(with_gradient(ja.log_softmax, x, g)[1])
+    np.testing.assert_allclose(gradient[:, 0], 8 * p[:, 1:].sum(1), rtol)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, *BFLOAT16_AND_LONG])
+@pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])
+def test_a_norm_of_many_rows_and_all_its_gradients(name, dtype):
+    def plain(x, weight, bias=0):
+        x = x - x.mean(-1, keepdims=True) if name == "layer_norm" else x
+        return x / jnp.sqrt((x * x).mean(-1, keepdims=True) + 0.01) * weight + bias
+
+    ours = functools.partial(getattr(ja, name), eps=0.01)
+    x, *affine = (3 + normal(128, 256, dtype=dtype), normal(256, seed=1), normal(256, seed=2))
+    args = (x.astype(dtype), *affine[: 1 + (name == "layer_norm")])
+    run, tolerance = (
+        jax.jit(value_and_gradients, static_argnums=0),
+        table.TOLERANCES[dtype.__name__],
+    )
+    expected = run(lambda *a: plain(a[0].astype(np.float32), *a[1:]).astype(dtype), args)
+    assert_close(run(ours, args), expected, 2 * tolerance, 1e-4)
+    if dtype == np.float32:  # each example has its own weight, and they share x
+        mapped = [jax.vmap(f, (None, 0)) for f in (ours, plain)]
+        assert_close(*(run(f, (x, normal(2, 256))) for f in mapped), 2e-5, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys"),
+    [
+        (127, 128),
+        (128, 128),
+        (300, 200),
+        *(pytest.param(*n, marks=pytest.mark.long) for n in [(200, 300), (3100, 3100)]),
+    ],
+)
+def test_causal_attention_in_bands_is_jaxs(queries, keys):
+    size = 128 if queries < 1000 else 8
+    shapes = (queries, 4), (keys, 2), (keys, 2)
+    arrays = [normal(1, *shape, size, seed=seed) for seed, shape in enumerate(shapes)]
+    run = jax.jit(value_and_gradients, static_argnums=0)
+    functions = ja.dot_product_attention, jax.nn.dot_product_attention
+    results = (run(functools.partial(f, is_causal=True), arrays) for f in functions)
+    assert_close(*results, 2e-5, 5e-5)
+
+
+def test_attention_averages_the_largest_values_without_overflow():
+    query, value = normal(1, 50, 1, 4), np.full((1, 50, 1, 4), 3e38, np.float32)
+    expected = REFERENCES["dot_product_attention"](query, query, np.float64(value))
+    assert_close(ja.dot_product_attention(query, query, value), expected)
