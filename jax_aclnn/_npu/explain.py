@@ -41,7 +41,7 @@ class PlannedLaunch:
     Attributes:
         kernel: Its name, such as `"aclnnMm"`.
         arguments: By the names of its C parameters. A tensor has a `dtype` and a `shape`.
-        source: The user's line, such as `"train.py:12"`.
+        source: The user's line, such as `"train.py:12"`, or `"In[3]:12"` in a notebook.
         in_loop: Whether it runs once for each step of a loop.
         on_ai_cpu: Whether the chip would run it, or its last step, on the slow AI CPU.
         device_bytes: What it reads and writes. A strided view counts thrice, as CANN copies it.

@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -14,10 +15,18 @@ _LIBRARY_FOLDERS = (
 )
 
 
+def _name_of(file: str) -> str:
+    """A notebook's cell is compiled under a temporary file's name, which IPython can translate."""
+    shell = "IPython" in sys.modules and sys.modules["IPython"].get_ipython()
+    cell = shell and shell.compile.format_code_name(file)
+    return cell[1] if cell else file
+
+
 @functools.lru_cache(4096)
 def source_line(location: str, caller: str) -> str:
     """``file:line`` for an MLIR location, inside a function that was called from ``caller``."""
-    frames = [f"{file}:{line}" for file, line in re.findall(r'"([^"]+)":(\d+):\d', location)]
+    found = re.findall(r'"([^"]+)":(\d+):\d', location)
+    frames = [f"{_name_of(file)}:{line}" for file, line in found]
     if caller and CALLEES_KEEP_THEIR_FIRST_CALLER and caller not in frames:
         return caller
     users = [frame for frame in frames if not frame.startswith(_LIBRARY_FOLDERS)]
