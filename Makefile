@@ -24,7 +24,7 @@ $(PYTEST) -m '$(1)' $(ARGS) $(ALLOW_NONE_PICKED)
 $(PYTEST) -m '$(1)' --override-ini testpaths=tests/npu $(ARGS) $(ALLOW_NONE_PICKED)
 endef
 
-.PHONY: demo test test-long test-torch test-jax fuzz lint bench bench-steps accuracy notebooks run-notebooks docs
+.PHONY: demo test test-long test-torch test-jax fuzz lint bench bench-steps accuracy notebooks run-notebooks docs tables
 .PRECIOUS: $(VENV)/.with-%
 
 demo: $(VENV)/.installed
@@ -67,7 +67,10 @@ run-notebooks: $(VENV)/.with-notebooks
 	PATH="$(abspath $(BIN)):$$PATH" jupyter-execute --timeout 120 $(ARGS) notebooks/*.ipynb
 
 docs: $(VENV)/.with-docs
-	$(BIN)/mkdocs build --strict
+	$(BIN)/zensical build --clean --strict
+
+tables: $(VENV)/.installed
+	$(RUN) tools/doc_tables.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -1,8 +1,6 @@
 site_name: jax-aclnn
 theme:
-  name: material
   font: false
-hooks: [tools/docs_hooks.py]
 plugins:
   - search
   - mkdocstrings:
@@ -19,19 +17,18 @@ plugins:
             show_bases: false
             heading_level: 3
 markdown_extensions: [tables, pymdownx.highlight, pymdownx.superfences]
-validation:
-  anchors: warn
-  omitted_files: warn
 nav:
   - index.md
   - operators.md
-  - transformations.md
-  - define.md
-  - ascend.md
+  - torch.md
+  - first-hour.md
   - npu.md
   - sharding.md
   - cost.md
   - replay.md
+  - transformations.md
+  - define.md
+  - ascend.md
   - sharp-edges.md
   - performance.md
   - api.md

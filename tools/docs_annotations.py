@@ -11,7 +11,7 @@ import jax.typing
 
 class NameAliases(griffe.Extension):
     def on_function_instance(self, *, node: Any, func: griffe.Function, **_: Any) -> None:
-        for name, parameter in inspect.signature(node.obj).parameters.items():
+        for name, parameter in inspect.signature(node.obj, eval_str=True).parameters.items():
             if spelling := _spelling(parameter.annotation):
                 func.parameters[name].annotation = spelling
 

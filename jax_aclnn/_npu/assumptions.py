@@ -1,7 +1,7 @@
 """What the compiler believes about the chip and could not read in the vendor's source.
 
 Each belief has a probe, which `selftest` runs: a small program that relies on it, and the answer
-worked out in NumPy. docs/npu.md has the same table.
+worked out in NumPy. `make tables` lists them in docs/first-hour.md.
 """
 
 import functools

@@ -7,7 +7,7 @@
 //
 // The body is phase 1: it sees shapes and dtypes, and a failed check ends it with a status. What it
 // hands to `elementwise` or `run` runs later, on the stream, so it must capture by value. Only that
-// can touch data. docs/emulator.md is the guide.
+// can touch data. docs/emulator.md is the reference.
 #pragma once
 
 #include <algorithm>

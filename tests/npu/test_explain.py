@@ -12,11 +12,7 @@ from project import test_docs
 
 import jax_aclnn
 from jax_aclnn._kernels import tensor_kernels
-from jax_aclnn._npu.assumptions import ASSUMPTIONS
-from jax_aclnn._npu.rules import RULES
 from jax_aclnn.testing import emulator
-
-DOCS = Path(__file__).parents[2] / "docs"
 
 
 def layer(x, weights):
@@ -101,14 +97,6 @@ def test_the_xla_backend_explains_the_formula():
 
 def test_the_manuals_examples_print_what_it_shows(capsys):
     test_docs.test_page("docs/npu.md", capsys)
-
-
-def test_the_manual_lists_every_assumption_and_rule():
-    text = (DOCS / "npu.md").read_text()
-    for name, probe in ASSUMPTIONS.items():
-        assert f"| {name} | {probe.__doc__} |" in text
-    listed = set(re.findall(r"`(\w+)`", (DOCS / "compiler.md").read_text()))
-    assert set(RULES) - listed == set()
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import doctest
 import inspect
 import re
+import runpy
 from pathlib import Path
 
 import jax
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import pytest
 
 import jax_aclnn
+from jax_aclnn._core.registry import FUNCTIONS
 
 ROOT = Path(__file__).parents[2]
 PUBLIC = {name: getattr(jax_aclnn, name) for name in jax_aclnn.__all__}
@@ -30,11 +32,28 @@ def test_docstring(name):
     run_examples(inspect.getdoc(PUBLIC[name]), name, namespace)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/define.md", "docs/transformations.md"])
+def test_the_generated_tables_are_current():
+    up_to_date = runpy.run_path(str(ROOT / "tools/doc_tables.py"))["up_to_date"]
+    pages = {path.name: path.read_text() for path in (ROOT / "docs").glob("*.md")}
+    assert sum(text.count("<!-- generated: ") for text in pages.values()) == 6
+    for name, text in pages.items():
+        assert up_to_date(text) == text, f"docs/{name} is out of date: run `make tables`"
+
+
+def test_the_readme_counts_the_operators():
+    assert f"are {len(FUNCTIONS)} losses" in (ROOT / "README.md").read_text()
+
+
+PAGES = "architecture", "define", "sharp-edges", "torch", "transformations"
+
+
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
 def test_page(page, capsys):
     """The Python blocks run in order, and print what the text blocks after them show."""
     text, namespace = (ROOT / page).read_text(), {}
     blocks = re.findall(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", text, re.DOTALL)
+    if page == "docs/architecture.md":  # the others are excerpts of the source
+        blocks = blocks[:1]
     assert blocks
     for code, printed in blocks:
         exec(code, namespace)

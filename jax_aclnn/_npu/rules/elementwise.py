@@ -76,7 +76,8 @@ def elementwise(
             return function(*values)
 
         if name:
-            rule(name, is_elementwise=True)(lambda op, *operands: apply(*operands))
+            as_rule = functools.wraps(function)(lambda op, *operands: apply(*operands))
+            rule(name, is_elementwise=True)(as_rule)
         return apply
 
     return decorate
