@@ -64,8 +64,8 @@ def _noise(rows: Sequence[Row]) -> Iterator[str]:
     if spreads:
         median, ninth_decile = (spreads[int(len(spreads) * share)] for share in (0.5, 0.9))
         yield f"a ratio's high over its low: median {median:.2f}, ninth decile {ninth_decile:.2f}"
-    # One result of the target size is 4,096 pages, so fewer cannot have moved a median.
-    faulty = sum(row["page_faults"] >= 4096 for row in rows)
+    # One half-precision result of the target size is 2,048 pages. Fewer cannot move a median.
+    faulty = sum(row["page_faults"] >= 2048 for row in rows)
     yield f"rows with a result's worth of page faults: {faulty} of {len(rows)}"
 
 

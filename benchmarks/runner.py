@@ -123,7 +123,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         for row in measured:
             rows.append(row)
             print(report.line(row), flush=True)
-            # After every row, so that an interrupted run keeps what it has.
+            # After every row, so that an interrupted run in one process keeps what it has.
             options.json.write_text(json.dumps({"setting": setting, "rows": rows}))
     print(report.summary(rows))
     if options.plot and any(row["mode"] in MODES for row in rows):

@@ -72,7 +72,7 @@ class Elementwise(Operator):
             return [tables.tabulated_vjp(formula, call["x"], cotangents[0])]
         return super().vjp(call, cotangents, wrt)
 
-    def _formula_for_table(self, call: Call) -> tables.Formula | None:
+    def _formula_for_table(self, call: Call) -> tables.Function | None:
         """The formula as a function of ``x`` alone, if a table of it pays."""
         is_one_function = not any(call.is_batched(real.name) for real in self.reals)
         if not (self._uses_table and is_one_function and tables.is_worth_a_table(call["x"])):

@@ -175,7 +175,7 @@ def _in_one_pass(
 ) -> Array:
     """``function(call, *others)`` in float32, rounded to the dtype of the operand ``like``.
 
-    Stored arrays need no opaque conversion, so XLA's library can take a row through every step.
+    Stored arrays can be widened plainly. `to_float32` would keep XLA from fusing a row's steps.
     """
 
     def widened(*arrays: Array) -> Array:

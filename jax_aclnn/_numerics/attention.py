@@ -18,8 +18,6 @@ _MASKED = -0.7 * float(np.finfo(np.float32).max)
 MOST_SCORES = 2**20
 # Causal queries are split into bands, and each band reads only the keys up to its own end.
 MOST_BANDS, LEAST_BAND = 8, 64
-# The values are weighted before the weights are normalised. At this scale no such sum overflows.
-_HEADROOM = 2.0**-20
 
 Results = tuple[Array, ...]
 
@@ -40,7 +38,10 @@ def attend(
     has_bands = is_causal and mask is None and is_large_on_cpu(query) and is_large_on_cpu(key)
     # Heads first, as the products need them. Otherwise XLA would transpose the scores.
     query, key, value = (to_float32(x).swapaxes(-2, -3) for x in (query, key, value))
-    queries, value = query.shape[-2], value * _HEADROOM
+    queries, keys = query.shape[-2], key.shape[-2]
+    # The values are summed before the weights are normalised. At this scale no sum overflows.
+    headroom = 2.0 ** (keys.bit_length() if isinstance(keys, int) else 20)
+    value = value * (1 / headroom)
     count = min(max(queries // LEAST_BAND, 1), MOST_BANDS) if has_bands else 1
     bands = []
     for start, end in itertools.pairwise(queries * i // count for i in range(count + 1)):
@@ -49,7 +50,7 @@ def attend(
         band = lax.slice_in_dim(query, start, end, axis=-2)
         bands.append(_in_blocks(block, band, start, mask, seen[0].shape[-2]))
     result, peak, mass = (jnp.concatenate(parts, -2) for parts in zip(*bands, strict=True))
-    result = result / (mass * _HEADROOM) if key.shape[-2] != 0 else result
+    result = result / mass * headroom if keys != 0 else result
     return result.swapaxes(-2, -3), peak.squeeze(-1).mT, mass.squeeze(-1).mT
 
 

@@ -49,6 +49,7 @@ def varying_like(others: Any, x: Array) -> Array:
     return vary_alike(arrays)[0] if any(0 in jnp.shape(array) for array in arrays) else x
 
 
-def differentiated_as(plain: Formula, quick: Formula, x: Array) -> Array:
-    """``quick(x)``, with the derivatives of the equal function ``plain``."""
-    return with_derivatives(lambda tangent, x: jax.jvp(plain, (x,), (tangent,))[1])(quick)(x)
+@with_derivatives(lambda tangent, *_: tangent, None)
+def replace_value(_: Array, value: Array) -> Array:
+    """``value``, with the derivatives of the first argument, whose own value XLA then drops."""
+    return value

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_aclnn._numerics.context import can_branch, on_npu
-from jax_aclnn._numerics.derivatives import with_derivatives
+from jax_aclnn._numerics.derivatives import replace_value, with_derivatives
 from jax_aclnn._numerics.fusion import end_of_loop
 
 FLOAT32_TINY = float(np.finfo(np.float32).tiny)  # XLA flushes anything smaller to 0
@@ -83,9 +83,4 @@ def rescued(fast: Any, is_lost: Array, careful: Callable[..., Any], *operands: A
         mended = mend(*constants)
     else:
         mended = lax.cond(is_lost.any(), mend, lambda fast, _: fast, *constants)
-    return jax.tree.map(_replace_value, fast, mended)
-
-
-@with_derivatives(lambda tangent, *_: tangent, None)
-def _replace_value(_: Array, value: Array) -> Array:
-    return value
+    return jax.tree.map(replace_value, fast, mended)

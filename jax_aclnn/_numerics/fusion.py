@@ -1,4 +1,8 @@
-"""Identities that steer how XLA groups operations into loops on a CPU."""
+"""Identities that steer how XLA groups operations into loops on a CPU.
+
+XLA hands each reduction, with the simple arithmetic around it, to a library of CPU kernels
+(YNNPACK, in JAX 0.10). Comments in this folder call that "XLA's library".
+"""
 
 import functools
 from collections.abc import Callable
@@ -35,11 +39,13 @@ def computed_once(x: Array) -> Array:
 
 
 def on_stored(function: Callable[..., Any], *arrays: Array) -> Any:
-    """``function(*arrays)``, which reads non-empty arrays from memory and writes its results there.
+    """``function(*arrays)``, which reads the arrays from memory and writes its results there.
 
     Otherwise XLA copies what computes an array into each reader, and the copies can round
     differently. It stores the operands of a branch, and copies none that is in memory already.
     """
+    if any(0 in x.shape for x in arrays):
+        return function(*arrays)
 
     def first(x: Array) -> Array:
         return x[(0,) * x.ndim].astype(jnp.float32)

@@ -19,7 +19,8 @@ from jax_aclnn._numerics.fusion import computed_once, end_of_loop, on_stored
 from jax_aclnn._numerics.reductions import add_up
 from jax_aclnn._numerics.rounding import to_float32
 
-# XLA's own reductions are slow on many short rows. They win sooner if they give the whole result.
+# XLA's library is slow on many short rows, so rows up to this long are spelled out by columns. The
+# limit is lower for softmax, whose whole result the library can compute in one pass.
 _LONGEST_UNROLLED, _LONGEST_UNROLLED_SOFTMAX = 32, 15
 # If the other classes together have less than this, subtracting from 1 would lose too many bits.
 _CONFIDENT = 1 / 16

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jax_aclnn._numerics.arithmetic import from_bits
 from jax_aclnn._numerics.context import is_large_on_cpu, on_npu
-from jax_aclnn._numerics.derivatives import differentiated_as, with_derivatives
+from jax_aclnn._numerics.derivatives import replace_value, with_derivatives
 
 
 def to_float32(x: Array) -> Array:
@@ -54,4 +54,4 @@ def on_bits(plain: Callable[[Array], Array], bitwise: Callable[[Array], Array], 
     """
     if x.dtype != jnp.bfloat16 or not is_large_on_cpu(x):
         return plain(x)
-    return differentiated_as(plain, lambda x: bitwise(x.view(jnp.uint16)).view(x.dtype), x)
+    return replace_value(plain(x), bitwise(x.view(jnp.uint16)).view(x.dtype))

@@ -97,6 +97,20 @@ def test_a_table_under_each_transformation():
     close(sharded(x), special.expit(wide))
 
 
+def test_an_option_is_differentiated_beside_a_table():
+    x = normal(HUGE, dtype=jnp.bfloat16)
+    expected = np.expm1(np.minimum(np.float64(x), 0))
+    total = jax.value_and_grad(lambda alpha: ja.elu(x, alpha).sum(dtype=jnp.float32))
+    assert_close(total(2.0)[1], expected.sum(), 1e-4)
+    tangent = jax.jit(lambda x: jax.jvp(lambda alpha: ja.elu(x, alpha), (2.0,), (1.0,))[1])(x)
+    assert_close(tangent, expected, 2**-7)
+
+
+def test_a_large_norm_mapped_over_no_weights():
+    x = jnp.ones((512, 64), jnp.bfloat16)
+    assert jax.vmap(lambda weight: ja.rms_norm(x, weight))(jnp.ones((0, 64))).shape == (0, 512, 64)
+
+
 @pytest.mark.parametrize("name", ["abs", "neg"])
 def test_a_sign_is_changed_in_the_bits_of_every_bfloat16(name):
     x = every_number(jnp.bfloat16)
@@ -183,3 +197,14 @@ def test_attention_averages_the_largest_values_without_overflow():
     query, value = normal(1, 50, 1, 4), np.full((1, 50, 1, 4), 3e38, np.float32)
     expected = REFERENCES["dot_product_attention"](query, query, np.float64(value))
     assert_close(ja.dot_product_attention(query, query, value), expected)
+
+
+@pytest.mark.parametrize(("value_scale", "cotangent_scale"), [(1e-30, 1), (1, 1e30)])
+def test_attention_of_tiny_values_and_huge_cotangents(value_scale, cotangent_scale):
+    query, key, value, g = (normal(1, 50, 1, 16, seed=seed) for seed in range(4))
+
+    def run(attend):
+        y, pullback = jax.vjp(attend, query, key, value * value_scale)
+        return y / value_scale, pullback(g * cotangent_scale)[0] / (value_scale * cotangent_scale)
+
+    assert_close(run(ja.dot_product_attention), run(jax.nn.dot_product_attention), 1e-4, 1e-4)
