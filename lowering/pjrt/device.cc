@@ -1,6 +1,8 @@
 #include "pjrt/device.h"
 
 #include <algorithm>
+#include <cstddef>
+#include <cstring>
 #include <shared_mutex>
 
 #include "pjrt/table.h"
@@ -78,6 +80,10 @@ void Device::Abort(const Error& reason) {
 }
 
 void Device::ReportMemory(Device_MemoryStats& stats) {
+  // jaxlib leaves the outputs uninitialised, and a newer one has more of them than we declare.
+  constexpr size_t kFirstOutput = offsetof(Device_MemoryStats, bytes_in_use);
+  std::memset(reinterpret_cast<char*>(&stats) + kFirstOutput, 0,
+              stats.head.struct_size - kFirstOutput);
   std::shared_lock in_use(runtime.in_use);
   stats.bytes_limit = stream().DeviceMemoryBytes();
   const int64_t idle_bytes = stream().idle_bytes();

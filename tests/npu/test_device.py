@@ -69,6 +69,14 @@ def test_a_result_becomes_ready_with_nobody_waiting():
     assert y.tolist() == [4, 4, 4]
 
 
+def test_memory_stats_have_only_what_we_count():
+    stats = jax.devices()[0].memory_stats()
+    assert {name for name, value in stats.items() if value != -1} == {  # jaxlib's word for unknown
+        *("bytes_in_use", "peak_bytes_in_use", "bytes_limit", "pool_bytes"),
+        *("num_allocs", "largest_alloc_size"),
+    }
+
+
 def test_memory_stats_follow_the_arrays():
     device = jax.devices()[1]
     gc.collect()
