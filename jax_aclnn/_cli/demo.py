@@ -7,20 +7,15 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 import jax_aclnn
-from jax_aclnn._cli import mlp
+from jax_aclnn._cli import mlp, pixel_classifier
 from jax_aclnn._cli.machine import NOT_HARDWARE, Machine
 from jax_aclnn._table import table
 from jax_aclnn.testing._checker import LIBRARIES
 
-Parameters = dict[str, Array]
-
-_STEPS, _LEARNING_RATE, _TOLERANCE = 40, 0.25, 1e-4
-_IMAGES, _SIDE, _CLASSES, _HIDDEN, _UNLABELLED = 4, 16, 3, 8, 255
+_TOLERANCE = 1e-4
 _COUNTING = np.arange(1.0, 10.0)
 _floats = functools.partial(np.array, dtype=np.float32)
 
@@ -101,61 +96,17 @@ def _run_examples(backend: str) -> list[str]:
     return problems
 
 
-def _pictures() -> tuple[np.ndarray, np.ndarray]:
-    """Noisy rings, each of one class and one colour. A tenth of the pixels have no label."""
-    random = np.random.default_rng(0)
-    centres = random.uniform(0, _SIDE, (_IMAGES, 2, 1, 1))
-    radii = np.linalg.norm(np.indices((_SIDE, _SIDE)) - centres, axis=1)
-    labels = (radii // 4 % _CLASSES).astype(np.int32)
-    colours = np.moveaxis(np.eye(_CLASSES)[labels], -1, 1)
-    images = (colours + random.normal(0, 0.3, colours.shape)).astype(np.float32)
-    return images, np.where(random.random(labels.shape) < 0.1, _UNLABELLED, labels)
-
-
-def _image_loss(parameters: Parameters, image: Array, labels: Array) -> Array:
-    denoised = jax_aclnn.hardshrink(parameters["gain"] * image, 0.1)
-    hidden = jax_aclnn.log_sigmoid(jnp.einsum("fc,chw->fhw", parameters["hidden"], denoised))
-    logits = jnp.einsum("kf,fhw->khw", parameters["output"], hidden) + parameters["bias"]
-    scores = jax_aclnn.log_softmax(logits, axis=0)
-    return jax_aclnn.nll_loss2d(scores[None], labels[None], ignore_index=_UNLABELLED)
-
-
-def _loss(parameters: Parameters, images: Array, labels: Array) -> Array:
-    losses = jax.vmap(_image_loss, (None, 0, 0))(parameters, images, labels)
-    return losses.mean() + 1e-3 * jax_aclnn.mse_loss(parameters["hidden"], 0.0)
-
-
-def _step(parameters: Parameters, images: Array, labels: Array) -> tuple[Array, Parameters]:
-    loss, gradients = jax.value_and_grad(_loss)(parameters, images, labels)
-    return loss, jax_aclnn.foreach_add(parameters, gradients, alpha=-_LEARNING_RATE)
-
-
-def _train(backend: str) -> tuple[np.ndarray, np.ndarray]:
-    random = np.random.default_rng(1)
-    parameters = {
-        "gain": np.ones((_CLASSES, 1, 1), np.float32),
-        "hidden": random.normal(0, 1, (_HIDDEN, _CLASSES)).astype(np.float32),
-        "output": random.normal(0, 0.1, (_CLASSES, _HIDDEN)).astype(np.float32),
-        "bias": np.zeros((_CLASSES, 1, 1), np.float32),
-    }
-    step, pictures, losses = jax.jit(_step), _pictures(), []
-    with jax_aclnn.backend(backend):
-        for _ in range(_STEPS + 1):
-            loss, parameters = step(parameters, *pictures)
-            losses.append(loss)
-    return np.array(losses), _flat(parameters)
-
-
 def _compare_training(backend: str) -> list[str]:
-    (expected, expected_weights), (losses, weights) = _train("xla"), _train(backend)
+    (expected, expected_weights), (losses, weights) = map(pixel_classifier.train, ("xla", backend))
     differences = np.abs(losses - expected)
-    print(f"\nA per-pixel classifier with jit, vmap and grad: {_IMAGES} images of {_SIDE}x{_SIDE}")
+    images, side = pixel_classifier.IMAGES, pixel_classifier.SIDE
+    print(f"\nA per-pixel classifier with jit, vmap and grad: {images} images of {side}x{side}")
     rows = [
         (str(step), f"{expected[step]:.6f}", f"{losses[step]:.6f}", f"{differences[step]:.1e}")
-        for step in range(0, _STEPS + 1, 5)
+        for step in range(0, len(losses), 5)
     ]
     print(table([("step", "loss, xla", f"loss, {backend}", "difference"), *rows], "  "))
-    in_loss, in_weights = differences.max(), np.abs(weights - expected_weights).max()
+    in_loss, in_weights = differences.max(), np.abs(_flat(weights) - _flat(expected_weights)).max()
     print(f"  Largest difference: {in_loss:.1e} in a loss, {in_weights:.1e} in a trained weight.")
     demands = {
         f"the runs differ by more than {_TOLERANCE}": np.maximum(in_loss, in_weights) <= _TOLERANCE,

@@ -15,7 +15,8 @@ from jax_aclnn._core.call import Call
 from jax_aclnn._core.options import check_static
 from jax_aclnn._core.samples import Sample
 from jax_aclnn._errors import AclnnValueError
-from jax_aclnn._families.foreach import Foreach, chunks, launch_in_chunks
+from jax_aclnn._families.foreach import Foreach
+from jax_aclnn._families.foreach_launch import chunks, launch_in_chunks
 from jax_aclnn._families.kernel_rule import KernelRule
 from jax_aclnn._kernels.kernel import Kernel
 from jax_aclnn._kernels.launcher import Launcher

@@ -10,7 +10,8 @@ from jax import Array
 from jax_aclnn._core import arguments
 from jax_aclnn._core.call import Call
 from jax_aclnn._errors import TILING_ERROR, AclnnValueError
-from jax_aclnn._families.foreach import Foreach, launch_in_chunks
+from jax_aclnn._families.foreach import Foreach
+from jax_aclnn._families.foreach_launch import launch_in_chunks
 from jax_aclnn._families.trees import map_in_groups
 from jax_aclnn._kernels.launcher import Launcher
 from jax_aclnn._numerics.rounding import to_float32

@@ -206,7 +206,7 @@ def _functions_are_accurate() -> Iterator[Comparison]:
 
 @_assumption
 def _sines_of_large_numbers() -> Iterator[Comparison]:
-    """Sine and cosine are right for every float32, though their pages promise it only up to 1e7."""
+    """Sine and cosine are right for every float32, though the vendor promises it only up to 1e7."""
     x = np.geomspace(30, 3e38, 200).astype(np.float32)
     yield Comparison(lax.sin, (x,), np.sin(x.astype(np.float64)), 1e-4)
     yield Comparison(lax.cos, (x,), np.cos(x.astype(np.float64)), 1e-4)

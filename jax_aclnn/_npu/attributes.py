@@ -124,3 +124,9 @@ def _read_number(word: str, dtype: np.dtype) -> Any:
     if word.startswith("0x"):  # the bits of a float that no short decimal gives
         return np.array(int(word, 16), f"u{dtype.itemsize}").view(dtype)[()]
     return float(word) if jnp.issubdtype(dtype, jnp.floating) else int(word)
+
+
+def donated_arguments(function: Any) -> list[int]:
+    marks = map(by_name, by_name(function.attributes).get("arg_attrs", ()))
+    donation = {"tf.aliasing_output", "jax.buffer_donor"}
+    return [i for i, marked in enumerate(marks) if marked.keys() & donation]

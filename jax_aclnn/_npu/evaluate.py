@@ -1,4 +1,4 @@
-"""The fourth pass: select kernels, by running each operation's rule in turn."""
+"""Select kernels, by running each operation's rule in turn."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar

@@ -1,4 +1,4 @@
-"""The last pass: drop work that nobody reads, free each slot after its last use, and reuse it."""
+"""Drop work that nobody reads, free each slot after its last use, and reuse it."""
 
 import collections
 import dataclasses

@@ -1,4 +1,4 @@
-"""The first pass: read StableHLO into a graph, inlining calls on the way."""
+"""Read StableHLO into a graph, inlining calls on the way."""
 
 import functools
 from collections.abc import Container, Sequence
@@ -7,13 +7,18 @@ from typing import Any
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import chlo, sdy, stablehlo
 
-from jax_aclnn._npu.attributes import by_name, read_attribute, read_complex_constant, read_type
+from jax_aclnn._npu.attributes import (
+    by_name,
+    donated_arguments,
+    read_attribute,
+    read_complex_constant,
+    read_type,
+)
 from jax_aclnn._npu.graph import Function, Module, Operation, Var
 from jax_aclnn._npu.overrides import COMPOSITE_PREFIX
 from jax_aclnn._npu.sources import source_line
 
 _RETURNS = ("func.return", "stablehlo.return", "sdy.return")
-_DONATION_MARKS = ("tf.aliasing_output", "jax.buffer_donor")
 
 
 def read(artifact: bytes, has_rule: Container[str]) -> Module:
@@ -27,11 +32,10 @@ def read(artifact: bytes, has_rule: Container[str]) -> Module:
     reader = _Reader(module, has_rule)
     main = reader.functions["main"]
     name = by_name(module.operation.attributes).get("sym_name")
-    marks = map(by_name, by_name(main.attributes).get("arg_attrs", ()))
     return Module(
         name.value if name else "main",
         reader.read_region(main.regions[0], {}, ""),
-        [i for i, marked in enumerate(marks) if marked.keys() & _DONATION_MARKS],
+        donated_arguments(main),
         module,
     )
 

@@ -1,4 +1,4 @@
-"""The second pass: name patterns that have their own rule, and drop dead code.
+"""Name patterns that have their own rule, and drop dead code.
 
 Constants are folded and repeats are merged later, in the builder, which also sees the steps that
 each rule is made of.

@@ -19,7 +19,7 @@ from jax_aclnn._cli import main, platform_checks
 from jax_aclnn._cli.machine import Machine
 from jax_aclnn._cli.outcomes import TOLERANCES, measured_difference
 from jax_aclnn._core import lowering
-from jax_aclnn._families import foreach
+from jax_aclnn._families import foreach_launch
 from jax_aclnn._native import library
 from jax_aclnn._npu.assumptions import ASSUMPTIONS, find_breach
 from jax_aclnn.testing import emulator
@@ -240,7 +240,7 @@ def test_selftest_finds_a_wrong_kernel(selftest, swap_kernel, kernel, other, ope
 
 
 def test_selftest_finds_the_unwritten_tail_of_a_long_list(cli, monkeypatch):
-    monkeypatch.setattr(foreach, "_LONGEST_LIST", 256)
+    monkeypatch.setattr(foreach_launch, "_LONGEST_LIST", 256)
     code, out, _ = cli("selftest --backend emulator --dtype float32 foreach_neg")
     assert code == 1
     assert re.search(r"MISMATCH: foreach_neg, float32, forward\n  1 of \d+ .*long list", out)

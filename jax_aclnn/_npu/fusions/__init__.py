@@ -1,4 +1,4 @@
-"""The third pass: replace groups of operations by one that a single kernel does."""
+"""Replace groups of operations by one that a single kernel does."""
 
 from jax_aclnn._npu.fusions.all_reduces import fuse_all_reduces
 from jax_aclnn._npu.fusions.branches import run_cheap_branches

@@ -16,7 +16,7 @@ from jax.extend.mlir import hlo_to_stablehlo, ir
 from jax.extend.mlir.dialects import stablehlo
 
 from jax_aclnn._npu import private_jax
-from jax_aclnn._npu.attributes import by_name
+from jax_aclnn._npu.attributes import by_name, donated_arguments
 from jax_aclnn._npu.errors import UnimplementedError
 from jax_aclnn._npu.partition import early_stop, locations, protobuf, stand_ins
 from jax_aclnn._npu.partition.editing import main_of, untuple_custom_calls
@@ -27,7 +27,6 @@ _PASS = "spmd-partitioning"
 # Converting such groups from HLO to StableHLO loses the order of their mesh's devices.
 _NAME_GROUPS_BY_AXES = "xla_enable_rgv3_materialization"
 _REORDERED_GROUPS = re.compile(r"replica_groups=mesh\[[^\]]*\], device_ids")
-_DONATION_MARKS = ("tf.aliasing_output", "jax.buffer_donor")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +67,7 @@ def partition(artifact: bytes, compile_options: bytes) -> Partitioned:
         module = stablehlo.deserialize_portable_artifact(context, artifact)
         optimized = artifact
         if partitions > 1:
-            donated = _donated(module)
+            donated = tuple(donated_arguments(main_of(module)))
             module, optimized = _for_each_device(module, options)
             _mark_donated(module, donated)
         else:
@@ -82,11 +81,6 @@ def _devices_in(assignment: bytes) -> tuple[int, ...]:
     """Field 3 has a message for each partition, whose field 1 lists a device for each replica."""
     lists = (ids for each in protobuf.fields(assignment, 3) for ids in protobuf.fields(each, 1))
     return tuple(device for ids in lists for device in protobuf.integers(ids))
-
-
-def _donated(module: ir.Module) -> tuple[int, ...]:
-    marks = map(by_name, by_name(main_of(module).attributes).get("arg_attrs", ()))
-    return tuple(i for i, marked in enumerate(marks) if marked.keys() & _DONATION_MARKS)
 
 
 def _mark_donated(module: ir.Module, donated: tuple[int, ...]) -> None:
