@@ -60,9 +60,13 @@ def prepare(task: training.Task, plan: str, devices: Sequence[Any]) -> tuple[Any
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("plan", choices=PLANS)
-    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--steps", type=int, default=40)
     arguments = parser.parse_args()
+    if 8 % jax.device_count():
+        parser.error(f"a batch of 8 cannot be split over {jax.device_count()} devices")
     step, state, batch = prepare(gpt.make_task("float32"), arguments.plan, jax.devices())
+    losses = []
     for _ in range(arguments.steps):
         state, loss = step(state, batch)
-    print(f"On {jax.device_count()} devices, the loss fell to {loss:.4f}.")
+        losses.append(loss)
+    print(f"On {jax.device_count()} devices, the loss went from {losses[0]:.4f} to {loss:.4f}.")
