@@ -75,8 +75,10 @@ def check_machine(runtime: str) -> None:
     """Raise unless the platform can run on ``"cann"`` or the ``"emulator"``."""
     machine = handler.describe(runtime, ())
     if machine["error"]:
+        # The runtime ends by offering the operators' other backends, which start no platform.
+        error = machine["error"].partition(" Without an NPU, use ")[0]
         advice = f"\n{_TO_EMULATE}" if runtime == "cann" else ""
-        raise RuntimeError(f"jax_aclnn's npu platform cannot run. {machine['error']}{advice}")
+        raise RuntimeError(f"jax_aclnn's npu platform cannot run. {error}{advice}")
     version = tuple(machine["acl_version"])
     if machine["chip"] not in _CHECKED_CHIPS:
         problem = f"Atlas {' and '.join(_CHECKED_CHIPS)}, but this chip is an {machine['soc']}"

@@ -67,6 +67,7 @@ print(json.dumps(seen))
     *no_cann, other_chip = json.loads(output)
     for message in no_cann:
         assert "CANN was not found" in message and "JAX_ACLNN_BACKEND=emulator" in message
+        assert "set_env.sh" in message and 'backend("xla")' not in message
     assert "Atlas A2 and A3, but this chip is an Ascend310P3" in other_chip
     assert "JAX_ACLNN_ALLOW_UNCHECKED=1" in other_chip
 
