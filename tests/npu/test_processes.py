@@ -72,6 +72,19 @@ print(json.dumps(seen))
     assert "JAX_ACLNN_ALLOW_UNCHECKED=1" in other_chip
 
 
+def test_a_cann_with_no_npu_is_offered_only_cures_that_start_the_platform(run_python, tmp_path):
+    program = f"""{ATTEMPT}
+import os, jax_aclnn
+from jax_aclnn.testing import emulator
+emulator.install(os.environ["ASCEND_HOME_PATH"])
+print(attempt(jax_aclnn.use_npu))
+"""
+    environment = {"ASCEND_HOME_PATH": str(tmp_path / "cann"), "JAX_ACLNN_EMULATOR_DEVICES": "0"}
+    message = run_python(program, **environment)
+    assert "CANN sees no NPU" in message and "npu-smi info" in message
+    assert "JAX_ACLNN_BACKEND=emulator" in message and 'backend("xla")' not in message
+
+
 def test_on_an_imitation_cann_with_an_unchecked_chip_allowed(run_python, tmp_path):
     program = f"""{ATTEMPT}
 import jax.numpy as jnp, jax_aclnn
