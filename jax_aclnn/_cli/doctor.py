@@ -18,6 +18,7 @@ from jax_aclnn._cli.machine import NOT_HARDWARE, Machine, check_handler
 from jax_aclnn._core.registry import all_operators
 from jax_aclnn._kernels import probe, targets, tensor_kernels
 from jax_aclnn._kernels.kernel import Kernel
+from jax_aclnn._kernels.npu_backend import live_npu
 from jax_aclnn._native import handler, library
 from jax_aclnn._npu import host
 from jax_aclnn._table import table
@@ -85,7 +86,7 @@ def _platforms() -> list[tuple[str, ...]]:
             "cann": "ours, on CANN",
             "emulator": "ours, on the emulator",
             "foreign": "another's, which runs our custom calls",
-        }[probe.live_npu()]
+        }[live_npu()]
     except RuntimeError as error:
         plugin = str(error)
     return [("platforms", ", ".join(platforms)), ("npu plugin", plugin)]

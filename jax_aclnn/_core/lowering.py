@@ -15,6 +15,7 @@ from jax.interpreters import mlir, xla
 from jax_aclnn._core.call import Call
 from jax_aclnn._kernels import probe
 from jax_aclnn._kernels.launcher import Launcher
+from jax_aclnn._kernels.npu_backend import has_live_npu, live_npu
 from jax_aclnn._numerics.context import lowering_for
 from jax_aclnn._settings import Settings
 
@@ -82,7 +83,7 @@ class LoweredPrimitive(Primitive, abc.ABC):
 def _uses_kernels(backend: str, platform: str) -> bool:
     if backend not in _KERNEL_BACKENDS:
         return backend == "auto" and platform == "npu"
-    is_emulated = platform == "npu" and probe.live_npu() == "emulator"
+    is_emulated = platform == "npu" and live_npu() == "emulator"
     if is_emulated and backend == "ascend":
         raise RuntimeError(
             "jax_aclnn's 'ascend' backend asks for CANN, but the npu platform is emulated. Use "
@@ -100,7 +101,7 @@ def _uses_kernels(backend: str, platform: str) -> bool:
 def may_run_kernels(settings: Settings) -> bool:
     """Whether an eager call with these settings could reach a kernel in this process."""
     if settings.backend == "auto":
-        return probe.has_live_npu()
+        return has_live_npu()
     return settings.backend in _KERNEL_BACKENDS
 
 

@@ -17,7 +17,7 @@ from jax_aclnn._core.primitive import OperatorPrimitive
 from jax_aclnn._core.samples import Sample
 from jax_aclnn._kernels.kernel import Kernel
 from jax_aclnn._kernels.launcher import Launcher
-from jax_aclnn._kernels.probe import has_live_npu
+from jax_aclnn._kernels.npu_backend import has_live_npu
 from jax_aclnn._numerics.derivatives import varying_like
 from jax_aclnn._settings import Settings
 

@@ -18,10 +18,11 @@ from jax_aclnn._core.operator import Operator
 from jax_aclnn._errors import AclnnValueError
 from jax_aclnn._families.custom_backward import BackwardFunction
 from jax_aclnn._families.custom_rows import GRADIENT, Rows, parameter_of
-from jax_aclnn._kernels import probe, prototypes
+from jax_aclnn._kernels import prototypes
 from jax_aclnn._kernels.encoding import ACL_DTYPES
 from jax_aclnn._kernels.kernel import Kernel
 from jax_aclnn._kernels.launcher import Launcher, Shared
+from jax_aclnn._kernels.npu_backend import has_live_npu
 from jax_aclnn._settings import Settings, using
 
 _EXACT_DTYPES = [jnp.dtype(name) for name in ACL_DTYPES if not jnp.issubdtype(name, jnp.inexact)]
@@ -100,7 +101,7 @@ class Custom(Operator):
         # A kernel needs a C float when it is lowered, and on `npu` an aclScalar too.
         kinds = {"scalar", "f32", "f64"}
         if may_run_kernels(settings):
-            kinds = set() if probe.has_live_npu() else {"scalar"}
+            kinds = set() if has_live_npu() else {"scalar"}
         static = call["static"]
         names = [p.name for p in self._kernel.inputs if p.kind in kinds]
         numbers = {n: jnp.asarray(static[n]) for n in names if isinstance(static.get(n), float)}

@@ -1,11 +1,10 @@
-"""Tell whose the live ``npu`` backend is, and check that another plugin's runs custom calls."""
+"""Check that another plugin's ``npu`` backend runs custom calls."""
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
-import jax.extend.backend
 import numpy as np
 from jax import Array
 from jax.extend.core import Primitive
@@ -13,13 +12,12 @@ from jax.interpreters import mlir
 
 from jax_aclnn._kernels.kernel import Kernel
 from jax_aclnn._kernels.launcher import Launcher
+from jax_aclnn._kernels.npu_backend import live_npu
 from jax_aclnn._settings import Settings
 
 _KERNEL = Kernel(
     "aclnnMseLoss", "aclTensor* self, aclTensor* target, int64_t reduction, out aclTensor* out"
 )
-# How the version of our own platform ends.
-_VERSIONS = {"cann": "jax_aclnn on CANN", "emulator": "jax_aclnn on its emulator"}
 _WAY_OUT = (
     "Call jax_aclnn.use_npu() first, for our own platform. Or run JAX on the CPU "
     '(JAX_PLATFORMS=cpu) under jax_aclnn.backend("ascend"), which copies to the NPU and back, or '
@@ -65,19 +63,6 @@ def verify(device: Any, settings: Settings) -> None:
             f"instead of {expected}. Huawei's xla-npu plugin drops them without an error. "
             + _WAY_OUT
         )
-
-
-def live_npu() -> str | None:
-    """What JAX's ``npu`` backend is: ours on ``"cann"`` or the ``"emulator"``, or ``"foreign"``."""
-    backend = jax.extend.backend.backends().get("npu")
-    if backend is None:
-        return None
-    ours = (name for name, text in _VERSIONS.items() if backend.platform_version.endswith(text))
-    return next(ours, "foreign")
-
-
-def has_live_npu() -> bool:
-    return live_npu() is not None
 
 
 def verify_live_npu() -> None:

@@ -8,7 +8,7 @@ import jax
 import jax.extend.backend
 
 from jax_aclnn import _settings
-from jax_aclnn._kernels import probe
+from jax_aclnn._kernels.npu_backend import live_npu
 from jax_aclnn._native import handler, library
 from jax_aclnn._npu import callbacks, overrides, private_jax
 from jax_aclnn._npu.rules.custom_calls import FFI_HANDLERS
@@ -44,7 +44,7 @@ def use_npu(emulate: bool = False) -> None:
     """
     runtime = _chosen_runtime(emulate)
     if private_jax.backends_are_initialized():
-        if jax.default_backend() == "npu" and probe.live_npu() == runtime:
+        if jax.default_backend() == "npu" and live_npu() == runtime:
             return
         raise RuntimeError(
             "jax_aclnn.use_npu() must come before JAX's first computation, but JAX has already "
