@@ -4,12 +4,17 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+from jax_aclnn._npu import dtypes
 from jax_aclnn._npu.program import ArrayType
 
 
 @dataclasses.dataclass(eq=False)
 class Var:
     type: ArrayType
+
+    @property
+    def fits_register(self) -> bool:
+        return self.type.size == 1 and dtypes.fits_register(self.type.dtype)
 
 
 @dataclasses.dataclass(eq=False)

@@ -23,7 +23,7 @@ def _convert(function: Function, on_device: set[Var]) -> None:
     for op in function.body:
         if op.name in ("while", "case"):
             for region in op.regions:
-                on_device.update(var for var in region.parameters if not _is_one_integer(var))
+                on_device.update(var for var in region.parameters if not var.fits_register)
                 _convert(region, on_device)
         if not on_device.isdisjoint(op.operands):
             on_device.update(op.results)
@@ -37,10 +37,6 @@ def _convert(function: Function, on_device: set[Var]) -> None:
         else:
             body.append(op)
     function.body = body
-
-
-def _is_one_integer(var: Var) -> bool:
-    return var.type.size == 1 and dtypes.fits_register(var.type.dtype)
 
 
 def _is_cheap(case: Operation) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from jax_aclnn._npu import builder, dtypes
+from jax_aclnn._npu import builder
 from jax_aclnn._npu.builder import emit, host_operand, slot_of
 from jax_aclnn._npu.copies import alias, fetch, whole
 from jax_aclnn._npu.evaluate import evaluate, rule
@@ -23,15 +23,11 @@ _ON_HOST = frozenset({
 Inputs = set[int | Var] | None
 
 
-def _fits_register(var: Var) -> bool:
-    return var.type.size == 1 and dtypes.fits_register(var.type.dtype)
-
-
 def _inputs_of_results(function: Function) -> list[Inputs]:
     known: dict[Var, Inputs] = {var: {i} for i, var in enumerate(function.parameters)}
 
     def inputs_of(var: Var) -> Inputs:
-        return known.get(var, {var}) if _fits_register(var) else None
+        return known.get(var, {var}) if var.fits_register else None
 
     for op in function.body:
         found = [inputs for var in op.operands if (inputs := inputs_of(var)) is not None]
