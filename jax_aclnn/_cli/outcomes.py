@@ -13,12 +13,12 @@ from jax_aclnn._cli import cases
 from jax_aclnn._cli.machine import Machine
 from jax_aclnn._core.operator import Operator
 from jax_aclnn._kernels.kernel import Kernel
-from jax_aclnn.testing._checker import Checker, Difference, difference
+from jax_aclnn.testing._checker import HALF_PRECISION_TOLERANCES, Checker, Difference, difference
 
 DIRECTIONS = ("forward", "backward")
 
-# A few roundings in half precision. In float32, room for the chips' own approximations.
-TOLERANCES = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
+# float32 has room for the chips' own approximations.
+TOLERANCES = {"float32": 1e-4, **HALF_PRECISION_TOLERANCES}
 
 STATUSES = {
     "pass": "the kernels ran and agree with the jnp lowering",

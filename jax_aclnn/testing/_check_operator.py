@@ -10,6 +10,7 @@ from jax import Array
 
 from jax_aclnn.testing import emulator
 from jax_aclnn.testing._checker import (
+    HALF_PRECISION_TOLERANCES,
     LIBRARIES,
     Checker,
     Difference,
@@ -19,8 +20,6 @@ from jax_aclnn.testing._checker import (
 )
 
 Function = Callable[[list[Array]], list[Array]]
-
-_TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2}
 
 
 def _is_float(value: Any) -> bool:
@@ -96,7 +95,7 @@ def check_operator(
         raise ValueError("check_operator needs a floating-point array among the arguments.")
     arrays = list(floats.values())
     if tolerance is None:
-        tolerance = max(_TOLERANCES.get(x.dtype.name, 1e-5) for x in arrays)
+        tolerance = max(HALF_PRECISION_TOLERANCES.get(x.dtype.name, 1e-5) for x in arrays)
 
     def of_floats(xs: list[Array]) -> list[Array]:
         changed = dict(zip(floats, xs, strict=True))

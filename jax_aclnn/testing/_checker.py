@@ -15,6 +15,8 @@ from jax_aclnn import _settings
 from jax_aclnn._trace import trace
 
 LIBRARIES = {"ascend": "cann", "emulator": "emulator"}
+# A few roundings.
+HALF_PRECISION_TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2}
 
 # A program is run a few times on small arrays, so compiling it is nearly all the cost.
 _jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
