@@ -176,14 +176,18 @@ def test_arguments_that_keep_moving_are_copied_up_to_a_limit(extra, expected):
 
 
 def moving_too_much_to_copy(sets):
-    """A program with more arguments than launches, and sets of arguments for it."""
-    function = fresh(lambda *xs: mix(jnp.concatenate(xs), xs[0]))
-    values = [list(numbers(seed, (16, 1))) for seed in range(sets)]
+    """A program with more arguments than launches, and sets of arguments for it.
+
+    Its result is the smallest array, and so is copied. Its address must not matter, since that
+    changes whenever Python collects the arrays of an earlier test.
+    """
+    function = fresh(lambda *xs: mix(jnp.stack(xs), xs[0]).sum())
+    values = [list(numbers(seed, (16, 2))) for seed in range(sets)]
     placed = jax.device_put(values)
 
     def run(i):
-        expected = mix(np.concatenate(values[i]), values[i][0])
-        assert_same(np.asarray(function(*placed[i])), expected)
+        expected = mix(np.stack(values[i]), values[i][0]).sum(dtype=np.int32)
+        assert_same(np.asarray(function(*placed[i])), np.asarray(expected))
 
     return run
 
@@ -203,6 +207,19 @@ def test_addresses_that_keep_changing_are_not_captured_again_and_again():
     for i in range(120):
         run(i % 6)
     assert 4 < captures() <= 20
+
+
+def test_a_result_too_large_to_copy_gets_a_new_graph_when_it_moves():
+    function = fresh(lambda x: jnp.full(4 * MIB + 1, mix(x, x)))
+    emulator.release()
+    held = []
+    for x in np.int32([1, 2]):
+        for _ in range(3):
+            function(x).delete()
+        held.append(function(x))
+    assert (captures(), replays()) == (2, 6)
+    for x, result in zip([1, 2], held, strict=True):
+        assert np.all(np.asarray(result) == mix(x, x))
 
 
 def test_counted_loops_and_their_branches_are_replayed():
