@@ -26,8 +26,8 @@ import numpy as np
 
 import jax_aclnn
 from jax_aclnn._native import library
-from jax_aclnn._npu.callbacks import REPLAY_VARIABLE
-from jax_aclnn._npu.platform import make_client
+from jax_aclnn._npu.plugin.bridge import REPLAY_VARIABLE
+from jax_aclnn._npu.plugin.registration import make_client
 from jax_aclnn.testing import emulator
 
 LOWERING = Path(__file__).parents[1] / "lowering"

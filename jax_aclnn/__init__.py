@@ -5,8 +5,8 @@ from jax_aclnn._define import define
 from jax_aclnn._errors import AclnnError
 from jax_aclnn._export import export_safety_checks, register_targets
 from jax_aclnn._kernels.kernel import Kernel
-from jax_aclnn._npu.explain import explain
-from jax_aclnn._npu.platform import use_npu
+from jax_aclnn._npu.explain.explain import explain
+from jax_aclnn._npu.plugin.registration import use_npu
 from jax_aclnn._operators.class_losses import (
     cross_entropy as cross_entropy,
     nll_loss as nll_loss,

@@ -5,6 +5,6 @@ import jax
 
 def initialize() -> None:
     if "npu" in (jax.config.values["jax_platforms"] or "").split(","):
-        from jax_aclnn._npu import platform
+        from jax_aclnn._npu.plugin import registration
 
-        platform.register_unless_taken()
+        registration.register_unless_taken()

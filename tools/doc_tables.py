@@ -18,7 +18,7 @@ from jax_aclnn._core.registry import FUNCTIONS, all_operators
 from jax_aclnn._kernels.kernel import CHIPS, Kernel
 from jax_aclnn._kernels.tensor_kernels import ALL_KERNELS
 from jax_aclnn._npu.assumptions import ASSUMPTIONS
-from jax_aclnn._npu.rules import RULES
+from jax_aclnn._npu.select.rules import RULES
 
 DOCS = Path(__file__).parents[1] / "docs"
 _REGION = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -106,7 +106,7 @@ def rules() -> str:
         if folder == "rules" and file != "norms":  # the others are operations that fusions make
             by_file[file].append(f"`{name}`")
     rows = [(", ".join(names), f"`{file}.py`") for file, names in sorted(by_file.items())]
-    return _table(("Operations that run on the NPU", "In `_npu/rules/`"), rows)
+    return _table(("Operations that run on the NPU", "In `_npu/select/rules/`"), rows)
 
 
 def kernels() -> str:

@@ -20,7 +20,7 @@ from jax_aclnn._kernels import probe, targets, tensor_kernels
 from jax_aclnn._kernels.kernel import Kernel
 from jax_aclnn._kernels.npu_backend import live_npu
 from jax_aclnn._native import handler, library
-from jax_aclnn._npu import host
+from jax_aclnn._npu.select import host
 from jax_aclnn._table import table
 from jax_aclnn.testing._checker import LIBRARIES
 

@@ -8,7 +8,7 @@ import jax
 from jax_aclnn._kernels import targets
 from jax_aclnn._kernels.kernel import KERNEL_NAMES, Kernel
 from jax_aclnn._native import handler
-from jax_aclnn._npu import platform
+from jax_aclnn._npu.plugin import registration
 from jax_aclnn.testing._checker import LIBRARIES
 
 NOT_HARDWARE = "The emulator checks the calling protocol. It is not evidence about hardware."
@@ -59,14 +59,14 @@ class Machine:
     def platform_refusal(self) -> str | None:
         """Why the npu platform would not start here, if it would not."""
         try:
-            platform.check_machine(LIBRARIES[self.backend])
+            registration.check_machine(LIBRARIES[self.backend])
         except RuntimeError as error:
             return str(error)
         return None
 
     def npu_devices(self) -> list[Any]:
         """The devices of the npu platform, whichever platforms JAX has chosen."""
-        return platform.make_client(LIBRARIES[self.backend]).devices()
+        return registration.make_client(LIBRARIES[self.backend]).devices()
 
     def __str__(self) -> str:
         emulated = "emulated " if self.backend == "emulator" else ""

@@ -1,18 +1,19 @@
 """The compiler's passes, in order."""
 
-from jax_aclnn._npu import builder, dtypes, rules
-from jax_aclnn._npu.copies import copy, whole
 from jax_aclnn._npu.errors import UnimplementedError, called_from
-from jax_aclnn._npu.evaluate import evaluate
-from jax_aclnn._npu.fusions import fuse
-from jax_aclnn._npu.graph import Function, Module, Var
-from jax_aclnn._npu.hoist import hoist_loop_invariants
-from jax_aclnn._npu.host import name_of
-from jax_aclnn._npu.memory import plan_memory
-from jax_aclnn._npu.program import TOKEN, Program
-from jax_aclnn._npu.read import read
-from jax_aclnn._npu.simplify import simplify
-from jax_aclnn._npu.values import filling
+from jax_aclnn._npu.frontend.read import read
+from jax_aclnn._npu.ir import dtypes
+from jax_aclnn._npu.ir.graph import Function, Module, Var
+from jax_aclnn._npu.ir.program import TOKEN, Program
+from jax_aclnn._npu.memory.liveness import plan_memory
+from jax_aclnn._npu.passes import fuse
+from jax_aclnn._npu.passes.hoist import hoist_loop_invariants
+from jax_aclnn._npu.passes.simplify import simplify
+from jax_aclnn._npu.select import builder, rules
+from jax_aclnn._npu.select.copies import copy, whole
+from jax_aclnn._npu.select.host import name_of
+from jax_aclnn._npu.select.selection import evaluate
+from jax_aclnn._npu.select.values import filling
 
 
 def compile_stablehlo(artifact: bytes, replicas: int = 1, partitions: int = 1) -> Program:

@@ -9,7 +9,7 @@ from jax import P, lax
 from jax.sharding import Mesh
 
 import jax_aclnn
-from jax_aclnn._npu.fusions import all_reduces
+from jax_aclnn._npu.passes import all_reduces
 
 # Not in the devices' order, so that a position is never mistaken for a device.
 MESH = Mesh(np.array(jax.devices())[[5, 2, 7, 0, 3, 6, 1, 4]].reshape(2, 4), ("a", "b"))

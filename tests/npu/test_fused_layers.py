@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from against_cpu import assert_same, kernels_of, on_cpu, on_npu
 
-from jax_aclnn._npu.fusions.norms import FEWEST_CHANNELS
+from jax_aclnn._npu.passes.norms import FEWEST_CHANNELS
 
 SHAPE = 2, 5, 5  # equal sizes, so that a mistaken axis would still fit
 

@@ -8,7 +8,7 @@ import pytest
 from against_cpu import array, assert_same, kernels_of, on_cpu, on_npu
 
 import jax_aclnn
-from jax_aclnn._npu.fusions import leaves
+from jax_aclnn._npu.passes import leaves
 
 ADAMW = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-2))
 SHAPES = (3, 4), (5,), (2, 1, 3), (1,), (7, 2)

@@ -9,7 +9,7 @@ from against_cpu import array, assert_same, check, kernels_of, on_cpu, on_npu
 from jax import lax
 
 import jax_aclnn
-from jax_aclnn._npu.fusions import branches, draws
+from jax_aclnn._npu.passes import branches, draws
 
 
 def checked_kernels(function, *shapes, dtype="float32"):

@@ -10,7 +10,7 @@ from against_cpu import array, assert_same, check, on_cpu, on_npu
 from jax import lax
 
 import jax_aclnn
-from jax_aclnn._npu import callbacks
+from jax_aclnn._npu.plugin import bridge
 
 quietly = pytest.mark.filterwarnings("ignore:The npu platform has no kernel")
 
@@ -72,7 +72,7 @@ def test_a_dropped_program_takes_its_host_operations_along():
         jax.clear_caches()
         gc.collect()
         jax.jit(lambda x: x + programs)(1)
-        return len(callbacks._host_operations)
+        return len(bridge._host_operations)
 
     assert count_after(1) == count_after(3)
 

@@ -20,7 +20,7 @@ from hypothesis import given, strategies as st
 from jax import lax
 
 import jax_aclnn
-from jax_aclnn._npu.rules.scatter import FEW_UPDATES
+from jax_aclnn._npu.select.rules.scatter import FEW_UPDATES
 
 pytestmark = pytest.mark.usefixtures("x64")
 

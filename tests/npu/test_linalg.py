@@ -8,7 +8,7 @@ import pytest
 from against_cpu import assert_same, check, on_cpu, on_npu
 from jax import lax
 
-from jax_aclnn._npu.rules.linalg import LARGEST_BLOCK
+from jax_aclnn._npu.select.rules.linalg import LARGEST_BLOCK
 
 
 def normal(*shape):

@@ -12,10 +12,7 @@ from jax import lax
 
 import jax_aclnn
 from jax_aclnn._native import library
-from jax_aclnn._npu import arena, layout, unroll
-from jax_aclnn._npu.in_place import IN_PLACE_KERNELS
-from jax_aclnn._npu.memory import plan_memory
-from jax_aclnn._npu.program import (
+from jax_aclnn._npu.ir.program import (
     Allocate,
     Argument,
     ArrayType,
@@ -27,6 +24,9 @@ from jax_aclnn._npu.program import (
     Tensor,
     While,
 )
+from jax_aclnn._npu.memory import arena, buffer_assignment as layout, unroll
+from jax_aclnn._npu.memory.in_place import IN_PLACE_KERNELS
+from jax_aclnn._npu.memory.liveness import plan_memory
 from jax_aclnn.testing import emulator
 
 FAILURES = (jax.errors.JaxRuntimeError, ValueError)

@@ -125,7 +125,7 @@ print(jax.devices("npu")[0].device_kind)
 def test_ctrl_c_stops_an_endless_loop_and_a_compilation(run_python):
     program = """
 import itertools, os, signal, threading, jax, jax.numpy as jnp
-from jax_aclnn._npu import callbacks
+from jax_aclnn._npu.plugin import bridge
 
 def interrupted(action):
     try:
@@ -145,12 +145,12 @@ for condition, x in itertools.product((counted, measured), (sharded, jnp.ones(3)
     threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
     interrupted(lambda: endless(x))
 
-compile_stablehlo = callbacks.compile_stablehlo
+compile_stablehlo = bridge.compile_stablehlo
 def press_ctrl_c(*arguments):
-    callbacks.compile_stablehlo = compile_stablehlo
+    bridge.compile_stablehlo = compile_stablehlo
     os.kill(os.getpid(), signal.SIGINT)
     return compile_stablehlo(*arguments)
-callbacks.compile_stablehlo = press_ctrl_c
+bridge.compile_stablehlo = press_ctrl_c
 interrupted(lambda: jnp.cos(x))
 """
     assert run_python(program, **ASKED) == "interrupted 3\n" * 5

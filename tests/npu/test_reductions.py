@@ -23,7 +23,7 @@ from hypothesis import given, strategies as st
 from jax import lax
 
 import jax_aclnn
-from jax_aclnn._npu.rules import dot
+from jax_aclnn._npu.select.rules import dot
 from jax_aclnn.testing import emulator
 
 pytestmark = pytest.mark.usefixtures("x64")

@@ -9,7 +9,7 @@ from hypothesis import assume, given, strategies as st
 from jax import lax
 
 import jax_aclnn
-from jax_aclnn._npu.rules import pooling
+from jax_aclnn._npu.select.rules import pooling
 
 
 def kernels_of(function, *args):

@@ -11,9 +11,11 @@ from jax._src.interpreters import mlir
 from jax.extend.mlir.dialects import stablehlo
 from jaxlib import _jax, xla_client
 
-from jax_aclnn._npu import overrides, private_jax, rules
-from jax_aclnn._npu.partition import partition
-from jax_aclnn._npu.read import read
+from jax_aclnn._npu.frontend import overrides
+from jax_aclnn._npu.frontend.partition import partition
+from jax_aclnn._npu.frontend.read import read
+from jax_aclnn._npu.plugin import private_jax
+from jax_aclnn._npu.select import rules
 
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "collective_permute")
 

@@ -18,12 +18,14 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from on_cpus import collectives, operations, partitioned, plugin_inputs, run, shardings
 
 import jax_aclnn
-from jax_aclnn._npu import partition as module, private_jax, rules
 from jax_aclnn._npu.compiler import compile_stablehlo
 from jax_aclnn._npu.errors import UnimplementedError
-from jax_aclnn._npu.partition import early_stop, partition, protobuf
-from jax_aclnn._npu.partition.tidy import groups_along
-from jax_aclnn._npu.read import read
+from jax_aclnn._npu.frontend import partition as module
+from jax_aclnn._npu.frontend.partition import early_stop, partition, protobuf
+from jax_aclnn._npu.frontend.partition.tidy import groups_along
+from jax_aclnn._npu.frontend.read import read
+from jax_aclnn._npu.plugin import private_jax
+from jax_aclnn._npu.select import rules
 
 X = np.random.default_rng(0).uniform(-0.9, 0.9, (8, 12)).astype(np.float32)
 close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-5)

@@ -1,0 +1,1 @@
+"""`explain`, its report and its counts."""

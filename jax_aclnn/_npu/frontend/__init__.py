@@ -1,0 +1,1 @@
+"""From what JAX hands over to a graph for one device."""

@@ -1,0 +1,149 @@
+"""Carry operations such as ``erfc`` and ``top_k`` through XLA whole.
+
+XLA would expand them into dozens of operations, where a kernel needs one launch, and would gather
+all the rows for ``top_k``. So each travels as a custom call that is split along its rows.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import func
+
+from jax_aclnn._npu.frontend.attributes import by_name
+from jax_aclnn._npu.frontend.overrides import COMPOSITE_PREFIX
+from jax_aclnn._npu.frontend.partition.editing import find, insert_before, replace
+
+_TARGET = "jax_aclnn_stand_in"
+_SHARDINGS = ("sdy.sharding", "mhlo.sharding")
+
+
+class Hidden(NamedTuple):
+    """``name`` is that of CHLO's operation. ``is_ours`` if it came in one of our composites."""
+
+    name: str
+    attributes: dict[str, Any]
+    is_ours: bool
+
+
+def hide(module: ir.Module) -> list[Hidden]:
+    """Each stand-in holds its position in the list that this returns."""
+    _register()
+    hidden: list[Hidden] = []
+    for op in find(module, ("stablehlo.composite", "stablehlo.custom_call")):
+        whole = _recognise(op)
+        if whole is None or not _can_split(whole, op):
+            continue
+        if whole not in hidden:
+            hidden.append(whole)
+        types = [result.type for result in op.results]
+        if whole.name == "top_k":
+            results = _stand_in(op, hidden.index(whole), list(op.operands), types)
+        else:
+            # XLA splits a call only if it has an axis beyond its rows.
+            padded = ir.RankedTensorType.get([*types[0].shape, 1], types[0].element_type)
+            x = _reshape(op, op.operands, padded)
+            results = _reshape(op, _stand_in(op, hidden.index(whole), x, [padded]), types[0])
+        for key in _SHARDINGS:
+            if key in op.attributes:
+                results[0].owner.attributes[key] = op.attributes[key]
+        replace(op, results)
+    return hidden
+
+
+def restore(module: ir.Module, hidden: list[Hidden]) -> None:
+    """Serialising the module then gives each the form that it has on one device."""
+    decomposition = functools.cache(functools.partial(_add_decomposition, module))
+    for op in find(module, ("stablehlo.custom_call",)):
+        if op.attributes["call_target_name"].value != _TARGET:
+            continue
+        name, attributes, is_ours = hidden[int(op.attributes["backend_config"].value)]
+        types = [result.type for result in op.results]
+        if name == "top_k":
+            replace(op, insert_before(op, "chlo.top_k", op.operands, types, attributes))
+            continue
+        plain = ir.RankedTensorType.get(types[0].shape[:-1], types[0].element_type)
+        if is_ours:
+            attributes = {
+                "name": ir.StringAttr.get(COMPOSITE_PREFIX + name),
+                "decomposition": decomposition(name, plain),
+            }
+        kind = "stablehlo.composite" if is_ours else f"chlo.{name}"
+        results = insert_before(op, kind, _reshape(op, op.operands, plain), [plain], attributes)
+        replace(op, _reshape(op, results, types[0]))
+
+
+def _reshape(op: Any, operands: Any, array_type: Any) -> list[Any]:
+    return insert_before(op, "stablehlo.reshape", operands, [array_type], {})
+
+
+def _stand_in(op: Any, number: int, operands: list[Any], types: list[Any]) -> list[Any]:
+    """A call of one operand, which may be split along every axis but its last."""
+    rows = types[0].rank - 1
+    attributes = {
+        "call_target_name": ir.StringAttr.get(_TARGET),
+        "backend_config": ir.StringAttr.get(str(number)),
+        "mhlo.frontend_attributes": ir.Attribute.parse(f'{{num_batch_dims = "{rows}"}}'),
+        "sdy.sharding_rule": ir.Attribute.parse(_sharding_rule([operands[0].type, *types])),
+        # The partitioner aborts the process on a call that has no layouts.
+        "operand_layouts": _row_major(rows + 1, 1),
+        "result_layouts": _row_major(rows + 1, len(types)),
+    }
+    return insert_before(op, "stablehlo.custom_call", operands, types, attributes)
+
+
+@functools.cache
+def _register() -> None:
+    jax.ffi.register_ffi_target_as_batch_partitionable(_TARGET)
+
+
+def _recognise(op: Any) -> Hidden | None:
+    """CHLO's operations arrive as composites, or from JAX 0.8 as custom calls."""
+    if op.name == "stablehlo.composite":
+        label, options, prefixes = "name", "composite_attributes", ("chlo.", COMPOSITE_PREFIX)
+    else:
+        label, options, prefixes = "call_target_name", "mhlo.attributes", ("mhlo.", "chlo.")
+    prefix, dot, name = op.attributes[label].value.partition(".")
+    name = name.replace("topk", "top_k")
+    if prefix + dot not in prefixes or not op.context.is_registered_operation(f"chlo.{name}"):
+        return None
+    attributes = by_name(op.attributes[options]) if options in op.attributes else {}
+    return Hidden(name, attributes, prefix + dot == COMPOSITE_PREFIX)
+
+
+def _can_split(whole: Hidden, op: Any) -> bool:
+    """Any other is left to XLA, which expands it."""
+    types = [x.type for x in (*op.operands, *op.results)]
+    if op.regions or any(0 in each.shape for each in types):
+        return False
+    if whole.name == "top_k":
+        return not whole.is_ours
+    return len(types) == 2 and types[0] == types[1]
+
+
+def _row_major(rank: int, count: int) -> Any:
+    layout = ir.Attribute.parse(f"dense<{list(range(rank))[::-1]}> : tensor<{rank}xindex>")
+    return ir.ArrayAttr.get([layout] * count)
+
+
+def _sharding_rule(types: list[Any]) -> str:
+    """Shardy's rule, for an operand and its results: the rows are common factors."""
+    rows = types[0].rank - 1
+    sizes = types[0].shape[:-1] + [each.shape[-1] for each in types]
+    names = [chr(ord("i") + n) if n < 18 else f"z_{n - 17}" for n in range(len(sizes))]
+    operand, *results = (f"[{', '.join([*names[:rows], last])}]" for last in names[rows:])
+    listed = ", ".join(f"{name}={size}" for name, size in zip(names, sizes, strict=True))
+    return f"#sdy.op_sharding_rule<({operand})->({', '.join(results)}) {{{listed}}}, custom>"
+
+
+def _add_decomposition(module: ir.Module, name: str, array_type: Any) -> Any:
+    """What a composite falls back on. The one that it came with is for the unsplit array."""
+    symbol = f"{COMPOSITE_PREFIX}{name}.{len(module.body.operations)}"
+    with ir.InsertionPoint(module.body):
+        function: Any = func.FuncOp(symbol, ([array_type], [array_type]))
+        function.attributes["sym_visibility"] = ir.StringAttr.get("private")
+    with ir.InsertionPoint(entry := function.add_entry_block()):
+        op = ir.Operation.create(f"chlo.{name}", [array_type], list(entry.arguments))
+        func.ReturnOp(list(op.results))
+    return ir.FlatSymbolRefAttr.get(symbol)

@@ -1,0 +1,1 @@
+"""Buffer assignment: where each buffer of a program lies."""

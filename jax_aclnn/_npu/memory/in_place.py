@@ -1,0 +1,61 @@
+"""Offer each elementwise result the memory of the inputs that die at its launch."""
+
+from jax_aclnn._npu.ir.program import Allocate, Block, Case, Free, Instruction, Launch, Slot, While
+
+# The kernels whose output may be exactly one of their inputs.
+_NAMES = (
+    # The vendor's Inplace form of each is the same device kernel, with `self` as its output.
+    "Acos Acosh Add Asin Asinh Atan2 Atanh BitwiseAndTensor BitwiseOrTensor BitwiseXorTensor "
+    "Ceil Cos Cosh Div Elu EqTensor Erf Erfc Erfinv Exp Expm1 Floor FloorDivide FmodTensor "
+    "Hardswish LeTensor LeakyRelu Log Log1p LtTensor Mish Mul NeTensor "
+    "PowTensorTensor Relu Round Rsqrt Sigmoid Sin Sinh Sqrt Sub Tanh "
+    # torch_npu hands these whatever `out` the user gave, and PyTorch lets that be an input.
+    "Abs Maximum Minimum SWhere Addcmul ClampTensor"
+)
+IN_PLACE_KERNELS = frozenset(f"aclnn{name}" for name in _NAMES.split())
+
+
+def offer_dying_inputs(block: Block) -> list[Instruction]:
+    """The block must already free each slot after its last use."""
+    offered = list(block)
+    for i, instruction in enumerate(block):
+        if isinstance(instruction, While):
+            condition, predicate, body = instruction
+            offered[i] = While(offer_dying_inputs(condition), predicate, offer_dying_inputs(body))
+        elif isinstance(instruction, Case):
+            branches = tuple(map(offer_dying_inputs, instruction.branches))
+            offered[i] = Case(instruction.selector, branches)
+        elif isinstance(instruction, Allocate) and i + 1 < len(block):
+            launch = block[i + 1]
+            if isinstance(launch, Launch) and launch.kernel in IN_PLACE_KERNELS:
+                reusable = _same_views(launch, instruction.slot, _freed_from(block, i + 2))
+                offered[i] = instruction._replace(reusable=reusable)
+    return offered
+
+
+def _freed_from(block: Block, position: int) -> set[Slot]:
+    slots = set()
+    while position < len(block) and isinstance(free := block[position], Free):
+        slots.add(free.slot)
+        position += 1
+    return slots
+
+
+def _same_views(launch: Launch, result: Slot, dying: set[Slot]) -> tuple[Slot, ...]:
+    """The dying slots that the launch reads only through the dense view that it writes.
+
+    The dtypes must agree too: CANN notices the overlap only if both are one descriptor.
+    """
+    outputs = [t for each in launch.arguments if each.is_output for t in each.tensors]
+    inputs = [t for each in launch.arguments if not each.is_output for t in each.tensors]
+    if [tensor.slot for tensor in outputs] != [result]:
+        return ()
+    dense = (outputs[0].dtype, outputs[0].shape, (), 0, None)
+    others = {
+        t.slot
+        for t in (*inputs, *outputs)
+        if (t.dtype, t.shape, t.strides, t.offset, t.offset_register) != dense
+    }
+    if result in others:
+        return ()
+    return tuple(dict.fromkeys(t.slot for t in inputs if t.slot in dying and t.slot not in others))

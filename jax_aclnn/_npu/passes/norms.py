@@ -1,0 +1,187 @@
+"""Layer norm and RMS norm over the last axes, and batch norm, with or without weight and bias."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jax_aclnn._npu.ir.dtypes import FLOAT32
+from jax_aclnn._npu.ir.graph import Operation, Var
+from jax_aclnn._npu.ir.program import ArrayType, Shape
+from jax_aclnn._npu.passes import layers
+from jax_aclnn._npu.passes.algebra import COMPARISONS, Algebra, Formula, possible_inputs
+from jax_aclnn._npu.passes.layers import COTANGENT, Layer, X
+from jax_aclnn._npu.passes.polynomials import Polynomial, as_polynomial, atom
+from jax_aclnn._npu.passes.rewriter import Rewriter, without_ones
+from jax_aclnn._npu.select.bodies import combiner_name
+
+# With fewer, the batch norm kernel's variance can cancel to below 0, and give NaN.
+FEWEST_CHANNELS = 64
+# One over the standard deviation.
+_FACTOR = atom("factor", varies=False)
+
+
+class _Norm(NamedTuple):
+    """``kind`` is "layer", "rms" or "batch". The weight and the bias lie along ``features``."""
+
+    kind: str
+    x: Var
+    features: Shape
+
+    def other_axes(self) -> Shape:
+        return tuple(axis for axis in range(len(self.x.type.shape)) if axis not in self.features)
+
+
+def fuse_norms(graph: Rewriter) -> None:
+    for root in graph.operations("rsqrt", "sqrt", last_first=True):
+        if graph.producer(root.operands[0], "add") and layers.kernels_take(root.type):
+            attempts = itertools.product(_candidates(graph, root), (True, False))
+            any(_fuse(graph, root, norm, has_weight) for norm, has_weight in attempts)
+
+
+def _candidates(graph: Rewriter, root: Operation) -> Iterator[_Norm]:
+    """A layer norm is also an RMS norm of the deviations, so it comes first."""
+    statistic = without_ones(root.type.shape)
+    inputs = map(graph.before_widening, possible_inputs(graph, root.operands[0], depth=12))
+    wide = {x: None for x in inputs if x.type.size > root.type.size and layers.kernels_take(x.type)}
+    for kind, x in itertools.product(("layer", "batch", "rms"), wide):
+        shape = x.type.shape
+        axes = [axis for axis, size in enumerate(shape) if size != 1]
+        if kind == "batch":
+            is_wide = len(statistic) == 1 and statistic[0] >= FEWEST_CHANNELS
+            yield from (_Norm(kind, x, (i,)) for i in axes if is_wide and shape[i] == statistic[0])
+        elif without_ones(shape)[: len(statistic)] == statistic:
+            yield _Norm(kind, x, tuple(range(axes[len(statistic)], len(shape))))
+
+
+def _fuse(graph: Rewriter, root: Operation, norm: _Norm, has_weight: bool) -> bool:
+    is_batch, is_centred = norm.kind == "batch", norm.kind != "rms"
+    reduced = norm.other_axes() if is_batch else norm.features
+    algebra = Algebra(graph, root.type._replace(shape=norm.x.type.shape), reduced)
+    algebra.define(norm.x, X)
+
+    def mean(terms: Polynomial) -> Polynomial:
+        return terms.sum_along(algebra.length) * (1 / algebra.length)
+
+    deviation = X - mean(X) if is_centred else X
+    [total], variance = root.operands, mean(deviation * deviation)
+    if (eps := _find_eps(algebra, total, variance)) is None:
+        return False
+    # Batch norm's running averages read these too.
+    statistics = [
+        [var for var in possible_inputs(graph, total, depth=12) if algebra.holds(var, each)]
+        for each in ((mean(X), variance) if is_batch else ())
+    ]
+    algebra.define(total, _FACTOR**-2, algebra.across)
+    algebra.define(root.results[0], _FACTOR ** (1 if root.name == "rsqrt" else -1), algebra.across)
+
+    gain = atom("weight", varies=not is_batch) if has_weight else as_polynomial(1)
+    normal, slope = deviation * _FACTOR, COTANGENT * gain
+    level = mean(slope) if is_centred else 0
+    formulas = {
+        "result": normal * gain,
+        "gradient": _FACTOR * (slope - level - normal * mean(slope * normal)),
+    }
+    if has_weight and is_batch:
+        formulas["weight_gradient"] = (COTANGENT * normal).sum_along(algebra.length)
+    elif has_weight:
+        products = COTANGENT * normal
+        formulas["weight_gradient"] = products.sum_across() if algebra.across else products
+    weight = Formula(gain, algebra.across if is_batch else algebra.along) if has_weight else None
+    layer = layers.find_layer(algebra, root.results[0], formulas, weight)
+    if not layer or (has_weight and not layer.weight):
+        return False
+    _replace(graph, layer, norm, eps, statistics)
+    return True
+
+
+def _find_eps(algebra: Algebra, total: Var, variance: Polynomial) -> float | None:
+    """If ``total`` is the variance plus a constant."""
+    for var in possible_inputs(algebra.graph, total, depth=3):
+        if floor := algebra.graph.producer(var, "maximum"):
+            _ignore_floor(algebra, floor, variance)
+    for term, constant in itertools.permutations(algebra.graph.producers[total].operands):
+        eps = algebra.formula(constant)
+        number = eps.polynomial.number if eps else None
+        if number is not None and number >= 0 and algebra.holds(term, variance):
+            return number
+    return None
+
+
+def _ignore_floor(algebra: Algebra, floor: Operation, variance: Polynomial) -> None:
+    """Flax keeps its variance from being rounded below 0, which the kernel's never is."""
+    graph, [var] = algebra.graph, floor.results
+    for zero, raw in itertools.permutations(floor.operands):
+        if graph.number(zero) != 0 or not algebra.holds(raw, variance):
+            continue
+        algebra.define(var, variance, algebra.across)
+        # The gradient asks which side was the greater.
+        for op in (*graph.users[var], *graph.users[raw]):
+            sides = [1 if each in (var, raw) else graph.number(each) for each in op.operands]
+            if op.name == "compare" and all(
+                x in (var, raw) or graph.number(x) == 0 for x in op.operands
+            ):
+                holds = COMPARISONS[op["comparison_direction"]](*sides)
+                algebra.define(op.results[0], as_polynomial(holds), algebra.across)
+
+
+def _replace(
+    graph: Rewriter, layer: Layer, norm: _Norm, eps: float, statistics: list[list[Var]]
+) -> None:
+    bias = None if norm.kind == "rms" else _absorb_bias(graph, layer, norm.features)
+    x = graph.convert(norm.x, layers.kernel_dtype(graph, layer, norm.x))
+    # The kernels round their statistics to the weight's dtype.
+    weight = [graph.convert(layer.weight, FLOAT32)] if layer.weight else []
+    affine = [*weight, *([graph.convert(bias, FLOAT32)] if bias else [])]
+    shape, count = x.type.shape, 1 if norm.kind == "rms" else 2
+    parameter = ArrayType(tuple(shape[axis] for axis in norm.features), FLOAT32)
+    rows = ArrayType(tuple(1 if i in norm.features else n for i, n in enumerate(shape)), FLOAT32)
+    name = "batch_norm" if norm.kind == "batch" else "norm"
+    options = {"features": norm.features, "has_weight": bool(weight), "eps": eps}
+    types = [x.type, *[parameter if norm.kind == "batch" else rows] * count]
+    y, *saved = graph.add(name, [x, *affine], types, **options)
+
+    # What comes before an operand of the forward kernel may be needed to compute it.
+    ready = max(graph.position_of(var) for var in (norm.x, layer.weight, bias) if var)
+
+    def replace(var: Var | None, new: Var) -> None:
+        if var and graph.position_of(var) > ready:
+            graph.replace(var, new)
+
+    if layer.result:
+        graph.replace(layer.result, y)
+    if cotangent := layers.work_on_gradient(graph, layer):
+        operands = [graph.convert(cotangent, x.type.dtype), x, *weight, *saved]
+        types = [x.type, *[parameter] * count]
+        dx, *totals = graph.add(f"{name}_gradient", operands, types, **options)
+        if layer.weight_gradient:
+            graph.replace(layer.weight_gradient, totals[0])
+        if bias:
+            replace(_find_total(graph, cotangent, norm.other_axes()), totals[1])
+        if layer.gradient:
+            layers.replace_gradient(graph, layer, dx)
+    for variables, new in zip(statistics, saved, strict=False):
+        for var in variables:
+            replace(var, new)
+
+
+def _absorb_bias(graph: Rewriter, layer: Layer, axes: Shape) -> Var | None:
+    """Moves the layer's result past the addition of a bias, and returns that."""
+    if not layer.result or not (addition := graph.only_user(layer.result, "add")):
+        return None
+    bias = graph.varying_along(addition.operands[addition.operands[0] is layer.result], axes)
+    gradients = filter(None, (layer.gradient, layer.weight_gradient))
+    if not bias or any(graph.position_of(var) <= graph.position_of(bias) for var in gradients):
+        return None
+    layer.result = addition.results[0]
+    return graph.before_widening(bias)
+
+
+def _find_total(graph: Rewriter, cotangent: Var, axes: Shape) -> Var | None:
+    """The sum of the cotangent along these axes, which is the bias's gradient."""
+    converted = (op.results[0] for op in graph.users[cotangent] if op.name == "convert")
+    copies = (var for var in (cotangent, *converted) if graph.before_widening(var) is cotangent)
+    for op in (op for var in copies for op in graph.users[var] if op.name == "reduce"):
+        is_sum = combiner_name(op.regions[0]) == "add" and graph.number(op.operands[1]) == 0
+        if is_sum and op["dimensions"] == axes:
+            return op.results[0]
+    return None

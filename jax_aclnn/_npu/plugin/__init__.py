@@ -1,0 +1,1 @@
+"""What joins the compiler to JAX and to the native plugin."""

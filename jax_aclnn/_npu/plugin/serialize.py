@@ -1,0 +1,276 @@
+"""Write a program as the bytes that ``lowering/pjrt/instructions.cc`` reads. They are never stored.
+
+The format has two things: 64-bit words, and strings or lists that start with their length.
+"""
+
+import hashlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from jax_aclnn._kernels.encoding import ACL_DTYPES
+from jax_aclnn._npu.frontend.partition import Partitioned
+from jax_aclnn._npu.ir import dtypes
+from jax_aclnn._npu.ir.program import (
+    COLLECTIVES,
+    HOST_ARITHMETIC,
+    REDUCTIONS,
+    TOKEN,
+    Allocate,
+    Argument,
+    ArrayType,
+    Block,
+    Case,
+    Collective,
+    Compute,
+    Fetch,
+    ForeignCall,
+    Free,
+    HostOperation,
+    Instruction,
+    Launch,
+    Layout,
+    MakeUnique,
+    Program,
+    Register,
+    Share,
+    Tensor,
+    While,
+)
+
+# PJRT and XLA's FFI number the first dtypes alike.
+_COMMON_TYPES = {
+    "bool": 1, "int8": 2, "int16": 3, "int32": 4, "int64": 5, "uint8": 6, "uint16": 7, "uint32": 8,
+    "uint64": 9, "float16": 10, "float32": 11, "float64": 12,
+}  # fmt: skip
+_PJRT_TYPES = _COMMON_TYPES | {"bfloat16": 13, TOKEN.dtype.name: 23}
+_FFI_TYPES = _COMMON_TYPES | {"bfloat16": 16, "complex64": 15, "complex128": 18}
+_FFI_TOKEN = 17
+_FFI_ARRAY, _FFI_DICTIONARY, _FFI_SCALAR, _FFI_STRING = 1, 2, 3, 4
+
+# A tag is a position in the native variant of instructions, or in that of arguments.
+_TAGS = {
+    kind: tag
+    for tag, kind in enumerate(
+        [
+            Allocate,
+            Free,
+            Share,
+            MakeUnique,
+            Launch,
+            Compute,
+            Fetch,
+            "jump",
+            HostOperation,
+            ForeignCall,
+        ]
+    )
+}
+_KIND_TAGS = dict.fromkeys(("i8", "i32", "i64", "bool", "dtype"), 1) | {
+    "u64": 2, "f32": 3, "f64": 4, "str": 5, "tensor": 6, "tensors": 7, "scalar": 8, "scalars": 9,
+    "ints": 10, "bools": 11,
+}  # fmt: skip
+
+
+def serialize(program: Program, number: int, placement: Partitioned) -> bytes:
+    """Host operations are numbered in the order of `walk`, under the program's ``number``."""
+    writer = _Writer(program.register_count, len(placement.devices))
+    writer.add_block(program.body)
+    content = _pack(
+        list(map(list, writer.groups)),
+        program.slot_count,
+        writer.registers,
+        list(map(_array_type, program.parameters)),
+        list(program.donated),
+        list(program.constants.items()),
+        [(slot, _array_type(array_type)) for slot, array_type in program.results],
+        writer.body,
+        [_layout(program.layout)] if program.layout else [],
+    )
+    fingerprint = hashlib.sha256(content).hexdigest()
+    devices = list(placement.devices), placement.replicas > 1, placement.assignment
+    optimized = placement.optimized_program if len(placement.devices) > 1 else b""
+    return _pack(number, program.name, *devices, optimized, fingerprint) + content
+
+
+class _Raw(bytes):
+    """Bytes whose length the reader knows."""
+
+
+def _pack(*fields: Any) -> bytes:
+    """A tuple is a record, which is just its fields."""
+    pieces: list[bytes] = []
+
+    def add(field: Any) -> None:
+        if isinstance(field, str):
+            field = field.encode(errors="replace")
+        if isinstance(field, bytes | list) and not isinstance(field, _Raw):
+            pieces.append(len(field).to_bytes(8, "little"))
+        if isinstance(field, bytes):
+            pieces.append(field)
+        elif isinstance(field, tuple | list):
+            for member in field:
+                add(member)
+        else:
+            pieces.append((int(field) % 2**64).to_bytes(8, "little"))
+
+    add(fields)
+    return b"".join(pieces)
+
+
+def _array_type(array_type: ArrayType) -> tuple[Any, ...]:
+    return _PJRT_TYPES[array_type.dtype.name], [] if array_type == TOKEN else list(array_type.shape)
+
+
+def _layout(layout: Layout) -> tuple[Any, ...]:
+    arena, new_results, places, copies, results, *rest = layout
+    # A loop can make these many.
+    packed = len(places), _Raw(np.array(places, "<i8").tobytes())
+    return arena, list(new_results), packed, list(copies), list(results), *rest
+
+
+class _Writer:
+    """Turns loops and branches into jumps, and integer operands into constant registers."""
+
+    def __init__(self, register_count: int, device_count: int) -> None:
+        self.registers = [0] * register_count
+        self.body: list[Any] = []
+        self.groups: dict[tuple[int, ...], int] = {}
+        self._positions = range(device_count)
+        self._constants: dict[int, int] = {}
+        self._host_operations = itertools.count()
+
+    def _register(self, operand: Register | int) -> int:
+        if isinstance(operand, Register):
+            return operand.index
+        if operand not in self._constants:
+            self._constants[operand] = len(self.registers)
+            self.registers.append(operand)
+        return self._constants[operand]
+
+    def add_block(self, block: Block) -> None:
+        for instruction in block:
+            if isinstance(instruction, While):
+                self._add_loop(instruction)
+            elif isinstance(instruction, Case):
+                self._add_branches(instruction)
+            else:
+                self.body.append((_TAGS[type(instruction)], self._fields(instruction)))
+
+    def _jump(self, first: Register | int = 0, second: int = 0) -> Callable[..., None]:
+        """Add a jump that is taken if the two are equal. Call the result to say where it goes."""
+        position = len(self.body)
+        self.body.append(None)
+
+        def land(target: int | None = None) -> None:
+            operands = self._register(first), self._register(second)
+            target = len(self.body) if target is None else target
+            self.body[position] = _TAGS["jump"], operands, target
+
+        return land
+
+    def _add_loop(self, loop: While) -> None:
+        start = len(self.body)
+        self.add_block(loop.condition)
+        leave = self._jump(loop.predicate, 0)
+        self.add_block(loop.body)
+        self._jump()(start)
+        leave()
+
+    def _add_branches(self, case: Case) -> None:
+        entries = [self._jump(case.selector, i) for i in range(len(case.branches) - 1)]
+        exits = []
+        for enter, branch in zip([*entries, self._jump()], case.branches, strict=True):
+            enter()
+            self.add_block(branch)
+            exits.append(self._jump())
+        for leave in exits:
+            leave()
+
+    def _collective(self, name: str, collective: Collective) -> tuple[Any, ...]:
+        groups = {
+            position: self.groups.setdefault(group, len(self.groups))
+            for group in collective.groups
+            for position in group
+        }
+        tables = groups, dict(collective.pairs), {to: source for source, to in collective.pairs}
+        by_position = ([table.get(i, -1) for i in self._positions] for table in tables)
+        return COLLECTIVES.index(name), REDUCTIONS.index(collective.reduction), *by_position
+
+    def _fields(self, instruction: Instruction) -> tuple[Any, ...]:
+        match instruction:
+            case Allocate(slot, nbytes, purpose, reusable):
+                return slot, nbytes, purpose, list(reusable)
+            case Launch(kernel, arguments, source, chips, deterministic, collective):
+                values = [(argument.name, _argument(argument)) for argument in arguments]
+                exchange = [self._collective(kernel, collective)] if collective else []
+                patches = list(_patches(arguments))
+                return kernel, values, deterministic, chips, source, patches, exchange
+            case Compute(register, operation, operands, dtype):
+                three = tuple(map(self._register, (*operands, 0, 0, 0)[:3]))
+                bits = 1 if dtype == dtypes.BOOL else dtypes.bit_width(dtype)
+                return (
+                    register.index,
+                    HOST_ARITHMETIC.index(operation),
+                    three,
+                    bits,
+                    dtype.kind == "i",
+                )
+            case Fetch(register, slot, dtype, source):
+                return register.index, slot, dtype.kind == "i", source
+            case HostOperation(_, _, inputs, outputs, source):
+                slots = ([tensor.slot for tensor in side] for side in (inputs, outputs))
+                return next(self._host_operations), *slots, source
+            case ForeignCall(target, handler, attributes, inputs, outputs, source):
+                buffers = (list(map(_ffi_buffer, side)) for side in (inputs, outputs))
+                return target, handler, _ffi_attributes(attributes), *buffers, source
+        return instruction
+
+
+def _argument(argument: Argument) -> tuple[Any, ...]:
+    _, kind, value, is_output = argument
+    if value is None:
+        return (0,)
+
+    def member(x: Any) -> Any:
+        if isinstance(x, Tensor):
+            dtype = ACL_DTYPES[x.dtype.name]
+            return x.slot, is_output, dtype, list(x.shape), list(x.strides), x.offset
+        if kind in ("scalar", "scalars"):
+            scalar = np.int64(0) if isinstance(x, Register) else x
+            return ACL_DTYPES[scalar.dtype.name], _Raw(scalar.tobytes())
+        if kind in ("f32", "f64"):
+            return _Raw(np.array(x, f"float{kind[1:]}").tobytes())
+        return ACL_DTYPES[x.name] if isinstance(x, np.dtype) else x
+
+    return _KIND_TAGS[kind], list(map(member, value)) if isinstance(value, tuple) else member(value)
+
+
+def _patches(arguments: Iterable[Argument]) -> Iterator[tuple[int, int, int]]:
+    """The argument, the member and the register of each value that is known only at run time."""
+    for position, argument in enumerate(arguments):
+        if isinstance(argument.value, Register):
+            yield position, 0, argument.value.index
+        for member, tensor in enumerate(argument.tensors):
+            if tensor.offset_register:
+                yield position, member, tensor.offset_register.index
+
+
+def _ffi_buffer(tensor: Tensor) -> tuple[Any, ...]:
+    if tensor.dtype == TOKEN.dtype:
+        return tensor.slot, _FFI_TOKEN, []
+    return tensor.slot, _FFI_TYPES[tensor.dtype.name], list(tensor.shape)
+
+
+def _ffi_attributes(attributes: Mapping[str, Any]) -> list[tuple[Any, ...]]:
+    def describe(value: Any) -> tuple[Any, ...]:
+        if isinstance(value, Mapping):
+            return _FFI_DICTIONARY, 0, 0, b"", _ffi_attributes(value)
+        if isinstance(value, bytes | str):
+            return _FFI_STRING, 0, 0, value, []
+        kind = _FFI_ARRAY if value.ndim else _FFI_SCALAR
+        return kind, _FFI_TYPES[value.dtype.name], value.size, value.tobytes(), []
+
+    return [(name, describe(attributes[name])) for name in sorted(attributes)]

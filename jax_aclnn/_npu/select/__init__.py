@@ -1,0 +1,1 @@
+"""Kernel selection: from a graph to launches."""

@@ -1,0 +1,200 @@
+"""Collects a program's instructions while the rules run, and merges repeated work."""
+
+import collections
+import contextlib
+import contextvars
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+
+from jax_aclnn._kernels import tensor_kernels
+from jax_aclnn._kernels.kernel import Kernel
+from jax_aclnn._npu.ir import dtypes
+from jax_aclnn._npu.ir.graph import Var
+from jax_aclnn._npu.ir.program import (
+    Allocate,
+    Argument,
+    ArrayType,
+    Compute,
+    Instruction,
+    Launch,
+    Register,
+    Slot,
+    Tensor,
+)
+from jax_aclnn._npu.select.values import Value, broadcast_to, filling
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+
+class Builder:
+    """The state of one compilation. Rules reach it through `current`, as JAX's reach their trace.
+
+    Attributes:
+        values: The value of each variable of the graph.
+        results: What each `memoized` function gave for its arguments.
+        loop_carried: The slots that a loop may update in place.
+        device_counts: How many values ``replica_id`` and ``partition_id`` take.
+        source: The user's line for the operation at hand.
+    """
+
+    def __init__(self) -> None:
+        self.instructions: list[Instruction] = []
+        self.values: collections.ChainMap[Var, Value] = collections.ChainMap()
+        self.results: collections.ChainMap[Any, Any] = collections.ChainMap()
+        self.slot_bytes: list[int] = []
+        self.constant_slots: dict[bytes, Slot] = {}
+        self.loop_carried: set[Slot] = set()
+        self.device_counts: dict[str, int] = {}
+        self.register_count = 0
+        self.source = ""
+
+    def new_slot(self, nbytes: int) -> Slot:
+        self.slot_bytes.append(nbytes)
+        return len(self.slot_bytes) - 1
+
+    def new_register(self) -> Register:
+        self.register_count += 1
+        return Register(self.register_count - 1)
+
+    @contextlib.contextmanager
+    def block(self) -> Iterator[list[Instruction]]:
+        """Collect a loop's body or a branch. What is computed there is forgotten at its end."""
+        outer = self.instructions, self.values, self.results, self.source
+        self.instructions = []
+        self.values, self.results = self.values.new_child(), self.results.new_child()
+        yield self.instructions
+        self.instructions, self.values, self.results, self.source = outer
+
+
+_current: contextvars.ContextVar[Builder] = contextvars.ContextVar("builder")
+
+
+def current() -> Builder:
+    return _current.get()
+
+
+@contextlib.contextmanager
+def building() -> Iterator[Builder]:
+    token = _current.set(Builder())
+    try:
+        yield current()
+    finally:
+        _current.reset(token)
+
+
+def memoized(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """Emit the function's instructions only once for the same arguments."""
+
+    @functools.wraps(function)
+    def once(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        key, results = (function, args, *kwargs.items()), current().results
+        if (result := results.get(key)) is None:
+            result = results[key] = function(*args, **kwargs)
+        return result
+
+    return once
+
+
+def emit(instruction: Instruction) -> None:
+    current().instructions.append(instruction)
+
+
+def purpose(array_type: ArrayType) -> str:
+    return f"{array_type} at {current().source}".removesuffix(" at ")
+
+
+def allocate(array_type: ArrayType) -> Value:
+    slot = current().new_slot(array_type.nbytes)
+    emit(Allocate(slot, array_type.nbytes, purpose(array_type)))
+    return filling(slot, array_type)
+
+
+def slot_of(x: Value) -> Slot:
+    """The slot that holds the storage of ``x``. A constant gets one when it is first needed."""
+    assert not isinstance(x.storage, Register)
+    if not isinstance(x.storage, bytes):
+        return x.storage
+    builder = current()
+    if x.storage not in builder.constant_slots:
+        builder.constant_slots[x.storage] = builder.new_slot(len(x.storage))
+    return builder.constant_slots[x.storage]
+
+
+def tensor_of(x: Value) -> Tensor:
+    x = off_register(x)
+    strides = []
+    if not x.is_row_major:
+        # CANN reads a stride of 0 as a broadcast, so an axis of size 1 gets an ordinary one.
+        span = 1
+        for size, stride in zip(x.shape[::-1], x.strides[::-1], strict=True):
+            strides.append(span if size == 1 else stride)
+            span = max(span, size * stride)
+    return Tensor(slot_of(x), x.dtype, x.shape, tuple(strides[::-1]), x.offset, x.offset_register)
+
+
+def to_argument(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(to_argument, value))
+    return tensor_of(value) if isinstance(value, Value) else value
+
+
+def launch_into(kernel: Kernel, *values: Any) -> None:
+    """Launch with a value for every parameter, in order. The outputs must be writable."""
+    arguments = tuple(
+        Argument(parameter.name, parameter.kind, to_argument(value), parameter.is_output)
+        for parameter, value in zip(kernel.parameters, values, strict=True)
+    )
+    emit(Launch(kernel.name, arguments, current().source))
+
+
+@memoized
+def launch(kernel: Kernel, *inputs: Any, out: ArrayType) -> Value:
+    """Launch a kernel that has one output, into new memory."""
+    values, result = list(map(to_argument, inputs)), allocate(out)
+    values.insert(kernel.parameters.index(kernel.outputs[0]), result)
+    if result.size:
+        launch_into(kernel, *values)
+    return result
+
+
+def host_operand(x: Value) -> Register | int:
+    """For a value that is in a register, or is one constant number."""
+    return x.storage if isinstance(x.storage, Register) else int(x.number)
+
+
+@memoized
+def compute(operation: str, *operands: Register | int, dtype: np.dtype = dtypes.INT64) -> Register:
+    register = current().new_register()
+    emit(Compute(register, operation, operands, dtype))
+    return register
+
+
+def in_register(register: Register, array_type: ArrayType) -> Value:
+    return broadcast_to(Value(register, array_type.dtype, (), ()), array_type.shape)
+
+
+def off_register(x: Value) -> Value:
+    """The same value where a kernel can read it."""
+    if not isinstance(x.storage, Register):
+        return x
+    return Value(_fill(x.storage, x.dtype).storage, x.dtype, x.shape, x.strides)
+
+
+@memoized
+def _fill(register: Register, dtype: np.dtype) -> Value:
+    # The kernel leaves these to the AI CPU. A wider integer starts with the same bytes.
+    if dtype.kind == "u" or dtype.itemsize == 2:
+        dtype = dtypes.INT64 if dtype.itemsize == 8 else dtypes.INT32
+        register = compute("copy", register, dtype=dtype)
+    return launch(tensor_kernels.FILL, register, out=ArrayType((), dtype))
+
+
+def advance(x: Value, elements: Register) -> Value:
+    """The view that starts a number of elements further on, which the host knows at run time."""
+    total = compute("add", x.offset_register, elements) if x.offset_register else elements
+    return dataclasses.replace(x, offset_register=total)

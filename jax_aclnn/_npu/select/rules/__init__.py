@@ -1,0 +1,25 @@
+"""One rule for each StableHLO operation. Importing a module registers its rules."""
+
+from jax_aclnn._npu.select.rules import (  # noqa: F401
+    collectives,
+    control_flow,
+    conversions,
+    convolution,
+    custom_calls,
+    division,
+    dot,
+    functions,
+    gather,
+    linalg,
+    norms,
+    random,
+    reduce_window,
+    reductions,
+    scatter,
+    shapes,
+    shifts,
+    sort,
+)
+from jax_aclnn._npu.select.selection import RULES
+
+__all__ = ["RULES"]

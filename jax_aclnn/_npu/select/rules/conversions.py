@@ -1,0 +1,102 @@
+"""Conversions between dtypes, by value and by bits."""
+
+import jax.numpy as jnp
+import numpy as np
+
+from jax_aclnn._npu.ir import dtypes
+from jax_aclnn._npu.ir.dtypes import BOOL, FLOAT32, INT32, INT64, UINT32, UINT64, is_float
+from jax_aclnn._npu.ir.graph import Operation
+from jax_aclnn._npu.select.copies import retag, whole
+from jax_aclnn._npu.select.rules.arithmetic import (
+    add,
+    bitwise_and,
+    bitwise_or,
+    clamp,
+    equal,
+    less,
+    less_equal,
+    multiply,
+    not_equal,
+    select,
+    subtract,
+)
+from jax_aclnn._npu.select.rules.elementwise import as_wrapping, cast, convert_integer
+from jax_aclnn._npu.select.rules.shifts import shift_right_logical
+from jax_aclnn._npu.select.selection import rule
+from jax_aclnn._npu.select.values import Value, constant, filling
+
+
+@rule("convert", is_elementwise=True)
+def _convert(op: Operation, x: Value) -> Value:
+    if x.dtype in dtypes.SUPPORTED:
+        return convert(x, op.type.dtype)
+    # Only a constant gets here, and the device never sees its dtype.
+    elements, dtype = x.to_numpy(), op.type.dtype
+    with np.errstate(all="ignore"):
+        if dtype.kind not in "iu":
+            return constant(elements.astype(dtype))
+        low, high = dtypes.value_range(dtype)
+        wide = np.nan_to_num(elements.astype(np.float64)).clip(low)
+        return constant(np.where(wide >= high, dtype.type(high), wide.astype(dtype)))
+
+
+def convert(x: Value, dtype: np.dtype) -> Value:
+    if x.dtype == dtype:
+        return x
+    if dtype == BOOL:
+        return not_equal(x, 0)
+    if is_float(dtype):
+        return cast(x, dtype) if is_float(x.dtype) or x.dtype == BOOL else _to_float(x, dtype)
+    return _to_integer(cast(x, FLOAT32), dtype) if is_float(x.dtype) else convert_integer(x, dtype)
+
+
+def _to_float(x: Value, dtype: np.dtype) -> Value:
+    if x.dtype != UINT64:
+        return cast(convert_integer(x, INT64) if x.dtype == UINT32 else as_wrapping(x), dtype)
+    # Halve what int64 cannot hold. Keeping the lowest bit keeps the rounding right.
+    x = retag(x, INT64)
+    halved = bitwise_or(shift_right_logical(x, 1), bitwise_and(x, 1))
+    return cast(select(less(x, 0), multiply(cast(halved, FLOAT32), 2), cast(x, FLOAT32)), dtype)
+
+
+def _to_integer(x: Value, dtype: np.dtype) -> Value:
+    """Saturates and makes NaN 0, as XLA does. The kernel promises neither."""
+    low, high = dtypes.value_range(dtype)
+    too_large = np.float32(high + 1)
+    inside = select(equal(x, x), clamp(low, x, np.nextafter(too_large, np.float32(0))), 0)
+    if dtype == UINT64:
+        inside = select(less(inside, 2.0**63), inside, subtract(inside, 2.0**64))
+    result = convert_integer(cast(inside, INT32 if high < 2**31 else INT64), dtype)
+    # Below 32 bits, the greatest float that fits already truncates to the greatest integer.
+    return result if dtype.itemsize < 4 else select(less_equal(too_large, x), high, result)
+
+
+@rule("bitcast_convert", is_elementwise=True)
+def _bitcast_convert(op: Operation, x: Value) -> Value:
+    if x.dtype.itemsize == op.type.dtype.itemsize:
+        return retag(x, op.type.dtype)
+    return filling(whole(x).storage, op.type)
+
+
+@rule("reduce_precision", is_elementwise=True)
+def _reduce_precision(op: Operation, x: Value) -> Value:
+    """Rounds the bits to even, then takes what the exponent cannot hold to infinity or to 0."""
+    own, dtype = jnp.finfo(x.dtype), dtypes.signed(x.dtype)
+    dropped, exponent_bits = own.nmant - op["mantissa_bits"], op["exponent_bits"]
+    if dropped <= 0 and exponent_bits >= own.nexp:
+        return x
+    bits = retag(x, dtype)
+    if dropped > 0:
+        is_odd = bitwise_and(shift_right_logical(bits, dropped), 1)
+        bits = bitwise_and(add(add(bits, 2 ** (dropped - 1) - 1), is_odd), -(2**dropped))
+    if exponent_bits < own.nexp:
+        infinity = (2**own.nexp - 1) << own.nmant
+        bias, new_bias = 2 ** (own.nexp - 1) - 1, 2 ** (exponent_bits - 1) - 1
+        exponent, zero = (
+            bitwise_and(bits, infinity),
+            bitwise_and(bits, dtypes.value_range(dtype)[0]),
+        )
+        overflows = less((bias + new_bias) << own.nmant, exponent)
+        bits = select(overflows, bitwise_or(zero, infinity), bits)
+        bits = select(less_equal(exponent, (bias - new_bias) << own.nmant), zero, bits)
+    return select(equal(x, x), retag(bits, x.dtype), x)

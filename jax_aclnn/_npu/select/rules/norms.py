@@ -1,0 +1,86 @@
+"""The norms that `fusions/norms.py` finds. Each gives its statistics after its result."""
+
+import math
+
+from jax_aclnn._kernels import tensor_kernels as kernels
+from jax_aclnn._npu.ir.dtypes import FLOAT32
+from jax_aclnn._npu.ir.graph import Operation
+from jax_aclnn._npu.ir.program import Shape
+from jax_aclnn._npu.select.builder import allocate, launch_into
+from jax_aclnn._npu.select.copies import reshape, whole
+from jax_aclnn._npu.select.selection import rule
+from jax_aclnn._npu.select.values import Value, full, memory_order, transpose, untranspose
+
+_ALL_GRADIENTS = True, True, True
+
+
+def _feature_shape(op: Operation) -> Shape:
+    return tuple(op.type.shape[axis] for axis in op["features"])
+
+
+def _split_weight(op: Operation, operands: tuple[Value, ...]) -> list[Value]:
+    shape = _feature_shape(op)
+    weight, *rest = operands if op["has_weight"] else (full(shape, 1, FLOAT32), *operands)
+    return [whole(reshape(weight, shape)), *rest]
+
+
+def _weight_and_bias(op: Operation, operands: tuple[Value, ...]) -> tuple[Value, Value | None]:
+    weight, *biases = _split_weight(op, operands)
+    return weight, whole(reshape(biases[0], weight.shape)) if biases else None
+
+
+@rule("norm")
+def _norm(op: Operation, x: Value, *affine: Value) -> list[Value]:
+    x, (weight, bias) = whole(x), _weight_and_bias(op, affine)
+    results = [allocate(var.type) for var in op.results]
+    if len(results) == 2:
+        launch_into(kernels.RMS_NORM, x, weight, op["eps"], *results)
+    else:
+        launch_into(kernels.LAYER_NORM, x, weight.shape, weight, bias, op["eps"], *results)
+    return results
+
+
+@rule("norm_gradient")
+def _norm_gradient(op: Operation, cotangent: Value, x: Value, *rest: Value) -> list[Value]:
+    inputs, (weight, *statistics) = (whole(cotangent), whole(x)), _split_weight(op, rest)
+    results = [allocate(var.type) for var in op.results]
+    if len(results) == 2:
+        launch_into(kernels.RMS_NORM_BACKWARD, *inputs, *statistics, weight, *results)
+    else:
+        # The bias is never read, but must be there if its gradient is wanted.
+        others = weight.shape, *statistics, weight, weight, _ALL_GRADIENTS
+        launch_into(kernels.LAYER_NORM_BACKWARD, *inputs, *others, *results)
+    return results
+
+
+def _around_channels(op: Operation, x: Value, like: Value) -> Value:
+    """With the axes (before, channel, after), in the order that ``like`` has in memory."""
+    order = memory_order(like)
+    x, axis = transpose(x, order), order.index(*op["features"])
+    return whole(reshape(x, (math.prod(x.shape[:axis]), x.shape[axis], -1)))
+
+
+def _shaped_like(y: Value, like: Value) -> Value:
+    order = memory_order(like)
+    return untranspose(reshape(y, transpose(like, order).shape), order)
+
+
+@rule("batch_norm")
+def _batch_norm(op: Operation, x: Value, *affine: Value) -> list[Value]:
+    """On an A2 or A3 the kernel saves the variance, whatever its parameter is called."""
+    images, (weight, bias) = _around_channels(op, x, x), _weight_and_bias(op, affine)
+    y, mean, variance = map(allocate, (images.type, weight.type, weight.type))
+    running, is_training, momentum = (None, None), True, 0.0
+    options = *running, is_training, momentum, op["eps"]
+    launch_into(kernels.BATCH_NORM, images, weight, bias, *options, y, mean, variance)
+    return [_shaped_like(y, x), mean, variance]
+
+
+@rule("batch_norm_gradient")
+def _batch_norm_gradient(op: Operation, cotangent: Value, x: Value, *rest: Value) -> list[Value]:
+    inputs = [_around_channels(op, each, x) for each in (cotangent, x)]
+    (weight, *statistics), running, is_training = _split_weight(op, rest), (None, None), True
+    dx, *totals = map(allocate, (inputs[0].type, weight.type, weight.type))
+    options = *running, *statistics, is_training, op["eps"], _ALL_GRADIENTS
+    launch_into(kernels.BATCH_NORM_BACKWARD, *inputs, weight, *options, dx, *totals)
+    return [_shaped_like(dx, x), *totals]
