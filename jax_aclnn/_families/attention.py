@@ -32,7 +32,7 @@ _COPIES = 8
 
 def _sample_arrays(draw: Draw) -> tuple[Any, ...]:
     batch, length = (*draw.shape, 1, 1)[:2]
-    query, key, value = (draw.floats(-1, 1, (batch, length, heads, 2)) for heads in (2, 1, 1))
+    query, key, value = (draw.floats(-1, 1, (batch, length, heads, 4)) for heads in (2, 1, 1))
     # Which elements an infinite score spoils is not defined, so the edges stay moderate.
     return np.where(abs(query) <= 3, query, query.dtype.type(3)), key, value
 
@@ -118,12 +118,14 @@ class Attention(Layer):
     ) -> list[Array]:
         query, key, value = map(call.broadcast_to_batch, _INPUTS)
         statistic = jax.eval_shape(lambda: _with_copies(query.sum(-1, FLOAT32)))
+        inputs = tuple(map(_padded, (query, key, value)))
         peak, mass, y = launcher(
             self.forward_kernels[0],
-            *(query, key, value),
-            out=(statistic, statistic, query),
+            *inputs,
+            out=(statistic, statistic, inputs[0]),
             **_shared_arguments(call),
         )
+        y = _unpadded(call, y)
         if "mask" in call.operands:
             mean = value.mean(-3, FLOAT32, keepdims=True).astype(y.dtype)
             y = select(_sees_nothing(call), jnp.repeat(mean, y.shape[-2] // key.shape[-2], -2), y)
@@ -139,14 +141,39 @@ class Attention(Layer):
     ) -> dict[str, Array]:
         inputs, (y, peak, mass) = tuple(map(call.broadcast_to_batch, _INPUTS)), residuals
         [kernel], g = self.backward_kernels, cotangents[0]
-        results = launcher(kernel, *inputs, g, peak, mass, y, out=inputs, **_shared_arguments(call))
-        gradients = dict(zip(_INPUTS, results, strict=True))
+        padded = tuple(map(_padded, inputs))
+        results = launcher(
+            kernel,
+            *padded,
+            _padded(g),
+            peak,
+            mass,
+            _padded(y),
+            out=padded,
+            **_shared_arguments(call),
+        )
+        gradients = {name: _unpadded(call, x) for name, x in zip(_INPUTS, results, strict=True)}
         if "mask" in call.operands:
             *batch, keys, key_heads, size = inputs[2].shape
             of_mean = select(_sees_nothing(call), g, 0).sum(-3, FLOAT32)
             of_mean = of_mean.reshape(*batch, 1, key_heads, -1, size).sum(-2) / keys
             gradients["value"] += of_mean.astype(g.dtype)
         return {name: call.unbroadcast(name, gradient) for name, gradient in gradients.items()}
+
+
+def _padded(x: Array) -> Array:
+    """torch_npu does not trust the kernels with a float32 head size that is no multiple of 4.
+
+    Zeros change no score. They fill it up to a multiple of 16, as the kernels' wrapper would.
+    """
+    if x.dtype != FLOAT32 or x.shape[-1] % 4 == 0:
+        return x
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % 16)])
+
+
+def _unpadded(call: Call, x: Array) -> Array:
+    size = call["query"].shape[-1]
+    return x if x.shape[-1] == size else x[..., :size]
 
 
 def _with_copies(statistic: Array) -> Array:

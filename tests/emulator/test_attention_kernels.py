@@ -8,6 +8,8 @@ import pytest
 from calling import A3, DTYPES, POINTER, SIZE, Call, Out, cann, f16, fails_with, run
 from numpy.testing import assert_allclose, assert_array_equal
 
+from jax_aclnn.testing import emulator
+
 NULL, INVALID, UNSUPPORTED, FAULT, TILING = 161001, 161002, 207000, 507015, 561002
 LARGEST = np.finfo(np.float32).max
 TRIANGLE = np.triu(np.ones((2048, 2048), bool), 1)
@@ -254,3 +256,16 @@ def test_what_the_gradient_demands():
         backward(q, k, v, out.astype(np.float16), saved)
     with fails_with(INVALID):
         backward(q, k, v, out, saved, dbias=Out((1,), "float16"))
+
+
+@pytest.mark.parametrize(
+    "dtype, size, value_size, count",
+    [("float32", 8, 4, 0), ("float32", 6, 4, 1), ("float32", 8, 6, 1), ("float16", 7, 7, 0)],
+)
+def test_float32_heads_that_torch_npu_avoids_are_recorded(dtype, size, value_size, count):
+    q, v = normal(1, 1, 2, size, dtype=dtype), normal(1, 1, 2, value_size, dtype=dtype)
+    saved = forward(q, q, v)
+    assert [violation.kind for violation in emulator.violations()] == ["distrusted_call"] * count
+    emulator.clear_records()
+    backward(q, q, v, v, saved)
+    assert [violation.kind for violation in emulator.violations()] == ["distrusted_call"] * count

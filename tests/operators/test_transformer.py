@@ -43,6 +43,13 @@ def test_attention_is_jaxs_even_for_a_query_that_sees_nothing(mask_shape, is_cau
     compare(*(functools.partial(f, **options) for f in functions), *inputs())
 
 
+@pytest.mark.parametrize("size", [1, 4, 33, 767])
+def test_the_kernels_get_only_float32_heads_that_torch_npu_trusts(size, on_emulator):
+    arrays = inputs((1,), 2, 3, size=size)
+    compare(ja.dot_product_attention, jax.nn.dot_product_attention, *arrays)
+    assert kernels() == ["FlashAttentionScore", "FlashAttentionScoreGrad"]
+
+
 @pytest.mark.parametrize("queries", [1024, 1025])
 def test_long_attention_goes_block_by_block(queries):
     assert MOST_SCORES == 1024**2

@@ -75,6 +75,9 @@ struct Attention {
     require(width <= 768, "the head size must be at most 768");
     require(k[0] == batch, "query and key must have one batch size", status);
     require(heads == head_count, "headNum must be the number of query heads", status);
+    if (dtype == ACL_FLOAT && (width % 4 != 0 || value_width % 4 != 0)) {
+      distrust("torch_npu avoids float32 attention with a head size that is no multiple of 4");
+    }
     // Only the pages ask for these.
     check_shape(value, {key.shape[0], key.shape[1], key.shape[2], value_width});
     require(heads <= 256, "there must be at most 256 heads");

@@ -34,6 +34,9 @@ void decode_members(std::vector<Member>& list, const Descriptor& descriptor,
 }  // namespace
 
 bool on(Chip chips) { return machine().chip & chips; }
+void distrust(const std::string& message) {
+  record_violation("distrusted_call", std::string(planned().phase1).c_str(), message);
+}
 void missing_on(Chip chips) { planned().missing |= on(chips); }
 void mark_generated() { planned().generated = true; }
 void add_workspace(uint64_t bytes) { planned().launch.workspace_bytes += round_up(bytes, 512); }

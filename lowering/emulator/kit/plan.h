@@ -18,6 +18,9 @@ inline void require(bool condition, const char* message, int status = kParamInva
   if (!condition) refuse(message, status);
 }
 
+// Records a violation and goes on: for a call that CANN accepts, but that the vendor's own code
+// avoids for a reason that is not public.
+void distrust(const std::string& message);
 // On these chips the kernel's binary is not found, once its arguments have passed their checks.
 void missing_on(Chip chips);
 // Marks a generated kernel, as the foreach ones are, rather than a composite one.
