@@ -1,5 +1,7 @@
 """The activations. Each takes float32 ``x``, then its options, which broadcast against ``x``."""
 
+import math
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -43,8 +45,15 @@ def leaky_relu(x: Array, negative_slope: Array) -> Array:
     return x * leaky_relu_slope(x, negative_slope)
 
 
+def _elu_slope(x: Array, alpha: Array) -> Array:
+    """Where ``exp(x)`` underflows, a large ``alpha`` can bring it back, and so takes a share."""
+    is_far = x < -87
+    share = jnp.where(is_far, alpha * math.exp(-87), alpha)
+    return jnp.where(x > 0, 1, share * exp_neg_abs(jnp.where(is_far, x + 87, x)))
+
+
 @with_derivatives(
-    lambda t, x, alpha: t * jnp.where(x > 0, 1, alpha * exp_neg_abs(x)),
+    lambda t, x, alpha: t * _elu_slope(x, alpha),
     lambda t, x, alpha: t * expm1(at_most(x, 0)),
 )
 def elu(x: Array, alpha: Array) -> Array:

@@ -43,6 +43,25 @@ def with_derivatives(*partials: Formula | None) -> Callable[[Formula], Formula]:
     return decorate
 
 
+def slopes_first(formula: Formula) -> Formula:
+    """Have an elementwise formula work out each slope before it multiplies a cotangent by it.
+
+    Reverse mode takes the cotangent through the factors one by one, so it may overflow on the way
+    to a result that fits, and then give NaN at a factor of 0.
+    """
+
+    def rule(position: int, tangent: Array, *arguments: Array) -> Array:
+        x, before, after = arguments[position], arguments[:position], arguments[position + 1 :]
+        _, slope = jax.jvp(lambda x: formula(*before, x, *after), (x,), (jnp.ones_like(x),))
+        return tangent * slope
+
+    def decorated(*arguments: Array) -> Array:
+        rules = (functools.partial(rule, position) for position in range(len(arguments)))
+        return with_derivatives(*rules)(formula)(*arguments)
+
+    return decorated
+
+
 def varying_like(others: Any, x: Array) -> Array:
     """Inside `shard_map`, `jnp.where` on empty arrays forgets the axes that they vary over."""
     arrays = [x, *jax.tree.leaves(others)]

@@ -63,7 +63,8 @@ def reciprocal(x: Array) -> Array:
     lambda t, value, a, b: t * (value * a),
 )
 def _scaled_product(value: Array, a: Array, b: Array) -> Array:
-    return jnp.where(is_out_of_range(a * b), end_of_loop(value * a) * b, value * (a * b))
+    goes_first = is_out_of_range(a * b) & (b != 0)
+    return jnp.where(goes_first, end_of_loop(value * a) * b, value * (a * b))
 
 
 @with_derivatives(
@@ -113,9 +114,15 @@ def minimum(x: Array, y: Array) -> Array:
     return jnp.minimum(x, y)
 
 
+def _slope_of_power(x: Array, y: Array) -> Array:
+    # Out here `y` is even and `y - 1` rounds to an even number, which loses the sign of `x`.
+    loses_sign = ((y > 2.0**24) | (y <= -(2.0**24))) & jnp.signbit(x)
+    return jnp.where(loses_sign, -y, y) * power(jnp.where((y == 0) & (x == 0), 1, x), y - 1)
+
+
 # Both slopes are 0 where the power is constant, and would otherwise be 0 times infinity.
 @with_derivatives(
-    lambda t, x, y: t * (y * power(jnp.where((y == 0) & (x == 0), 1, x), y - 1)),
+    lambda t, x, y: t * _slope_of_power(x, y),
     lambda t, x, y: t * (power(x, y) * jnp.log(jnp.where((x == 0) & (y >= 0), 1, x))),
 )
 def power(x: Array, y: Array) -> Array:

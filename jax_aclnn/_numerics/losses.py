@@ -5,7 +5,7 @@ from jax import Array
 
 from jax_aclnn._numerics import special
 from jax_aclnn._numerics.arithmetic import at_least, clip_magnitude
-from jax_aclnn._numerics.derivatives import with_derivatives
+from jax_aclnn._numerics.derivatives import slopes_first, with_derivatives
 from jax_aclnn._numerics.extremes import FLOAT32_TINY, divide
 from jax_aclnn._numerics.fusion import in_one_loop
 
@@ -74,11 +74,18 @@ def _logistic_loss(x: Array, y: Array, p: Array) -> Array:
     return linear + (1 - y + p * y) * special.log1p_exp_neg_abs(x)
 
 
+@slopes_first
+def _weighted_logistic_loss(x: Array, y: Array, p: Array, weight: Array) -> Array:
+    return _weighted(weight, _logistic_loss(x, y, p))
+
+
 def binary_cross_entropy(
     x: Array, target: Array, weight: Array | None, pos_weight: Array | None
 ) -> Array:
-    losses = _logistic_loss(x, target, jnp.ones_like(x) if pos_weight is None else pos_weight)
-    return losses if weight is None else _weighted(weight, losses)
+    p = jnp.ones_like(x) if pos_weight is None else pos_weight
+    if weight is None:
+        return _logistic_loss(x, target, p)
+    return _weighted_logistic_loss(x, target, p, weight)
 
 
 def without_zero_targets(x: Array, target: Array, log_target: bool) -> tuple[Array, Array]:
@@ -88,5 +95,8 @@ def without_zero_targets(x: Array, target: Array, log_target: bool) -> tuple[Arr
 
 
 def kl_div(x: Array, target: Array, log_target: bool) -> Array:
-    x, target = without_zero_targets(x, target, log_target)
-    return jnp.exp(target) * (target - x) if log_target else target * (jnp.log(target) - x)
+    @slopes_first
+    def divergence(x: Array, target: Array) -> Array:
+        return jnp.exp(target) * (target - x) if log_target else target * (jnp.log(target) - x)
+
+    return divergence(*without_zero_targets(x, target, log_target))

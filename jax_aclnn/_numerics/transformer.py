@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_aclnn._numerics.derivatives import slopes_first
 from jax_aclnn._numerics.rounding import to_float32
 from jax_aclnn._numerics.special import silu
 
@@ -27,7 +28,7 @@ def normalise_vjp(x: Array, cotangent: Array, eps: Array | float, is_centred: bo
 
 def swiglu(x: Array, axis: int) -> Array:
     gate, value = map(to_float32, jnp.split(x, 2, axis))
-    return silu(gate) * value
+    return slopes_first(lambda gate, value: silu(gate) * value)(gate, value)
 
 
 def rotate(x: Array, cos: Array, sin: Array, is_interleaved: bool) -> Array:

@@ -14,12 +14,12 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_aclnn._core import arguments
 from jax_aclnn._core.registry import register
-from jax_aclnn._core.samples import ANY, POSITIVE, Range, Sample
+from jax_aclnn._core.samples import ANY, POSITIVE, Sample
 from jax_aclnn._errors import AclnnTypeError
 from jax_aclnn._families.foreach import Foreach
 from jax_aclnn._families.foreach_norm import ForeachNorm, parse_order
 from jax_aclnn._families.foreach_scalar_list import ForeachScalarList
-from jax_aclnn._families.kernel_rule import HALF_PRECISION, KernelRule, Run
+from jax_aclnn._families.kernel_rule import FLOAT16, HALF_PRECISION, KernelRule, Run, clamp
 from jax_aclnn._families.trees import jit_over_trees
 from jax_aclnn._kernels.kernel import Kernel
 from jax_aclnn._kernels.shorthand import foreach_kernel
@@ -186,20 +186,17 @@ def foreach_div(tensors: Tree, other: Tree | ArrayLike) -> Tree:
     return (DIV_SCALAR if _is_one_scalar(other) else DIV)(tensors, other)
 
 
-def _lists_and_scalar(
-    name: str, formula: Any, other: str = "other", ranges: tuple[Range, Range] = (ANY, ANY)
-) -> tuple[Foreach, Foreach]:
+def _lists_and_scalar(name: str, formula: Any) -> tuple[Foreach, Foreach]:
     """An operator of two lists, and its twin that takes a scalar for the second."""
     stem = f"aclnnForeach{name.capitalize()}"
     list_kernel = foreach_kernel(f"{stem}List", _LIST)
-    trees = {"tensors": ranges[0], other: ranges[1]}
+    trees = {"tensors": ANY, "other": ANY}
     return Foreach(f"foreach_{name}", formula, KernelRule(list_kernel), trees=trees), Foreach(
         f"foreach_{name}_scalar",
         formula,
         _scalar_rule(foreach_kernel(f"{stem}Scalar", _SCALAR, unlisted="950"), list_kernel),
-        trees={"tensors": ranges[0]},
-        scalar=other,
-        samples=[Sample(None, "", **{other: 1.5})],
+        scalar="other",
+        samples=[Sample(other=1.5)],
     )
 
 
@@ -233,7 +230,43 @@ def foreach_minimum(tensors: Tree, other: Tree | ArrayLike) -> Tree:
     return (MINIMUM_SCALAR if _is_one_scalar(other) else MINIMUM)(tensors, other)
 
 
-POW, POW_SCALAR = _lists_and_scalar("pow", foreach.power, "exponent", (POSITIVE, (-2, 2)))
+# The kernels take no exponent from 2**31 on. This is the bfloat16 before that. It is even, as all
+# larger ones are, and it already takes both of float32's neighbours of 1 to 0 or infinity.
+_LARGEST_EXPONENT = 2.0**31 - 2.0**23
+
+
+def _in_range(exponents: Any) -> Any:
+    return jax.tree.map(
+        lambda y: y if y.dtype in FLOAT16 else clamp(y, _LARGEST_EXPONENT), exponents
+    )
+
+
+def _launch_pow(run: Run, bases: Any, exponents: Any) -> Any:
+    return run(bases, _in_range(exponents))
+
+
+def _launch_pow_of_lists(run: Run, bases: Any, exponents: Any) -> Any:
+    return run(bases, _in_range(exponents), kernel=POW.kernels[0])
+
+
+POW = Foreach(
+    "foreach_pow",
+    foreach.power,
+    KernelRule(foreach_kernel("aclnnForeachPowList", _LIST), _launch_pow),
+    trees={"tensors": POSITIVE, "exponent": (-2, 2)},
+)
+POW_SCALAR = Foreach(
+    "foreach_pow_scalar",
+    foreach.power,
+    KernelRule(
+        foreach_kernel("aclnnForeachPowScalar", _SCALAR, unlisted="950"),
+        _launch_pow,
+        _launch_pow_of_lists,
+    ),
+    trees={"tensors": POSITIVE},
+    scalar="exponent",
+    samples=[Sample(exponent=1.5)],
+)
 POW_SCALAR_BASE = Foreach(
     "foreach_pow_scalar_base",
     lambda exponent, base: foreach.power(base, exponent),
@@ -243,8 +276,8 @@ POW_SCALAR_BASE = Foreach(
             "aclScalar* scalar, aclTensorList* x, out aclTensorList* out",
             "A2 A3 950",
         ),
-        lambda run, exponents, base: run(base, exponents),
-        lambda run, exponents, bases: run(bases, exponents, kernel=POW.kernels[0]),
+        lambda run, exponents, base: _launch_pow(run, base, exponents),
+        lambda run, exponents, bases: _launch_pow_of_lists(run, bases, exponents),
     ),
     trees={"exponent": ANY},
     scalar="tensors",

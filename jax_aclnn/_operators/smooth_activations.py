@@ -137,8 +137,13 @@ def _launch_elu(run: Run, x: Array, alpha: Array) -> Array:
 
 
 def _launch_elu_backward(run: Run, g: Array, x: Array, alpha: Array | float) -> Array:
-    """The kernel gives NaN a slope of 1."""
-    return select(jnp.isnan(x), x, run(g, alpha, 1.0, 1.0, False, x))
+    """The kernel gives NaN a slope of 1, and starts with ``g * alpha``, which can overflow."""
+    if not isinstance(alpha, Array) and abs(alpha) <= 1:
+        return select(jnp.isnan(x), x, run(g, alpha, 1.0, 1.0, False, x))
+    x = x.astype(jnp.float32)
+    # The root of exp(x), which by itself underflows before the slope does.
+    root = _launch_elu_backward(run, jnp.ones_like(x), x / 2, 1.0)
+    return g * select(x > 0, 1, alpha * root * root)
 
 
 ELU = Elementwise(
@@ -158,9 +163,7 @@ ELU = Elementwise(
             chips_except(),
         ),
         _launch_elu_backward,
-        launch_with_array_option=lambda run, g, x, alpha: select(
-            x > 0, g, alpha * _launch_elu_backward(run, g, x, 1.0)
-        ),
+        launch_with_array_option=_launch_elu_backward,
     ),
     options=[Real("alpha", 1.0, "a finite float32", lambda alpha: abs(alpha) <= FLOAT32_MAX)],
     samples=[Sample(), Sample(alpha=0.3)],

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from numpy import float32 as f32, inf, nan
 from scipy import special
-from table import assert_close
+from table import TOLERANCES, assert_close
 
 import jax_aclnn as ja
 
@@ -86,6 +86,7 @@ class TestOverflowAndUnderflow:
             (ja.foreach_addcmul, (0, 1e20, 1e20, 1e-3), 1e37),
             (ja.foreach_addcmul, (0, 1e-20, 1e-20, 1e10), 1e-30),
             (ja.foreach_addcmul, (0, 1e30, 1e-30, 1e20), 1e20),
+            (ja.foreach_addcmul, (2, 1e30, 0, 1e20), 2),
             (ja.foreach_addcdiv, (0, 1e20, 1e-20, 1e-3), 1e37),
             (ja.foreach_addcdiv, (0, 1e-20, 1e20, 1e10), 1e-30),
             (ja.foreach_addcdiv, (0, 1e30, 1e30, 1e20), 1e20),
@@ -142,6 +143,89 @@ def test_a_beta_whose_reciprocal_underflows(function, x, value, slope, backend):
     eager, static = both(x, 2e38), jax.jit(lambda x: both(x, 2e38))(x)
     for y, gradient in (eager, static, jax.jit(both)(x, 2e38)):
         assert_close((y, gradient[0]), (np.array(value), np.array(slope)), atol=0)
+
+
+def in_float32(values):
+    """As XLA would store them: with no subnormal numbers."""
+    with np.errstate(over="ignore"):
+        return np.where(abs(values) < np.finfo(f32).tiny, 0, values).astype(f32)
+
+
+BASES = f32([0, 1e-30, 0.5, 1 - 2**-24, 1, 1 + 2**-23, 2, 3e38, inf, nan])
+HUGE_EXPONENTS = f32([2**31 - 2**7, 2**31, 2**31 + 2**8, 1e10, 3e38, inf])
+
+
+@pytest.mark.parametrize("dtype", [f32, jnp.bfloat16, np.float16])
+def test_powers_with_huge_exponents_in_every_form(dtype, backend):
+    def every_form(x, y):
+        def of_scalars(function, scalars):
+            return [jax.lax.map(function, scalars), jax.vmap(function)(scalars)]
+
+        grid_x, grid_y = jnp.meshgrid(x.astype(dtype), y.astype(dtype))
+        return (
+            ja.foreach_pow([grid_x], [grid_y]),
+            of_scalars(lambda exponent: ja.foreach_pow([grid_x[0]], exponent)[0], y),
+            of_scalars(lambda base: ja.foreach_pow(base, [grid_y[:, 0]])[0], x),
+        )
+
+    x, y = np.concatenate([BASES, -BASES]), np.concatenate([HUGE_EXPONENTS, -HUGE_EXPONENTS])
+    lists, scalar_exponents, scalar_bases = jax.jit(every_form)(x, y)
+    with np.errstate(all="ignore"):
+        member_x, member_y = (np.float64(v.astype(dtype)) for v in (x, y))
+        assert_close(lists, [in_float32(member_x ** member_y[:, None])], 0, 0)
+        assert_close(scalar_exponents, [in_float32(member_x ** y[:, None])] * 2, 0, 0)
+        assert_close(scalar_bases, [in_float32(x[:, None] ** member_y)] * 2, 0, 0)
+
+
+def test_a_huge_python_number_as_an_exponent(backend):
+    for exponent in (2**40, 1e30):
+        assert_close(ja.foreach_pow([f32([-2, -1, 0.5])], exponent), [f32([inf, 1, 0])])
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_negative_base_keeps_the_parity_of_a_huge_exponent(sign, backend):
+    exponents = sign * np.array([2**24 - 1, 2**24, 2**24 + 2, 2**31, 2**40])
+    x, y = (grid.astype(f32) for grid in np.meshgrid([-2, -1, -0.5, 1], exponents))
+    power, pull_back = jax.vjp(lambda x: ja.foreach_pow([x], [y])[0], x)
+    with np.errstate(over="ignore"):
+        expected = np.float64(x) ** y, y * np.float64(x) ** (np.float64(y) - 1)
+    assert_close((power, *pull_back(np.ones_like(x))), expected, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "alpha"), [(f32, 4.0), (f32, -1e30), (f32, 3e38), (jnp.bfloat16, 1e30)]
+)
+def test_the_gradient_of_elu_where_alpha_times_the_cotangent_overflows(dtype, alpha, backend):
+    grids = np.meshgrid([-inf, -300, -150, -100, -80, -10, 0, 1, nan], [1e-30, 1, 1e30, 3e38])
+    x, g = (grid.astype(dtype) for grid in grids)
+
+    def gradient(alpha):
+        return jax.vjp(lambda x: ja.elu(x, alpha), x)[1](g)[0]
+
+    @jax.jit
+    def static_traced_and_mapped(traced):
+        return [gradient(alpha), gradient(traced), jax.vmap(gradient)(traced[None])[0]]
+
+    slopes = in_float32(np.where(grids[0] > 0, 1, alpha * np.exp(grids[0])))
+    expected = in_float32(np.float64(slopes) * np.float64(g))
+    tolerance = TOLERANCES[jnp.dtype(dtype).name]
+    assert_close(static_traced_and_mapped(f32(alpha)), [expected] * 3, tolerance, 0)
+
+
+@pytest.mark.parametrize(
+    ("function", "x", "slope"),
+    [
+        (lambda x: ja.swiglu(jnp.stack([x, 1e20]))[0], -1e5, 0),
+        (lambda x: ja.swiglu(jnp.stack([x, 1e9]))[0], -10, -4.0856e5),
+        (lambda x: ja.binary_cross_entropy_with_logits(x, 0.0, 1e10), -10, 4.5398e5),
+        (lambda x: ja.binary_cross_entropy_with_logits(x, 0.0, 1e10), -300, 0),
+        (lambda target: ja.kl_div(0.0, target), 1e10, 24.026),
+        (lambda target: ja.kl_div(-1e10, target, log_target=True), -300, 0),
+    ],
+)
+def test_a_huge_cotangent_meets_the_whole_slope_at_once(function, x, slope, backend):
+    gradient = jax.jit(lambda x, g: jax.vjp(function, x)[1](g)[0])(f32(x), f32(1e30))
+    assert_close(gradient, np.array(1e30 * slope), 1e-4, 0)
 
 
 def test_smoothing_with_classes_masked_by_the_lowest_float(backend):
