@@ -7,8 +7,8 @@ residuals, then the primals. What is symbolically zero is left out of ``wrt`` an
 
 import abc
 import functools
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import jax
 from jax import Array
@@ -17,14 +17,14 @@ from jax.interpreters import ad, batching
 from jax_aclnn._compat import vary_alike
 from jax_aclnn._core.batching import mapped_names, move_batch_axes_to_front
 from jax_aclnn._core.call import Call
+from jax_aclnn._core.definition import Definition
 from jax_aclnn._core.lowering import LoweredPrimitive, call_with_automatic_axes, standard_promotion
 from jax_aclnn._kernels.launcher import Launcher
 
-if TYPE_CHECKING:
-    from jax_aclnn._core.operator import Operator
-
 Names = tuple[str, ...]
 Outputs = tuple[int, ...]
+# The avals of the forward primitive's results, from its arguments and parameters.
+ForwardAvals = Callable[[Sequence[Any], dict[str, Any]], list[Any]]
 
 
 def zero_tangent(value: Array) -> ad.Zero:
@@ -47,7 +47,7 @@ class LinearPrimitive(LoweredPrimitive):
     takes: str
     gives: str
 
-    def __init__(self, operator: "Operator", suffix: str) -> None:
+    def __init__(self, operator: Definition, suffix: str) -> None:
         super().__init__(f"aclnn_{operator.name}_{suffix}", operator)
         self.def_abstract_eval(self._abstract_eval)
         ad.primitive_jvps[self] = self._jvp
@@ -171,6 +171,10 @@ def _jvp_of_primals(
 class _JvpPrimitive(LinearPrimitive):
     takes, gives = "wrt", "of"
 
+    def __init__(self, operator: Definition, forward_avals: ForwardAvals) -> None:
+        super().__init__(operator, "jvp")
+        self._forward_avals = forward_avals
+
     def formula(self, args: Sequence[Array], **params: Any) -> list[Array]:
         tangents, _, call = self._unpack(args, params)
         return self.operator.jvp(call, tangents, params["of"])
@@ -180,7 +184,7 @@ class _JvpPrimitive(LinearPrimitive):
 
     def _abstract_eval(self, *avals: Any, **params: Any) -> list[Any]:
         *_, primals = self._split(avals, params)
-        results = self.operator.primitive.abstract_results(primals, _forward_params(params))
+        results = self._forward_avals(primals, _forward_params(params))
         return [results[i].to_tangent_aval() for i in params["of"]]
 
     def _primals_to_map(
@@ -220,8 +224,8 @@ class _BackwardPrimitive(LinearPrimitive):
         return primals if grown == primals else self._primals_to_map(grown, linear, wrt, of)
 
 
-def linear_primitives(operator: "Operator") -> LinearPrimitive:
+def linear_primitives(operator: Definition, forward_avals: ForwardAvals) -> LinearPrimitive:
     """Make both, and return ``aclnn_<name>_jvp``."""
-    jvp, backward = _JvpPrimitive(operator, "jvp"), _BackwardPrimitive(operator, "backward")
+    jvp, backward = _JvpPrimitive(operator, forward_avals), _BackwardPrimitive(operator, "backward")
     jvp.transpose, backward.transpose = backward, jvp
     return jvp

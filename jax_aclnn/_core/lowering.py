@@ -5,7 +5,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 from jax import Array, lax
@@ -13,14 +13,12 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir, xla
 
 from jax_aclnn._core.call import Call
+from jax_aclnn._core.definition import Definition
 from jax_aclnn._kernels import probe
 from jax_aclnn._kernels.launcher import Launcher
 from jax_aclnn._kernels.npu_backend import has_live_npu, live_npu
 from jax_aclnn._numerics.context import lowering_for
 from jax_aclnn._settings import Settings
-
-if TYPE_CHECKING:
-    from jax_aclnn._core.operator import Operator
 
 _KERNEL_BACKENDS = ("ascend", "emulator")
 
@@ -28,7 +26,7 @@ _KERNEL_BACKENDS = ("ascend", "emulator")
 class LoweredPrimitive(Primitive, abc.ABC):
     """A primitive with a jnp lowering and a kernel lowering. Its last arguments are a `Call`'s."""
 
-    def __init__(self, name: str, operator: "Operator") -> None:
+    def __init__(self, name: str, operator: Definition) -> None:
         super().__init__(name)
         self.operator = operator
         self.def_impl(self._evaluate)

@@ -1,9 +1,8 @@
 """The base class of the families."""
 
-import abc
 import functools
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,28 +11,19 @@ from jax import Array, lax
 
 from jax_aclnn._core import arguments
 from jax_aclnn._core.call import Call
+from jax_aclnn._core.definition import Definition
 from jax_aclnn._core.options import Option, Real
 from jax_aclnn._core.primitive import OperatorPrimitive
 from jax_aclnn._core.samples import Sample
 from jax_aclnn._kernels.kernel import Kernel
-from jax_aclnn._kernels.launcher import Launcher
 from jax_aclnn._kernels.npu_backend import has_live_npu
-from jax_aclnn._numerics.derivatives import varying_like
 from jax_aclnn._settings import Settings
 
 _PLAIN_TYPES = frozenset({float, int, str, bool, type(None)})
 
 
-class Operator(abc.ABC):
-    """An operator's contract, formula and kernels. Its primitives' rules call these methods.
-
-    `results_like`, `formula` and `launch_forward` return the results. With ``with_residuals``,
-    which only an operator that `has_residuals` gets, the residuals follow them. A residual has
-    every batch axis.
-    """
-
-    multiple_results = False
-    has_residuals = False
+class Operator(Definition):
+    """A `Definition` with its primitive, and the way there from a user's arguments."""
 
     def __init__(
         self,
@@ -57,8 +47,6 @@ class Operator(abc.ABC):
         self.primitive = OperatorPrimitive(self)
         self._bind_jitted = jax.jit(self._bind_eager_call, static_argnums=0)
         self._split_options = functools.lru_cache(typed=True)(self._static_and_traced)
-
-    # From a user's arguments to the primitive.
 
     def __call__(self, *values: Any) -> Any:
         """The body of the public function, which passes the tensors and then the options."""
@@ -120,7 +108,6 @@ class Operator(abc.ABC):
         )
 
     def parse_bind(self, *args: Any, **kwargs: Any) -> Call:
-        """The call for a user's ``primitive.bind``, which converts no dtype."""
         defaults = dict.fromkeys(self.tensors) | {o.name: o.default for o in self.options}
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         signature = inspect.Signature([inspect.Parameter(name, kind) for name in defaults])
@@ -134,7 +121,6 @@ class Operator(abc.ABC):
         return self.make_call(tensors, [o.parse(self.name, values[o.name]) for o in self.options])
 
     def with_traced_numbers(self, call: Call, settings: Settings) -> Call:
-        """Make operands of real options, so that an eager rule compiles once for all values."""
         numbers = {
             real.name: jnp.asarray(call.options[real.name], jnp.float32)
             for real in self.reals
@@ -146,78 +132,6 @@ class Operator(abc.ABC):
     def _should_trace(self, option: Real, value: object) -> bool:
         """On ``npu`` a kernel can take only a static number, which is worth a compilation."""
         return value != option.default and not has_live_npu()
-
-    # Abstract evaluation.
-
-    @abc.abstractmethod
-    def check(self, call: Call) -> None:
-        """Refuse what the kernel refuses. The operands are avals."""
-
-    @abc.abstractmethod
-    def results_like(self, call: Call, with_residuals: bool = False) -> list[Array]:
-        """Any cheap jnp code whose results have the right types. It is traced but never run."""
-
-    def dependencies(self, output: int) -> Collection[str] | None:
-        """The operands that an output depends on; None for all of them."""
-        return None
-
-    def depends_on(self, output: int, names: Collection[str]) -> bool:
-        dependencies = self.dependencies(output)
-        return bool(names) if dependencies is None else any(n in names for n in dependencies)
-
-    def is_linear_in(self, names: Collection[str]) -> bool:
-        """Whether `jax.linear_transpose` may transpose it for these operands together."""
-        return False
-
-    # The jnp lowering.
-
-    @abc.abstractmethod
-    def formula(self, call: Call, with_residuals: bool = False) -> list[Array]:
-        """The results in jnp. JAX differentiates this for every derivative that no kernel gives."""
-
-    def jvp(self, call: Call, tangents: Mapping[str, Array], of: Sequence[int]) -> list[Array]:
-        """The tangents of the outputs ``of``."""
-        primals = [call[name] for name in tangents]
-        return jax.jvp(self._as_function(call, tangents, of), primals, list(tangents.values()))[1]
-
-    def vjp(self, call: Call, cotangents: Mapping[int, Array], wrt: Sequence[str]) -> list[Array]:
-        """The cotangents of the operands ``wrt``."""
-        primals = [call[name] for name in wrt]
-        _, pullback = jax.vjp(self._as_function(call, wrt, cotangents), *primals)
-        return list(pullback(list(cotangents.values())))
-
-    def _as_function(
-        self, call: Call, wrt: Collection[str], of: Collection[int]
-    ) -> Callable[..., list[Array]]:
-        def function(*operands: Array) -> list[Array]:
-            results = self.formula(call.with_operands(dict(zip(wrt, operands, strict=True))))
-            return [varying_like(operands, results[i]) for i in of]
-
-        return function
-
-    # The kernel lowering.
-
-    def can_launch(self, launcher: Launcher, call: Call) -> bool:
-        """Whether the kernels have work to do. If not, the formula runs."""
-        # Some kernels leave their outputs unwritten when an input is empty.
-        return not any(0 in operand.shape for operand in call.operands.values())
-
-    @abc.abstractmethod
-    def launch_forward(
-        self, launcher: Launcher, call: Call, with_residuals: bool = False
-    ) -> list[Array]:
-        """The results of `formula`, from the kernels."""
-
-    def launch_backward(
-        self,
-        launcher: Launcher,
-        call: Call,
-        residuals: Sequence[Array],
-        cotangents: Mapping[int, Array],
-        wrt: Collection[str],
-    ) -> dict[str, Array]:
-        """Those cotangents of the operands ``wrt`` that the backward kernels give."""
-        return {}
 
 
 def nan_unless(is_allowed: Array, result: Array) -> Array:

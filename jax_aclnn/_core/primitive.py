@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +13,11 @@ from jax_aclnn import _settings
 from jax_aclnn._compat import vary_alike
 from jax_aclnn._core.batching import mapped_names, move_batch_axes_to_front
 from jax_aclnn._core.call import Call
+from jax_aclnn._core.definition import Definition
 from jax_aclnn._core.linear import linear_primitives, nonzero, zero_tangent
 from jax_aclnn._core.lowering import LoweredPrimitive, may_run_kernels, standard_promotion
 from jax_aclnn._kernels.launcher import Launcher
 from jax_aclnn._settings import Settings
-
-if TYPE_CHECKING:
-    from jax_aclnn._core.operator import Operator
 
 
 class OperatorPrimitive(LoweredPrimitive):
@@ -29,13 +27,13 @@ class OperatorPrimitive(LoweredPrimitive):
     the ``batch`` under `vmap`, and the static options.
 
     Differentiation replaces it with ``aclnn_<name>_fwd`` if the backward kernel needs residuals.
-    That one differs only in returning them after the results.
+    That one differs only in returning them after the results, and knows the ``plain`` one.
     """
 
-    def __init__(self, operator: "Operator", with_residuals: bool = False) -> None:
-        super().__init__(f"aclnn_{operator.name}{'_fwd' * with_residuals}", operator)
-        self.with_residuals = with_residuals
-        self.multiple_results = operator.multiple_results or with_residuals
+    def __init__(self, operator: Definition, plain: "OperatorPrimitive | None" = None) -> None:
+        self.plain, self.with_residuals = plain or self, plain is not None
+        super().__init__(f"aclnn_{operator.name}{'_fwd' * self.with_residuals}", operator)
+        self.multiple_results = operator.multiple_results or self.with_residuals
         self.def_abstract_eval(self._abstract_eval)
         ad.primitive_jvps[self] = self._jvp
         ad.primitive_transposes[self] = self._transpose
@@ -72,7 +70,7 @@ class OperatorPrimitive(LoweredPrimitive):
         return results if self.multiple_results else results[0]
 
     def _jvp(self, primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
-        plain = self.operator.primitive
+        plain = self.plain
         saves = self.with_residuals or self._needs_residuals(primals, params["settings"])
         outputs = (plain.fwd_p if saves else plain).bind_to_list(primals, params)
         count = len(plain.abstract_results(primals, params)) if saves else len(outputs)
@@ -124,11 +122,11 @@ class OperatorPrimitive(LoweredPrimitive):
 
     @functools.cached_property
     def jvp_p(self) -> Any:
-        return linear_primitives(self.operator)
+        return linear_primitives(self.operator, self.abstract_results)
 
     @functools.cached_property
     def fwd_p(self) -> "OperatorPrimitive":
-        return OperatorPrimitive(self.operator, with_residuals=True)
+        return OperatorPrimitive(self.operator, plain=self)
 
     def abstract_results(self, args: Sequence[Any], params: dict[str, Any]) -> list[Any]:
         """The avals of the results, for arguments that are arrays or avals."""
