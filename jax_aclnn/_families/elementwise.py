@@ -13,7 +13,7 @@ from jax_aclnn._core.samples import ANY, Sample, complete, uniform
 from jax_aclnn._families.broadcasting import BroadcastCall
 from jax_aclnn._families.kernel_rule import KernelRule
 from jax_aclnn._kernels.launcher import Launcher
-from jax_aclnn._numerics import tables
+from jax_aclnn._numerics.cpu import tables
 
 
 class Elementwise(Operator):

@@ -17,7 +17,7 @@ from jax_aclnn._families.foreach_launch import launch_in_chunks
 from jax_aclnn._families.kernel_rule import FLOAT16, KernelRule
 from jax_aclnn._families.trees import check_same_shape, map_in_groups
 from jax_aclnn._kernels.launcher import Launcher
-from jax_aclnn._numerics import tables
+from jax_aclnn._numerics.cpu import tables
 from jax_aclnn._numerics.rounding import to_float32
 
 

@@ -20,7 +20,7 @@ from jax_aclnn._families.foreach_launch import chunks, launch_in_chunks
 from jax_aclnn._families.kernel_rule import KernelRule
 from jax_aclnn._kernels.kernel import Kernel
 from jax_aclnn._kernels.launcher import Launcher
-from jax_aclnn._numerics.reductions import sum_over
+from jax_aclnn._numerics.cpu.sums import sum_over
 
 # Before CANN 9.1 the kernel overruns a buffer when one launch has somewhat more elements than this.
 MOST_ELEMENTS = 200_000_000

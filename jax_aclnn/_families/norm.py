@@ -18,8 +18,8 @@ from jax_aclnn._errors import AclnnValueError
 from jax_aclnn._families.layer import Layer
 from jax_aclnn._kernels.kernel import Kernel
 from jax_aclnn._kernels.launcher import Launcher, Shared
-from jax_aclnn._numerics.context import is_large_on_cpu
-from jax_aclnn._numerics.fusion import on_stored
+from jax_aclnn._numerics.cpu.fusion import on_stored
+from jax_aclnn._numerics.cpu.sizes import is_large_on_cpu
 from jax_aclnn._numerics.rounding import to_float32
 from jax_aclnn._numerics.transformer import normalise, normalise_vjp
 

@@ -19,8 +19,9 @@ from jax_aclnn._families.broadcasting import BroadcastCall
 from jax_aclnn._families.kernel_rule import KernelRule
 from jax_aclnn._kernels.launcher import Launcher
 from jax_aclnn._numerics.context import can_branch
+from jax_aclnn._numerics.cpu.sums import sum_over
 from jax_aclnn._numerics.extremes import SHRINK, headroom, mean_of, rescued
-from jax_aclnn._numerics.reductions import BATCH_MEAN, MEAN, NONE, SUM, element_count, sum_over
+from jax_aclnn._numerics.reductions import BATCH_MEAN, MEAN, NONE, SUM, element_count
 
 
 class PairwiseLoss(Operator):

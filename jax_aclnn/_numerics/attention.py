@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_aclnn._numerics.context import is_large_on_cpu
+from jax_aclnn._numerics.cpu.sizes import is_large_on_cpu
 from jax_aclnn._numerics.rounding import to_float32
 
 # What `jax.nn.dot_product_attention` gives a masked score. It is finite, so no row becomes NaN.

@@ -20,8 +20,8 @@ from jax_aclnn._numerics.arithmetic import (
     times_sign,
     to_bits,
 )
+from jax_aclnn._numerics.cpu.fusion import end_of_loop, in_one_loop
 from jax_aclnn._numerics.derivatives import with_derivatives
-from jax_aclnn._numerics.fusion import end_of_loop, in_one_loop
 
 UNDERFLOW = 88.0  # `exp_neg_abs` is exactly 0 from here on
 

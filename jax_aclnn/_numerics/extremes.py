@@ -10,8 +10,9 @@ import numpy as np
 from jax import Array, lax
 
 from jax_aclnn._numerics.context import can_branch, on_npu
+from jax_aclnn._numerics.cpu.fusion import end_of_loop
+from jax_aclnn._numerics.cpu.opaque import opaque_divisor
 from jax_aclnn._numerics.derivatives import replace_value, with_derivatives
-from jax_aclnn._numerics.fusion import end_of_loop
 
 FLOAT32_TINY = float(np.finfo(np.float32).tiny)  # XLA flushes anything smaller to 0
 SHRINK = 2.0**-64  # no sum of finite numbers overflows after this, and it rounds nothing
@@ -22,40 +23,21 @@ def is_out_of_range(x: Array) -> Array:
     return (jnp.abs(x) < FLOAT32_TINY) | jnp.isinf(x)
 
 
-def _true_divisor(divisor: Any, x: Array) -> Array:
-    """``divisor`` in the shape of ``x``, hidden so that XLA really divides by it.
-
-    XLA would multiply by the reciprocal of a constant or of a broadcast. That is inexact, and is 0
-    for a large divisor. LLVM sees through the disguise, so it costs nothing.
-    """
-    divisor = jnp.asarray(divisor, jnp.float32)
-    if on_npu():
-        return divisor
-    opaque = with_derivatives(lambda tangent, _, x: jnp.broadcast_to(tangent, x.shape), None)
-    return opaque(lambda y, x: jnp.where(_varies(x), end_of_loop(y), y))(divisor, x)
-
-
-def _varies(x: Array) -> Array:
-    """Booleans in the shape of ``x`` that XLA cannot tell are all alike, even for a constant."""
-    is_first = x.ndim > 0 and lax.broadcasted_iota(jnp.int32, x.shape, 0) == 0
-    return jnp.isnan(x) | is_first
-
-
 def divide_twice(x: Array, y: Array) -> Array:
     """``x / y / y``, which XLA would turn into a division by a square that may be out of range."""
     return divide(end_of_loop(divide(x, y)), y)
 
 
-@with_derivatives(lambda t, x, y: t / _true_divisor(y, x), lambda t, x, y: t * -divide_twice(x, y))
+@with_derivatives(lambda t, x, y: t / opaque_divisor(y, x), lambda t, x, y: t * -divide_twice(x, y))
 def divide(x: Array, y: Any) -> Array:
     """The correctly rounded ``x / y``, where ``y`` broadcasts to ``x``."""
-    return x / _true_divisor(y, x)
+    return x / opaque_divisor(y, x)
 
 
 @with_derivatives(lambda t, x, y: t / y, lambda t, x, y: t * -(mean_of(x, y) / y))
 def mean_of(total: Array, count: Any) -> Array:
     """`divide`, but its derivative does not read the ``total``, which may then go uncomputed."""
-    return total / _true_divisor(count, total)
+    return total / opaque_divisor(count, total)
 
 
 def headroom(sizes: Sequence[Any]) -> float:

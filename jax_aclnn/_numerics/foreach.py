@@ -8,11 +8,12 @@ import functools
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_aclnn._numerics import exponential, gaussian, special, trigonometric
+from jax_aclnn._numerics import exponential, gaussian, special
+from jax_aclnn._numerics.cpu import trigonometric
+from jax_aclnn._numerics.cpu.bits import on_bits
+from jax_aclnn._numerics.cpu.fusion import end_of_loop
 from jax_aclnn._numerics.derivatives import with_derivatives
 from jax_aclnn._numerics.extremes import divide, is_out_of_range
-from jax_aclnn._numerics.fusion import end_of_loop
-from jax_aclnn._numerics.rounding import on_bits
 
 abs = functools.partial(on_bits, special.magnitude, lambda bits: bits & 0x7FFF)
 acos = special.acos

@@ -7,9 +7,9 @@ from jax import Array
 
 from jax_aclnn._numerics import coefficients
 from jax_aclnn._numerics.arithmetic import at_least, at_most, clip_magnitude, polynomial
+from jax_aclnn._numerics.cpu.fusion import in_one_loop
 from jax_aclnn._numerics.derivatives import with_derivatives
 from jax_aclnn._numerics.exponential import exp_neg, exp_neg_abs
-from jax_aclnn._numerics.fusion import in_one_loop
 from jax_aclnn._numerics.special import sigmoid
 
 _REACH = 13.3  # `_bell` is exactly 0 from here on

@@ -1,6 +1,5 @@
 """Class labels: which ones count, what they weigh, and which scores they pick."""
 
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -8,9 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_aclnn._numerics.context import on_npu, single_cpu, size_on_single_cpu
+from jax_aclnn._numerics.context import on_npu
+from jax_aclnn._numerics.cpu.bits import gather_scores
+from jax_aclnn._numerics.cpu.sizes import single_cpu, size_on_single_cpu
+from jax_aclnn._numerics.cpu.sums import sum_over
 from jax_aclnn._numerics.derivatives import with_derivatives
-from jax_aclnn._numerics.reductions import sum_over
 from jax_aclnn._numerics.rounding import to_float32
 
 SKIPPED = -100
@@ -84,22 +85,6 @@ def is_label(scores: Array, index: Array, axis: int) -> Array:
     return lax.broadcasted_iota(jnp.int32, scores.shape, axis) == jnp.expand_dims(index, axis)
 
 
-def _gathered(scores: Array, index: Array, axis: int) -> Array:
-    """Each label's float32 score, and any score for a skipped label."""
-    if scores.shape[axis] == 2:  # unlike a gather, this vectorizes
-        first, second = map(to_float32, jnp.unstack(scores, axis=axis))
-        return jnp.where(index == 0, first, second)
-    # One offset for each label: XLA would write a tuple of coordinates to memory.
-    strides = [math.prod(scores.shape[i + 1 :]) for i in range(scores.ndim)]
-    offset = jnp.maximum(index, 0) * strides.pop(axis)
-    for i, stride in enumerate(strides):
-        offset += lax.broadcasted_iota(jnp.int32, index.shape, i) * stride
-    # As integers, or XLA would widen all of a bfloat16 array first.
-    bits = scores.ravel().view(f"uint{8 * scores.dtype.itemsize}")
-    taken = bits.at[offset].get(mode="promise_in_bounds", wrap_negative_indices=False)
-    return taken.view(scores.dtype).astype(jnp.float32)
-
-
 def negated_scores(scores: Array, labels: Labels, axis: int) -> Array:
     """Minus each label's score: 0 where it is ignored, and NaN where it is out of range.
 
@@ -116,7 +101,7 @@ def negated_scores(scores: Array, labels: Labels, axis: int) -> Array:
     @with_derivatives(rule, None, None)
     def pick(scores: Array, index: Array, invalid: Array) -> Array:
         if 0 < size_on_single_cpu(scores) < 2**31:
-            picked = jnp.where(index >= 0, -_gathered(scores, index, axis), 0)
+            picked = jnp.where(index >= 0, -gather_scores(scores, index, axis), 0)
         else:
             picked = jnp.where(is_label(scores, index, axis), -to_float32(scores), 0).sum(axis)
         return jnp.where(invalid, jnp.nan, picked)

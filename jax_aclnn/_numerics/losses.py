@@ -5,9 +5,9 @@ from jax import Array
 
 from jax_aclnn._numerics import special
 from jax_aclnn._numerics.arithmetic import at_least, clip_magnitude
+from jax_aclnn._numerics.cpu.fusion import in_one_loop
 from jax_aclnn._numerics.derivatives import slopes_first, with_derivatives
 from jax_aclnn._numerics.extremes import FLOAT32_TINY, divide
-from jax_aclnn._numerics.fusion import in_one_loop
 
 
 def squared_error(x: Array, target: Array) -> Array:

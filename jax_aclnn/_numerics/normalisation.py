@@ -11,24 +11,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_aclnn._numerics.arithmetic import at_most, polynomial
-from jax_aclnn._numerics.context import is_large_on_cpu
+from jax_aclnn._numerics.cpu import rows
+from jax_aclnn._numerics.cpu.fusion import computed_once, end_of_loop, on_stored
+from jax_aclnn._numerics.cpu.sizes import is_large_on_cpu
 from jax_aclnn._numerics.derivatives import with_derivatives
 from jax_aclnn._numerics.exponential import exp_neg
-from jax_aclnn._numerics.extremes import rescued
-from jax_aclnn._numerics.fusion import computed_once, end_of_loop, on_stored
-from jax_aclnn._numerics.reductions import add_up
 from jax_aclnn._numerics.rounding import to_float32
 
-# XLA's library is slow on many short rows, so rows up to this long are spelled out by columns. The
-# limit is lower for softmax, whose whole result the library can compute in one pass.
-_LONGEST_UNROLLED, _LONGEST_UNROLLED_SOFTMAX = 32, 15
 # If the other classes together have less than this, subtracting from 1 would lose too many bits.
 _CONFIDENT = 1 / 16
 _EXPM1_SERIES = (1, 1 / 2, 1 / 6, 1 / 24, 1 / 120)
-
-
-def _has_many_long_rows(x: Array, axis: int, longest_short: int = _LONGEST_UNROLLED) -> bool:
-    return is_large_on_cpu(x) and not 1 < x.shape[axis] <= longest_short
 
 
 def peak_and_excess(x: Array, axis: int) -> tuple[Array, Array]:
@@ -37,35 +29,12 @@ def peak_and_excess(x: Array, axis: int) -> tuple[Array, Array]:
     Both are float32 and have no derivative. ``axis`` stays, with size 1.
     """
     x = lax.stop_gradient(x)
-    if _has_many_long_rows(x, axis):
-        peak, mass = on_stored(functools.partial(_peak_and_mass, axis=axis), x)
-        careful = functools.partial(_mass_of_others, axis=axis)
-        return peak, rescued(mass - 1, mass < 1 + _CONFIDENT, careful, x, peak)
     if is_large_on_cpu(x):
-        peak, *columns = jnp.split(to_float32(x), x.shape[axis], axis)
-        others = []
-        for column in columns:
-            others.append(jnp.where(peak > column, column, peak))
-            peak = jnp.where(peak > column, peak, column)
-        excess = add_up([peak - peak, *(exp_neg(peak - other) for other in others)])
-        return peak, end_of_loop(computed_once(excess))
+        return rows.peak_and_excess(x, axis, _CONFIDENT)
     peak = jnp.max(end_of_loop(to_float32(x)), axis, initial=-math.inf, keepdims=True)
     shifted = _shifted(x, peak)
     ties = jnp.sum(shifted == 0, axis, jnp.float32, keepdims=True) - 1
     return peak, jnp.where(shifted == 0, 0, jnp.exp(shifted)).sum(axis, keepdims=True) + ties
-
-
-def _peak_and_mass(x: Array, axis: int) -> tuple[Array, Array]:
-    if x.dtype == jnp.float16:  # XLA's fused reductions read only float32 and bfloat16
-        x = x.astype(jnp.float32)
-    peak = jnp.max(x, axis, initial=-math.inf, keepdims=True).astype(jnp.float32)
-    return peak, jnp.exp(x - peak).sum(axis, keepdims=True)
-
-
-def _mass_of_others(x: Array, peak: Array, axis: int) -> Array:
-    """For a confident row, in which only the peak's term is above one half."""
-    terms = jnp.exp(x - peak)
-    return jnp.minimum(terms, 1 - terms).sum(axis, keepdims=True)
 
 
 def _shifted(x: Array, peak: Array) -> Array:
@@ -81,15 +50,9 @@ def softmax_minus_one_hot(x: Array, is_hot: Array, axis: int) -> Array:
     return end_of_loop(jnp.where(is_hot, (terms - 1) - excess, terms) * (1 / (1 + excess)))
 
 
-def _softmax_of_stored(x: Array, axis: int) -> Array:
-    """XLA's library does this row by row in the cache, together with sums and products after it."""
-    peak, mass = _peak_and_mass(x, axis)
-    return jnp.exp(x - peak) / mass
-
-
 def _softmax_in(dtype: Any, x: Array, axis: int) -> Array:
-    if _has_many_long_rows(x, axis, _LONGEST_UNROLLED_SOFTMAX):
-        return on_stored(lambda x: _softmax_of_stored(x, axis).astype(dtype), x)
+    if rows.has_many_long_rows(x, axis, rows.LONGEST_UNROLLED_SOFTMAX):
+        return on_stored(lambda x: rows.softmax_of_stored(x, axis).astype(dtype), x)
     # XLA's own exponential vectorizes even on rows of an awkward length, where ours does not.
     peak, excess = peak_and_excess(x, axis)
     return end_of_loop(jnp.exp(_shifted(x, peak)) * (1 / (1 + excess))).astype(dtype)
@@ -108,8 +71,8 @@ def rounded_softmax(x: Array, axis: int) -> Array:
 
 def softmax_derivative(x: Array, direction: Array, axis: int) -> Array:
     """The Jacobian is symmetric, so this maps a tangent or a cotangent."""
-    is_long = _has_many_long_rows(x, axis, _LONGEST_UNROLLED_SOFTMAX)
-    total = functools.partial(_library_sum if is_long else _sum_along, axis=axis)
+    is_long = rows.has_many_long_rows(x, axis, rows.LONGEST_UNROLLED_SOFTMAX)
+    total = functools.partial(rows.library_sum if is_long else rows.sum_along, axis=axis)
 
     def derivative(y: Array, direction: Array) -> Array:
         direction = direction.astype(jnp.float32)
@@ -119,7 +82,9 @@ def softmax_derivative(x: Array, direction: Array, axis: int) -> Array:
 
     if is_long and x.dtype != jnp.float32:  # computing it again is quicker than storing float32
         return on_stored(
-            lambda x, d: derivative(_softmax_of_stored(x, axis), d).astype(d.dtype), x, direction
+            lambda x, d: derivative(rows.softmax_of_stored(x, axis), d).astype(d.dtype),
+            x,
+            direction,
         )
     return derivative(softmax(x, axis), direction)
 
@@ -140,12 +105,12 @@ def log_softmax(x: Array, axis: int) -> Array:
 
 def log_softmax_vjp(x: Array, cotangent: Array, axis: int) -> Array:
     """A confident class takes its probability as 1 plus ``expm1(y)``, so that the 1 cancels."""
-    if is_large_on_cpu(x) and not _has_many_long_rows(x, axis) and x.dtype != jnp.float32:
+    if is_large_on_cpu(x) and not rows.has_many_long_rows(x, axis) and x.dtype != jnp.float32:
         # The form below would not vectorize. This one mends its row as `softmax_derivative` does.
         y, cotangent = softmax(x, axis), to_float32(cotangent)
-        rough = cotangent - y * _sum_along(cotangent, axis)
-        return rough - y * _sum_along(rough, axis)
-    y, total = log_softmax(x, axis), computed_once(_sum_along(cotangent, axis))
+        rough = cotangent - y * rows.sum_along(cotangent, axis)
+        return rough - y * rows.sum_along(rough, axis)
+    y, total = log_softmax(x, axis), computed_once(rows.sum_along(cotangent, axis))
     below_one = _expm1_near_zero(y)
     return jnp.where(
         y > -_CONFIDENT, (cotangent - total) - below_one * total, cotangent - exp_neg(-y) * total
@@ -155,23 +120,6 @@ def log_softmax_vjp(x: Array, cotangent: Array, axis: int) -> Array:
 @with_derivatives(lambda tangent, y: tangent * exp_neg(-y))
 def _expm1_near_zero(y: Array) -> Array:
     return y * polynomial(_EXPM1_SERIES, y)
-
-
-def _library_sum(x: Array, axis: int) -> Array:
-    return jnp.sum(x, axis, jnp.float32, keepdims=True)
-
-
-def _sum_along(x: Array, axis: int) -> Array:
-    """In float32, and spelled out for many short rows. JAX could not transpose that form."""
-    if not is_large_on_cpu(x) or _has_many_long_rows(x, axis):
-        return _library_sum(x, axis)
-
-    @with_derivatives(lambda tangent, _: _library_sum(tangent, axis))
-    def unrolled(x: Array) -> Array:
-        columns = jnp.split(x, x.shape[axis], axis)
-        return computed_once(add_up([column.astype(jnp.float32) for column in columns]))
-
-    return unrolled(x)
 
 
 def _split_probabilities(x: Array, axis: int) -> tuple[Array, Array]:

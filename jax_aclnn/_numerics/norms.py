@@ -6,9 +6,9 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_aclnn._numerics.cpu.sums import sum_over
 from jax_aclnn._numerics.derivatives import with_derivatives
 from jax_aclnn._numerics.extremes import FLOAT32_TINY, divide, rescued
-from jax_aclnn._numerics.reductions import sum_over
 from jax_aclnn._numerics.rounding import to_float32
 from jax_aclnn._numerics.special import magnitude
 

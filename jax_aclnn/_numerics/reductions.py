@@ -1,18 +1,11 @@
-"""Sums that read their input once and keep no copy of it."""
+"""The reductions of a loss, and the count that a mean divides by."""
 
-import functools
 import math
-import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
-
-from jax_aclnn._numerics.context import is_large_on_cpu
-from jax_aclnn._numerics.derivatives import with_derivatives
-from jax_aclnn._numerics.fusion import end_of_loop
 
 # The values of a loss's `reduction`, numbered as the kernels number them.
 NONE, MEAN, SUM, BATCH_MEAN = range(4)
@@ -24,36 +17,3 @@ def element_count(sizes: Iterable[Any]) -> Any:
         jnp.asarray(size, jnp.float32) if jax.export.is_symbolic_dim(size) else float(size)
         for size in sizes
     )
-
-
-def add_up(terms: Sequence[Array]) -> Array:
-    return functools.reduce(operator.add, terms)
-
-
-def _sum_of_slices(values: Array, axes: tuple[int, ...], axis: int, parts: int) -> Array:
-    size = values.shape[axis]
-    length = math.ceil(size / parts)
-    starts = [min(part * length, size - length) for part in range(parts)]
-    *slices, last = (lax.slice_in_dim(values, i, i + length, axis=axis) for i in starts)
-    if overlap := parts * length - size:  # a shorter slice would need a loop of its own
-        last = jnp.where(lax.broadcasted_iota(jnp.int32, last.shape, axis) < overlap, 0, last)
-    partial_sums = add_up([*slices, last])
-    if len(axes) == values.ndim:  # JAX 0.8 sums a vector more accurately than a matrix
-        return lax.reduce_sum(end_of_loop(partial_sums.ravel()), (0,))
-    return lax.reduce_sum(end_of_loop(partial_sums), axes)
-
-
-def sum_over(values: Array, axes: tuple[int, ...], parts: int = 8) -> Array:
-    """The sum of float32 ``values`` over ``axes``.
-
-    On a CPU, XLA writes all but the simplest ``values`` to memory before it sums them. It does
-    fuse them into a sum of slices, which leaves one slice to write. It copies no operation into a
-    loop more than 15 times, which limits the number of ``parts``.
-    """
-    if is_large_on_cpu(values):
-        for axis in axes:
-            if (parts - 1) * math.ceil(values.shape[axis] / parts) < values.shape[axis]:
-                fold = functools.partial(_sum_of_slices, axes=axes, axis=axis, parts=parts)
-                rule = with_derivatives(lambda tangent, _: lax.reduce_sum(tangent, axes))
-                return rule(fold)(values)
-    return lax.reduce_sum(values, axes)

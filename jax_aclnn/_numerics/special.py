@@ -15,9 +15,9 @@ from jax_aclnn._numerics.arithmetic import (
     polynomial,
     times_sign,
 )
+from jax_aclnn._numerics.cpu.fusion import in_one_loop
 from jax_aclnn._numerics.derivatives import with_derivatives
 from jax_aclnn._numerics.exponential import UNDERFLOW, exp_neg_abs
-from jax_aclnn._numerics.fusion import in_one_loop
 
 _PI_ROUNDING = float(np.float32(math.pi)) - math.pi
 

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_aclnn._numerics.context import is_huge_on_cpu
+from jax_aclnn._numerics.cpu.fusion import on_stored
+from jax_aclnn._numerics.cpu.sizes import is_huge_on_cpu
 from jax_aclnn._numerics.derivatives import replace_value
-from jax_aclnn._numerics.fusion import on_stored
 from jax_aclnn._numerics.rounding import to_float32
 
 Function = Callable[[Array], Array]

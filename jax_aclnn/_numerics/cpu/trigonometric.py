@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jax_aclnn._numerics import coefficients
 from jax_aclnn._numerics.arithmetic import from_bits, odd_series, polynomial, times_sign, to_bits
-from jax_aclnn._numerics.context import calls_libm, is_huge_on_cpu, single_cpu
+from jax_aclnn._numerics.cpu.sizes import calls_libm, is_huge_on_cpu, single_cpu
 from jax_aclnn._numerics.derivatives import with_derivatives
 
 _NEAR = 4096.0  # below it the count of quarter turns has 12 bits

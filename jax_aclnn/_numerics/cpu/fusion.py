@@ -1,7 +1,7 @@
 """Identities that steer how XLA groups operations into loops on a CPU.
 
 XLA hands each reduction, with the simple arithmetic around it, to a library of CPU kernels
-(YNNPACK, in JAX 0.10). Comments in this folder call that "XLA's library".
+(YNNPACK, in JAX 0.10). Comments in `_numerics/` call that "XLA's library".
 """
 
 import functools
