@@ -55,10 +55,16 @@ def _from_environment() -> Settings:
 # A user context is part of jit's cache key.
 _default = _from_environment()
 _settings = jax.make_user_context(_default)
+_process_backend = _default.backend
 
 
 def current() -> Settings:
     return _settings.value.checked()
+
+
+def process_is_emulated() -> bool:
+    """By the environment or `set_backend`. A `with` block ends, so it cannot choose a platform."""
+    return "emulator" in (_default.checked().backend, _process_backend)
 
 
 def using(settings: Settings) -> AbstractContextManager[None]:
@@ -130,7 +136,8 @@ def set_backend(name: str) -> None:
         'xla'
         >>> jax_aclnn.set_backend("auto")
     """
-    Settings(backend=name).checked()
+    global _process_backend
+    _process_backend = Settings(backend=name).checked().backend
     set_for_all_threads(_settings, dataclasses.replace(_default, backend=name))
 
 

@@ -18,7 +18,8 @@ from jax_aclnn._core.registry import FUNCTIONS, all_operators
 from jax_aclnn._kernels.kernel import CHIPS, Kernel
 from jax_aclnn._kernels.tensor_kernels import ALL_KERNELS
 from jax_aclnn._npu.assumptions import ASSUMPTIONS
-from jax_aclnn._npu.select.rules import RULES
+from jax_aclnn._npu.ir.traits import TRAITS
+from jax_aclnn._npu.select.selection import RULES
 
 DOCS = Path(__file__).parents[1] / "docs"
 _REGION = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -102,9 +103,8 @@ def questions() -> str:
 def rules() -> str:
     by_file = collections.defaultdict(list)
     for name, function in sorted(RULES.items()):
-        folder, file = function.__module__.split(".")[-2:]
-        if folder == "rules" and file != "norms":  # the others are operations that fusions make
-            by_file[file].append(f"`{name}`")
+        if TRAITS[name].dialect != "aclnn":  # those are operations that the passes make
+            by_file[function.__module__.rpartition(".")[2]].append(f"`{name}`")
     rows = [(", ".join(names), f"`{file}.py`") for file, names in sorted(by_file.items())]
     return _table(("Operations that run on the NPU", "In `_npu/select/rules/`"), rows)
 

@@ -8,10 +8,12 @@ import pytest
 
 import jax_aclnn
 from jax_aclnn._native import library
+from jax_aclnn._npu.passes import pipeline
 from jax_aclnn.testing import emulator
 
 os.environ["JAX_ACLNN_HOST_OPERATIONS"] = "error"
 os.environ["JAX_ACLNN_EMULATOR_DEVICES"] = "8"
+pipeline.ALWAYS_VERIFY = True
 jax_aclnn.use_npu(emulate=True)
 
 hypothesis.settings.register_profile(

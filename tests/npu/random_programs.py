@@ -181,6 +181,25 @@ def gather_or_scatter(program, x):
 
 
 @operation
+def scatter_and_read(program, x):
+    """The same elements are read before and after the write, and again after a second one."""
+    x = jnp.atleast_2d(x)
+    name = program.random.choice(["set", "min", "max", "min" if x.dtype == bool else "add"])
+    count = program.random.choice([(), (), (2,)])
+    index = program.index((len(x), *count), x.shape[1])
+
+    def write_and_read(row, i):
+        found = [row[i]]
+        for _ in range(program.random.randint(1, 2)):
+            row = getattr(row.at[i], name)(program.like((), x.dtype))
+            found += [row[i], row.at[i].get(mode="clip")]
+        return list(map(small, [row, *found]))
+
+    mapped = program.random.random() < 0.7
+    return jax.vmap(write_and_read)(x, index) if mapped else write_and_read(x[0], index[0])
+
+
+@operation
 def control_flow(program, x):
     carries = [x, *(program.pick() for _ in range(program.random.randint(0, 2)))]
     body, other, count = program.body(), program.body(), program.index((), 3)

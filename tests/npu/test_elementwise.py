@@ -28,7 +28,7 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 import jax_aclnn
-from jax_aclnn._npu.select.values import MOST_FOLDED
+from jax_aclnn._npu.ir.constants import MOST_FOLDED
 
 pytestmark = pytest.mark.usefixtures("x64")
 

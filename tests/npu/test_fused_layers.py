@@ -112,7 +112,7 @@ def test_a_layer_and_its_gradients_are_a_kernel_each(name):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.long)])
-@pytest.mark.parametrize("name", COMMON)
+@pytest.mark.parametrize("name", COMMON[:-1])  # log_softmax keeps its result in float32
 def test_half_precision_needs_no_cast(name, dtype):
     function, kernels = with_gradients(LAYERS[name][0]), LAYERS[name][1]
     assert fused_kernels(function, *inputs(dtype)) == kernels

@@ -1,32 +1,85 @@
-"""Random programs give the CPU's answers. For a long run, set FUZZ_PROGRAMS and FUZZ_START."""
+"""Random programs give the right answers, with the compiler's passes and without them.
+
+For a long run, set FUZZ_PROGRAMS and FUZZ_START.
+"""
 
 import os
+import random
 
 import jax
 import numpy as np
 import pytest
+import random_layers
 import random_programs
+import rounding_model
 from against_cpu import assert_same, on_cpu
 
-START, QUICK = int(os.environ.get("FUZZ_START", "0")), 10
+START, QUICK = int(os.environ.get("FUZZ_START", "0")), 8
 SEEDS = range(START, START + int(os.environ.get("FUZZ_PROGRAMS", "40")))
 
+pytestmark = [
+    pytest.mark.parametrize(
+        "seed", [pytest.param(seed, marks=[pytest.mark.long] * (seed >= QUICK)) for seed in SEEDS]
+    ),
+    pytest.mark.filterwarnings("ignore:Some donated buffers were not usable"),
+]
 
-@pytest.mark.filterwarnings("ignore:Some donated buffers were not usable")
-@pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=[pytest.mark.long] * (seed >= QUICK)) for seed in SEEDS]
-)
-def test_a_random_program(seed):
+
+@pytest.fixture(autouse=True)
+def forget_programs(seed):
+    """Or a long run would fill the memory with them."""
+    if seed % 50 == 49:
+        jax.clear_caches()
+
+
+def draw_shardings(seed, arrays):
+    """One program in three runs on several devices, with each array split along some axis."""
+    source = random.Random(f"sharding {seed}")
+    if source.random() > 1 / 3:
+        return [None] * len(arrays)
+    mesh = jax.sharding.Mesh(jax.devices()[: source.choice([2, 2, 4])], ("i",))
+
+    def draw(x):
+        axes = [axis for axis, size in enumerate(x.shape) if size % mesh.size == 0]
+        specs = [jax.P(*[None] * axis, "i") for axis in axes]
+        return jax.NamedSharding(mesh, source.choice([*specs, *specs, jax.P()]))
+
+    return list(map(draw, arrays))
+
+
+def without_passes(function, arguments, monkeypatch):
+    monkeypatch.setenv("JAX_ACLNN_DISABLE_PASSES", "all")
+    return jax.device_get(jax.jit(lambda *arrays: function(*arrays))(*arguments))
+
+
+def test_a_random_program(seed, monkeypatch):
     function, first, donated = random_programs.draw(seed)
-    jitted = jax.jit(function, donate_argnums=donated)
+    jitted, shardings = jax.jit(function, donate_argnums=donated), draw_shardings(seed, first)
     # Each run has other arguments, and the earlier runs' results are still held. If the program
     # can be replayed, the second run captures it.
     rounds = [[np.roll(x, shift) for x in first] for shift in range(4)]
-    on_device = jax.device_put(rounds)
-    results = [jitted(*arguments) for arguments in on_device]
+    on_device = [jax.device_put(arguments, shardings) for arguments in rounds]
+    try:
+        results = [jitted(*arguments) for arguments in on_device]
+    except jax.errors.JaxRuntimeError as error:
+        if "misplaces the gradient" not in str(error):
+            raise
+        pytest.skip("this JAX's partitioner gets it wrong, so it is refused")
     for arguments, placed, result in zip(rounds, on_device, results, strict=True):
         assert_same(jax.device_get(result), on_cpu(function, *arguments))
         kept = [i for i in range(len(arguments)) if i not in donated]
         assert_same([np.asarray(placed[i]) for i in kept], [arguments[i] for i in kept])
-    if seed % 50 == 49:
-        jax.clear_caches()  # or a long run would fill the memory with programs
+    assert_same(without_passes(function, first, monkeypatch), jax.device_get(results[0]))
+
+
+@pytest.mark.usefixtures("host_operations")
+@pytest.mark.filterwarnings("ignore:The npu platform has no kernel")
+def test_a_random_layer(seed, monkeypatch):
+    description, function, rounds = random_layers.draw(seed)
+    print(description)
+    models, shardings = rounding_model.model(function, rounds), draw_shardings(seed, rounds[0])
+    for arguments, model in zip(rounds, models, strict=True):
+        results = jax.jit(function)(*jax.device_put(list(arguments), shardings))
+        rounding_model.assert_within_rounding(jax.device_get(results), model)
+    plain = without_passes(function, rounds[0], monkeypatch)
+    rounding_model.assert_within_rounding(plain, models[0])

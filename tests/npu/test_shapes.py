@@ -10,7 +10,7 @@ from hypothesis import given, strategies as st
 from jax import lax
 
 import jax_aclnn
-from jax_aclnn._npu.select.values import MOST_FOLDED
+from jax_aclnn._npu.ir.constants import MOST_FOLDED
 
 pytestmark = pytest.mark.usefixtures("x64")
 

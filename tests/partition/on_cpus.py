@@ -15,7 +15,6 @@ from jax_aclnn._npu.frontend import overrides
 from jax_aclnn._npu.frontend.partition import partition
 from jax_aclnn._npu.frontend.read import read
 from jax_aclnn._npu.plugin import private_jax
-from jax_aclnn._npu.select import rules
 
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "collective_permute")
 
@@ -47,7 +46,7 @@ def partitioned(function, *arguments, platform="npu"):
 
 
 def operations(program, *names):
-    module = read(program.artifact, rules.RULES)
+    module = read(program.artifact)
     return [op for op in module.main.walk() if not names or op.name in names]
 
 

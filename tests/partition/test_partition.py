@@ -25,7 +25,7 @@ from jax_aclnn._npu.frontend.partition import early_stop, partition, protobuf
 from jax_aclnn._npu.frontend.partition.tidy import groups_along
 from jax_aclnn._npu.frontend.read import read
 from jax_aclnn._npu.plugin import private_jax
-from jax_aclnn._npu.select import rules
+from jax_aclnn._npu.select.selection import RULES
 
 X = np.random.default_rng(0).uniform(-0.9, 0.9, (8, 12)).astype(np.float32)
 close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-5)
@@ -108,7 +108,7 @@ def test_shardings_and_donation_are_those_that_the_cpu_would_choose():
     ours = [sharding for side in shardings(program) for sharding in side]
     for left, right, rank in zip(ours, expected, (2, 2, 2, 2, 2, 0), strict=True):
         assert left._to_xla_hlo_sharding(rank) == right._to_xla_hlo_sharding(rank)
-    donated = read(program.artifact, rules.RULES).donated
+    donated = read(program.artifact).donated
     assert donated[0] == 0 and 1 not in donated
 
 
@@ -279,7 +279,7 @@ def test_a_callback_runs_on_the_first_device_only():
         lambda x: jax.pure_callback(np.sin, jax.ShapeDtypeStruct((), x.dtype), x.sum())
     )
     program = partitioned(function, put(X, "a"))
-    assert {op.name for op in operations(program)} <= rules.RULES.keys()
+    assert {op.name for op in operations(program)} <= RULES.keys()
     [test], [case] = operations(program, "compare"), operations(program, "case")
     assert test["comparison_direction"] == "EQ"
     calls = [any(op.name == "custom_call" for op in branch.walk()) for branch in case.regions]

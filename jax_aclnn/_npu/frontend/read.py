@@ -1,51 +1,57 @@
 """Read StableHLO into a graph, inlining calls on the way."""
 
 import functools
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import chlo, sdy, stablehlo
 
-from jax_aclnn._npu.frontend.attributes import (
+from jax_aclnn._npu.frontend.overrides import COMPOSITE_PREFIX
+from jax_aclnn._npu.frontend.sources import source_line
+from jax_aclnn._npu.ir.attributes import (
     by_name,
     donated_arguments,
     read_attribute,
-    read_complex_constant,
+    read_constant,
     read_type,
 )
-from jax_aclnn._npu.frontend.overrides import COMPOSITE_PREFIX
-from jax_aclnn._npu.frontend.sources import source_line
 from jax_aclnn._npu.ir.graph import Function, Module, Operation, Var
+from jax_aclnn._npu.ir.traits import TRAITS
 
 _RETURNS = ("func.return", "stablehlo.return", "sdy.return")
+# These only advise XLA, and return their operands.
+_ANNOTATIONS = (
+    "sharding_constraint", "reshard", "Sharding", "LayoutConstraint", "annotate_device_placement",
+    "xla.sdy.",
+)  # fmt: skip
+# On the operations of a program for one device, these mean nothing.
+_IGNORED_ATTRIBUTES = ("sdy.", "mhlo.sharding", "mhlo.frontend_attributes")
 
 
-def read(artifact: bytes, has_rule: Container[str]) -> Module:
-    """A composite that has a rule, such as ``erf``, stays whole."""
+def read(artifact: bytes) -> Module:
+    """A composite that the compiler knows, such as ``erf``, stays whole."""
     # A context that outlived JAX's compiling thread in a thread-local would crash the process.
     context = ir.Context()
     context.enable_multithreading(False)
     for dialect in (stablehlo, chlo, sdy):
         dialect.register_dialect(context)
     module = stablehlo.deserialize_portable_artifact(context, artifact)
-    reader = _Reader(module, has_rule)
+    reader = _Reader(module)
     main = reader.functions["main"]
     name = by_name(module.operation.attributes).get("sym_name")
     return Module(
         name.value if name else "main",
         reader.read_region(main.regions[0], {}, ""),
         donated_arguments(main),
-        module,
     )
 
 
 class _Reader:
-    def __init__(self, module: Any, has_rule: Container[str]) -> None:
+    def __init__(self, module: Any) -> None:
         self.functions = {
             op.attributes["sym_name"].value: op.operation for op in module.body.operations
         }
-        self._has_rule = has_rule
         self._type, self._attribute = functools.cache(read_type), functools.cache(read_attribute)
 
     def read_region(self, region: ir.Region, variables: dict[Any, Var], caller: str) -> Function:
@@ -69,7 +75,7 @@ class _Reader:
             if op.name in _RETURNS:
                 break
             source = source_line(str(op.location), caller)
-            name = self._name(op)
+            name, is_whole = _name_of(op)
             if name in ("call", "composite"):
                 callee = op.attributes["callee" if name == "call" else "decomposition"].value
                 results = self._inline(
@@ -77,26 +83,37 @@ class _Reader:
                 )
             elif name == "manual_computation":  # `shard_map`, whose one shard is everything
                 results = self._inline(op.regions[0], operands, variables, caller, body)
+            elif name.startswith(_ANNOTATIONS):
+                results = operands
             else:
                 results = [Var(self._type(result.type)) for result in op.results]
-                if name == "constant" and results[0].type.dtype.kind == "c":
-                    attributes = {"value": read_complex_constant(op)}
-                else:
-                    attributes = {k: self._attribute(v) for k, v in by_name(op.attributes).items()}
+                attributes = {} if is_whole else self._attributes(op, results)
                 regions = [self.read_region(inner, variables, caller) for inner in op.regions]
-                body.append(Operation(name, operands, results, attributes, regions, source, op))
+                body.append(Operation(name, operands, results, attributes, regions, source))
             variables.update(zip(op.results, results, strict=True))
         return operands
 
-    def _name(self, op: Any) -> str:
-        """CHLO's operations arrive as composites, or from JAX 0.8 as custom calls."""
-        name = op.name.partition(".")[2]
-        if name == "composite":
-            prefix, dot, whole = op.attributes["name"].value.partition(".")
-            whole = whole if prefix + dot in ("chlo.", COMPOSITE_PREFIX) else ""
-        elif name == "custom_call":
-            whole = op.attributes["call_target_name"].value.partition("mhlo.")[2]
-        else:
-            return name
-        whole = whole.replace("topk", "top_k")
-        return whole if whole in self._has_rule else name
+    def _attributes(self, op: Any, results: Sequence[Var]) -> dict[str, Any]:
+        if op.name == "stablehlo.constant":
+            return {"value": read_constant(op, results[0].type)}
+        return {
+            name: self._attribute(attribute)
+            for name, attribute in by_name(op.attributes).items()
+            if not name.startswith(_IGNORED_ATTRIBUTES)
+        }
+
+
+def _name_of(op: Any) -> tuple[str, bool]:
+    """And whether it came wrapped: CHLO's do, as composites or from JAX 0.8 as custom calls."""
+    name = op.name.partition(".")[2]
+    if name == "composite":
+        prefix, dot, whole = op.attributes["name"].value.partition(".")
+        whole = whole if prefix + dot in ("chlo.", COMPOSITE_PREFIX) else ""
+    elif name == "custom_call":
+        if (target := op.attributes["call_target_name"].value).startswith(_ANNOTATIONS):
+            return target, False
+        whole = target.partition("mhlo.")[2]
+    else:
+        return name, False
+    whole = whole.replace("topk", "top_k")
+    return (whole, True) if whole in TRAITS else (name, False)

@@ -1,33 +1,47 @@
-"""A StableHLO program as plain Python objects, with every call inlined."""
+"""A StableHLO program as plain Python objects, with every call inlined.
+
+Operations are frozen. Passes change a graph only through `passes.rewriter.Rewriter`.
+"""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from jax_aclnn._npu.ir import dtypes
 from jax_aclnn._npu.ir.program import ArrayType
+from jax_aclnn._npu.ir.traits import TRAITS, UNKNOWN, Traits
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, slots=True)
 class Var:
+    """The result of its ``producer``, or else the parameter of a function."""
+
     type: ArrayType
+    producer: "Operation | None" = dataclasses.field(default=None, repr=False)
 
     @property
     def fits_register(self) -> bool:
         return self.type.size == 1 and dtypes.fits_register(self.type.dtype)
 
+    def made_by(self, *names: str) -> "Operation | None":
+        """Its producer, if that has one of these names."""
+        return self.producer if self.producer and self.producer.name in names else None
 
-@dataclasses.dataclass(eq=False)
+
+@dataclasses.dataclass(eq=False, frozen=True, slots=True)
 class Operation:
-    """``name`` has no dialect, as in ``"add"``. ``original`` is the MLIR operation."""
+    """``name`` has no dialect, as in ``"add"``. ``source`` is the user's line."""
 
     name: str
-    operands: list[Var]
-    results: list[Var]
-    attributes: dict[str, Any]
-    regions: list["Function"]
+    operands: Sequence[Var]
+    results: Sequence[Var]
+    attributes: Mapping[str, Any]
+    regions: Sequence["Function"]
     source: str
-    original: Any
+
+    def __post_init__(self) -> None:
+        for result in self.results:
+            result.producer = self
 
     def __getitem__(self, attribute: str) -> Any:
         return self.attributes[attribute]
@@ -37,25 +51,34 @@ class Operation:
         return self.results[0].type
 
     @property
+    def traits(self) -> Traits:
+        return TRAITS.get(self.name, UNKNOWN)
+
+    @property
+    def is_elementwise(self) -> bool:
+        """A bitcast is not, if it changes the width and so the shape."""
+        is_bitcast = self.name == "bitcast_convert"
+        return self.traits.is_elementwise and not (
+            is_bitcast and self.operands[0].type.shape != self.type.shape
+        )
+
+    @property
     def has_effects(self) -> bool:
         inner = (operation for region in self.regions for operation in region.body)
         return bool(self.attributes.get("has_side_effect")) or any(o.has_effects for o in inner)
 
-    def read_in_regions(self) -> Iterator[Var]:
-        """Every variable that its regions use or return, their own and outer ones alike."""
-        for region in self.regions:
-            for inner in region.walk():
-                yield from inner.operands
-            yield from region.results
+    def captures(self) -> list[Var]:
+        """The outer variables that its regions use."""
+        return [var for region in self.regions for var in region.captures()]
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, frozen=True, slots=True)
 class Function:
     """The whole program, or a region such as a loop's body. That may use outer variables."""
 
-    parameters: list[Var]
-    body: list[Operation]
-    results: list[Var]
+    parameters: Sequence[Var]
+    body: Sequence[Operation]
+    results: Sequence[Var]
 
     def walk(self) -> Iterator[Operation]:
         for operation in self.body:
@@ -63,12 +86,42 @@ class Function:
             for region in operation.regions:
                 yield from region.walk()
 
+    def captures(self) -> list[Var]:
+        """The outer variables that it uses or returns."""
+        own = {*self.parameters, *(var for op in self.body for var in op.results)}
+        used = [var for op in self.body for var in (*op.operands, *op.captures())]
+        return [var for var in dict.fromkeys([*used, *self.results]) if var not in own]
+
+    def copy(self, given: Mapping[Var, Var], source: str = "") -> "Function":
+        """With new variables, but for those ``given``. A parameter among them is dropped."""
+        return self._copy(dict(given), source)
+
+    def _copy(self, renamed: dict[Var, Var], source: str) -> "Function":
+        parameters = {var: Var(var.type) for var in self.parameters if var not in renamed}
+        renamed |= parameters
+        body = []
+        for op in self.body:
+            operands = [renamed.get(var, var) for var in op.operands]
+            regions = [region._copy(renamed, source) for region in op.regions]
+            renamed |= (results := {var: Var(var.type) for var in op.results})
+            fields = operands, [*results.values()], op.attributes, regions
+            body.append(Operation(op.name, *fields, source or op.source))
+        returned = [renamed.get(var, var) for var in self.results]
+        # Two operations may share a region, and each copy of it needs parameters of its own.
+        return Function([renamed.pop(var) for var in parameters], body, returned)
+
 
 @dataclasses.dataclass(frozen=True)
 class Module:
-    """``original`` owns the MLIR operations, which live only as long as it does."""
-
     name: str
     main: Function
     donated: list[int]
-    original: Any
+
+
+def combiner_name(body: Function) -> str | None:
+    """The name of the operation, if a reduction's body is just one of its two parameters."""
+    if len(body.body) != 1 or len(body.parameters) != 2:
+        return None
+    [op], (first, second) = body.body, body.parameters
+    orders = [[first, second], [second, first]] if op.traits.is_associative else [[first, second]]
+    return op.name if list(op.operands) in orders and [*op.results] == [*body.results] else None

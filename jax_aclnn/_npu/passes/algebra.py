@@ -3,32 +3,23 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
-from jax_aclnn._npu.ir.dtypes import FLOAT32, is_float
-from jax_aclnn._npu.ir.graph import Operation, Var
+from jax_aclnn._npu.ir.constants import number_of
+from jax_aclnn._npu.ir.dtypes import FLOATS
+from jax_aclnn._npu.ir.graph import Operation, Var, combiner_name
 from jax_aclnn._npu.ir.program import ArrayType, Shape
-from jax_aclnn._npu.passes.polynomials import Polynomial, as_polynomial
-from jax_aclnn._npu.passes.rewriter import Rewriter, without_ones
-from jax_aclnn._npu.select.bodies import combiner_name
+from jax_aclnn._npu.passes.matcher import without_ones
+from jax_aclnn._npu.passes.polynomials import Atom, Polynomial, as_polynomial
+from jax_aclnn._npu.passes.rewriter import Rewriter
 
 # No layer is this large, and the limits keep the search short in any other program.
 _MOST_DEPTH, _MOST_TERMS = 24, 64
 _ARITHMETIC = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
-COMPARISONS: dict[str, Callable[..., bool]] = {
-    "EQ": operator.eq, "NE": operator.ne, "LT": operator.lt, "LE": operator.le,
-    "GT": operator.gt, "GE": operator.ge,
-}  # fmt: skip
 _MOVES = ("broadcast_in_dim", "reshape", "convert")
-
-
-def tolerance_of(dtype: np.dtype) -> float:
-    """A coefficient is a product of up to three constants that were rounded to ``dtype``."""
-    return 2 * float(jnp.finfo(dtype).eps)
 
 
 class Formula(NamedTuple):
@@ -44,9 +35,12 @@ class Formula(NamedTuple):
 class Algebra:
     """For a layer whose input has the type ``array``, and which reduces along ``axes``.
 
-    Conversions between floats count for nothing, as XLA too may keep more precision.
+    Conversions between floats count for nothing, since a kernel may keep more precision.
 
     Attributes:
+        constants: Those of the layer that a dtype may not hold. A constant of the program stands
+            for one, times a power of 2, only if it is that number correctly rounded.
+        divisors: The atoms that are never 0. Dividing by any other could hide a NaN.
         functions: By an operation's name, its argument and the atom that stands for its result.
         everywhere: The span of the input. ``along`` has its reduced axes, and ``across`` the rest.
     """
@@ -57,7 +51,8 @@ class Algebra:
         self.everywhere = tuple(axis for axis, size in enumerate(array.shape) if size != 1)
         self.along = tuple(axis for axis in self.everywhere if axis in axes)
         self.across = tuple(axis for axis in self.everywhere if axis not in axes)
-        self.tolerance = tolerance_of(FLOAT32)
+        self.constants: Sequence[float] = self.length, 1 / self.length
+        self.divisors: set[Atom] = set()
         self.functions: dict[str, tuple[Polynomial, Polynomial]] = {}
         self._defined: dict[Var, Formula | None] = {}
         self._found: dict[Var, Formula | None] = {}
@@ -71,7 +66,7 @@ class Algebra:
     def equals(self, formula: Formula | None, expected: Polynomial, span: Shape | None) -> bool:
         if formula is None or formula.span != span:
             return False
-        return formula.polynomial.is_close(expected, self.tolerance)
+        return formula.polynomial.is_close(expected)
 
     def holds(self, var: Var, statistic: Polynomial) -> bool:
         """Whether ``var`` is this, with an element for each row that is reduced."""
@@ -83,20 +78,19 @@ class Algebra:
         if var not in self._found:
             if depth > _MOST_DEPTH:
                 return None
-            op = self.graph.producers.get(var)
+            op = var.producer
             found = self._read(op, depth) if op and len(op.results) == 1 else None
             is_short = found and len(found.polynomial.terms) <= _MOST_TERMS
             self._found[var] = found if is_short else None
         return self._found[var]
 
     def _read(self, op: Operation, depth: int) -> Formula | None:
-        if op.name == "constant":
-            number = self.graph.number(op.results[0])
-            return Formula(as_polynomial(number)) if isinstance(number, int | float) else None
-        known = (*_ARITHMETIC, *_MOVES, "negate", "divide", "reduce", "compare", "select")
-        if op.name not in (*known, "maximum", *self.functions):
+        if op.type.dtype not in FLOATS:
             return None
-        if not (is_float(op.type.dtype) or op.name in ("compare", "broadcast_in_dim", "reshape")):
+        if (number := number_of(op.results[0])) is not None:
+            return Formula(as_polynomial(self._unrounded(number, op.type.dtype)))
+        known = (*_ARITHMETIC, *_MOVES, "negate", "divide", "reduce", "maximum", *self.functions)
+        if op.name not in known:
             return None
         operands = []
         for var in op.operands:
@@ -111,27 +105,34 @@ class Algebra:
         polynomial = self._apply(op, [each.polynomial for each in operands])
         return Formula(polynomial, *spans) if polynomial and len(spans) <= 1 else None
 
+    def _unrounded(self, number: float, dtype: np.dtype) -> float:
+        mantissa, exponent = math.frexp(number)
+        for constant in self.constants if abs(mantissa) != 0.5 else ():
+            candidate = math.copysign(math.ldexp(math.frexp(constant)[0], exponent), number)
+            if math.isfinite(number) and float(dtype.type(candidate)) == number:
+                return candidate
+        return number
+
     def _apply(self, op: Operation, operands: list[Polynomial]) -> Polynomial | None:
         numbers = [each.number for each in operands]
+        if op.name == "multiply" and 0 in numbers:  # which would hide an infinity
+            return None
         if op.name in _ARITHMETIC:
             return _ARITHMETIC[op.name](*operands)
         if op.name == "negate":
             return operands[0] * -1
-        if op.name == "divide" and len(operands[1].terms) == 1:
-            return operands[0] * operands[1] ** -1
+        if op.name == "divide":
+            is_safe = len(operands[1].terms) == 1 and operands[1].atoms <= self.divisors
+            return operands[0] * operands[1] ** -1 if is_safe else None
         if op.name == "maximum" and -math.inf in numbers:
             return operands[numbers[0] == -math.inf]
-        if op.name == "compare" and None not in numbers:
-            return as_polynomial(COMPARISONS[op["comparison_direction"]](*numbers))
-        if op.name == "select" and numbers[0] is not None:
-            return operands[1 if numbers[0] else 2]
         return self._function(op.name, operands[0])
 
     def _function(self, name: str, argument: Polynomial) -> Polynomial | None:
         if name not in self.functions:
             return None
         expected, result = self.functions[name]
-        return result if argument.is_close(expected, self.tolerance) else None
+        return result if argument.is_close(expected) else None
 
     def _move(self, op: Operation, x: Formula) -> Formula | None:
         before, after = op.operands[0].type.shape, op.type.shape
@@ -174,13 +175,13 @@ class Algebra:
         return Formula(functools.reduce(operator.add, (f.polynomial for f in formulas)), *spans)
 
 
-def possible_inputs(graph: Rewriter, var: Var, depth: int) -> Iterator[Var]:
+def possible_inputs(var: Var, depth: int) -> Iterator[Var]:
     """The floats that ``var`` is made from by a little arithmetic, nearest first."""
-    names = (*_ARITHMETIC, *_MOVES, "negate", "divide", "reduce", "maximum", "select")
+    names = (*_ARITHMETIC, *_MOVES, "negate", "divide", "reduce", "maximum")
     seen, level = {var}, [var]
     for _ in range(depth):
-        ops = filter(None, (graph.producer(each, *names) for each in level))
+        ops = filter(None, (each.made_by(*names) for each in level))
         operands = (x for op in ops for x in op.operands)
-        level = [x for x in dict.fromkeys(operands) if x not in seen and is_float(x.type.dtype)]
+        level = [x for x in dict.fromkeys(operands) if x not in seen and x.type.dtype in FLOATS]
         seen.update(level)
         yield from level

@@ -1,74 +1,73 @@
-"""Runs every branch of a cheap ``cond`` and selects, so that the host need not wait to choose."""
+"""Removes the branches at which the host would have to wait for the device."""
 
 import numpy as np
 
 from jax_aclnn._npu.ir import dtypes
-from jax_aclnn._npu.ir.graph import Function, Operation, Var
+from jax_aclnn._npu.ir.constants import number_of
+from jax_aclnn._npu.ir.graph import Operation, Var
 from jax_aclnn._npu.ir.program import ArrayType
-from jax_aclnn._npu.select.selection import ELEMENTWISE
+from jax_aclnn._npu.passes.rewriter import Rewriter
 
-# With the elementwise ones, these cost about a pass over memory. None can fail.
-_CHEAP = ("reshape", "transpose", "slice", "iota", "reduce")
 MOST_BRANCHES = 4
+# An array of this many elements costs less than a wait.
+MOST_SMALL_ELEMENTS = 2**16
+# How many elements the branches may compute for each that they return. An optimiser needs 30.
+MOST_WORK = 64
 
 
-def run_cheap_branches(main: Function) -> None:
-    _convert(main, set(main.parameters))
+def inline_known_branches(graph: Rewriter) -> None:
+    for case in graph.operations("case"):
+        if (index := number_of(case.operands[0])) is not None:
+            taken = case.regions[index if 0 <= index < len(case.regions) else -1]
+            graph.replace_operation(case, graph.inline(taken, []))
 
 
-def _convert(function: Function, on_device: set[Var]) -> None:
-    """``on_device`` grows by what the host surely cannot compute. Its own choices are free."""
-    body: list[Operation] = []
-    constants = {op.results[0]: op["value"] for op in function.body if op.name == "constant"}
-    for op in function.body:
-        if op.name in ("while", "case"):
-            for region in op.regions:
-                on_device.update(var for var in region.parameters if not var.fits_register)
-                _convert(region, on_device)
-        if not on_device.isdisjoint(op.operands):
-            on_device.update(op.results)
-        if op.name == "case" and op.operands[0] in constants:
-            # So that the other fusions see across it.
-            index = int(constants[op.operands[0]])
-            taken = op.regions[index if 0 <= index < len(op.regions) else -1]
-            body += [*taken.body, *_results_from(op, taken.results)]
-        elif op.name == "case" and op.operands[0] in on_device and _is_cheap(op):
-            body += _as_selections(op)
-        else:
-            body.append(op)
-    function.body = body
+def run_cheap_branches(graph: Rewriter) -> None:
+    """Runs them all, and selects. A choice that the host can make by itself is free, and stays."""
+    for case in graph.operations("case"):
+        if _is_cheap(case) and not _host_knows(graph, case.operands[0]):
+            graph.replace_operation(case, _select(graph, case))
+
+
+def _host_knows(graph: Rewriter, index: Var) -> bool:
+    """Whether it follows from loop counters and constants alone."""
+    seen, pending = {index}, [index]
+    while pending:
+        op = (var := pending.pop()).producer
+        is_integer = var.fits_register and var not in graph.module.main.parameters
+        if not is_integer or (op and not op.traits.runs_in_registers):
+            return False
+        pending += (new := set(op.operands if op else ()) - seen)
+        seen |= new
+    return True
 
 
 def _is_cheap(case: Operation) -> bool:
+    """A branch that is not taken may cost a few passes over the results, but nothing larger."""
     inner = [op for region in case.regions for op in region.walk()]
-    return (
-        len(case.regions) <= MOST_BRANCHES
-        and all(op.name in ELEMENTWISE or op.name in _CHEAP for op in inner)
-        and all(var.type.dtype in dtypes.SUPPORTED for op in (case, *inner) for var in op.results)
-    )
-
-
-def _as_selections(case: Operation) -> list[Operation]:
-    body = [op for region in case.regions for op in region.body]
-
-    def add(name: str, operands: list[Var], result: ArrayType, **attributes: object) -> Var:
-        body.append(Operation(name, operands, [Var(result)], attributes, [], case.source, None))
-        return body[-1].results[0]
-
-    # An index that is out of range takes the last branch.
-    [index], chosen = case.operands, case.regions[-1].results
-    for i, region in enumerate(case.regions[:-1]):
-        number = add("constant", [], index.type, value=np.array(i, index.type.dtype))
-        is_taken = add(
-            "compare", [index, number], ArrayType((), dtypes.BOOL), comparison_direction="EQ"
-        )
-        pairs = zip(region.results, chosen, strict=True)
-        chosen = [x if x is y else add("select", [is_taken, x, y], x.type) for x, y in pairs]
-    return body + _results_from(case, chosen)
-
-
-def _results_from(case: Operation, values: list[Var]) -> list[Operation]:
-    pairs = zip(case.results, values, strict=True)
-    return [
-        Operation("reshape", [var], [result], {}, [], case.source, None) for result, var in pairs
+    if len(case.regions) > MOST_BRANCHES or not all(op.traits.is_linear_time for op in inner):
+        return False
+    if any(var.type.dtype not in dtypes.SUPPORTED for op in (case, *inner) for var in op.results):
+        return False
+    returned = [var.type.size for var in case.results]
+    computed = [
+        max(var.type.size for var in (*op.operands, *op.results))
+        for op in inner
+        if op.operands and not op.traits.is_view
     ]
+    large = [size for size in computed if size > MOST_SMALL_ELEMENTS]
+    return not large or (max(large) <= max(returned) and sum(large) <= MOST_WORK * sum(returned))
+
+
+def _select(graph: Rewriter, case: Operation) -> list[Var]:
+    # An index that is out of range takes the last branch.
+    [index], (*others, chosen) = case.operands, (graph.inline(each, []) for each in case.regions)
+    for i, results in enumerate(others):
+        operands = index, graph.constant(np.array(i, index.type.dtype))
+        flag = ArrayType((), dtypes.BOOL)
+        [is_taken] = graph.add("compare", operands, [flag], comparison_direction="EQ")
+        chosen = [
+            x if x is y else graph.add("select", [is_taken, x, y], [x.type])[0]
+            for x, y in zip(results, chosen, strict=True)
+        ]
+    return chosen

@@ -5,18 +5,16 @@ The exact form keeps its own forward operations, because the kernel's negative t
 
 import math
 
-from jax_aclnn._kernels import tensor_kernels as kernels
 from jax_aclnn._npu.ir.graph import Operation, Var
 from jax_aclnn._npu.passes import layers
-from jax_aclnn._npu.passes.algebra import Algebra, possible_inputs, tolerance_of
+from jax_aclnn._npu.passes.algebra import Algebra, possible_inputs
 from jax_aclnn._npu.passes.layers import COTANGENT, X
 from jax_aclnn._npu.passes.polynomials import atom
 from jax_aclnn._npu.passes.rewriter import Rewriter
-from jax_aclnn._npu.select.rules.elementwise import launch_elementwise
-from jax_aclnn._npu.select.selection import rule
-from jax_aclnn._npu.select.values import Value
 
 _SCALE, _CUBIC = math.sqrt(2 / math.pi), 0.044715
+# As the two forms and their derivatives may be written.
+_CONSTANTS = _SCALE, _CUBIC, _SCALE * _CUBIC, math.sqrt(2), 1 / math.sqrt(math.pi)
 _TANH, _ERFC, _BELL = atom("tanh"), atom("erfc"), atom("bell")
 _FUNCTIONS = {
     "tanh": ((X + X**3 * _CUBIC) * _SCALE, _TANH),
@@ -36,13 +34,13 @@ _FORMULAS = {
 
 def fuse_gelu(graph: Rewriter) -> None:
     for op in graph.operations(*_GATES, last_first=True):
-        if layers.kernels_take(op.type) and graph.producer(op.operands[0], "multiply", "divide"):
-            any(_fuse(graph, op, x) for x in possible_inputs(graph, op.operands[0], depth=3))
+        if layers.kernels_take(op.type) and op.operands[0].made_by("multiply", "divide"):
+            any(_fuse(graph, op, x) for x in possible_inputs(op.operands[0], depth=3))
 
 
 def _fuse(graph: Rewriter, centre: Operation, x: Var) -> bool:
     algebra = Algebra(graph, centre.type)
-    algebra.functions, algebra.tolerance = _FUNCTIONS, tolerance_of(centre.type.dtype)
+    algebra.functions, algebra.constants = _FUNCTIONS, _CONSTANTS
     algebra.define(x, X)
     if x.type.shape != centre.type.shape or not algebra.formula(centre.results[0]):
         return False
@@ -58,13 +56,3 @@ def _fuse(graph: Rewriter, centre: Operation, x: Var) -> bool:
             graph, layer, *graph.add("gelu_gradient", operands, [x.type], form=form)
         )
     return True
-
-
-@rule("gelu")
-def _gelu(op: Operation, x: Value) -> Value:
-    return launch_elementwise(kernels.GELU, x, 1)
-
-
-@rule("gelu_gradient")
-def _gelu_gradient(op: Operation, cotangent: Value, x: Value) -> Value:
-    return launch_elementwise(kernels.GELU_BACKWARD, cotangent, x, op["form"], broadcasts=False)

@@ -3,8 +3,10 @@
 import collections
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
-from jax_aclnn._npu.ir.graph import Operation, Var
+from jax_aclnn._npu.ir.constants import number_of
+from jax_aclnn._npu.ir.graph import Operation, Var, combiner_name
 from jax_aclnn._npu.ir.program import ArrayType
 from jax_aclnn._npu.passes.rewriter import Rewriter
 
@@ -22,9 +24,12 @@ def replace_by_slices(graph: Rewriter, pieces: Sequence[Var], joined: Var) -> No
     start = 0
     for var in pieces:
         stop = start + var.type.size
-        bounds = {"start_indices": (start,), "limit_indices": (stop,), "strides": (1,)}
-        if graph.producers[var] in graph.positions:
-            graph.replace(var, *graph.add("slice", [joined], [joined_type([var])], **bounds))
+        bounds: dict[str, Any] = {
+            "start_indices": (start,),
+            "limit_indices": (stop,),
+            "strides": (1,),
+        }
+        graph.replace(var, *graph.add("slice", [joined], [joined_type([var])], **bounds))
         start = stop
 
 
@@ -35,7 +40,7 @@ def independent_groups(
     depths: dict[Var, int] = {}
     groups: dict[int, list[Operation]] = collections.defaultdict(list)
     for op in graph.function.body:
-        reads = *op.operands, *op.read_in_regions()
+        reads = *op.operands, *op.captures()
         depth = max((depths.get(var, 0) for var in reads), default=0)
         if is_member(op):
             groups[depth].append(op)
@@ -44,18 +49,36 @@ def independent_groups(
     return list(groups.values())
 
 
-def sums_of_terms(graph: Rewriter) -> Iterator[tuple[Operation, list[Var]]]:
-    """The last addition of each chain, and all that the chain adds up."""
+def reorderable_sums(graph: Rewriter) -> Iterator[tuple[Operation, list[Var]]]:
+    """The last addition of each chain, and all that the chain adds up.
+
+    Only chains whose order does not matter: those of integers, and those where nothing can cancel.
+    """
     for last in graph.operations("add", last_first=True):
         if graph.only_user(last.results[0], "add"):
             continue
-        terms, pending = [], last.operands[::-1]
+        terms, pending = [], [*last.operands[::-1]]
         while pending:
             if op := graph.feeding(var := pending.pop(), last, "add"):
                 pending += op.operands[::-1]
             else:
                 terms.append(var)
-        yield last, terms
+        if last.type.dtype.kind in "iu" or all(map(_is_never_negative, terms)):
+            yield last, terms
+
+
+def _is_never_negative(var: Var, depth: int = 8) -> bool:
+    if (number := number_of(var)) is not None:
+        return var.type.dtype.kind != "c" and number >= 0
+    if not (op := var.producer) or not depth or var.type.dtype.kind == "c":
+        return False
+    if op.name == "abs" or (op.name == "multiply" and op.operands[0] is op.operands[1]):
+        return var.type.dtype.kind != "i"
+    if op.name == "add_product" and op["sign"] == 1 and op.operands[1] is op.operands[2]:
+        return _is_never_negative(op.operands[0], depth - 1)
+    is_sum = op.name in ("reduce", "all_reduce") and combiner_name(op.regions[0]) == "add"
+    keeps_sign = is_sum or op.traits.is_view or op.name in ("add", "multiply", "convert")
+    return keeps_sign and all(_is_never_negative(each, depth - 1) for each in op.operands)
 
 
 def sum_of(graph: Rewriter, terms: Sequence[Var]) -> Var:

@@ -15,8 +15,9 @@ from jax_aclnn._npu.ir.dtypes import FLOAT32, FLOATS
 from jax_aclnn._npu.ir.graph import Operation, Var
 from jax_aclnn._npu.ir.program import ArrayType
 from jax_aclnn._npu.passes.algebra import Algebra, Formula
+from jax_aclnn._npu.passes.matcher import without_ones
 from jax_aclnn._npu.passes.polynomials import Polynomial, atom
-from jax_aclnn._npu.passes.rewriter import Rewriter, without_ones
+from jax_aclnn._npu.passes.rewriter import Rewriter, before_widening
 
 X, COTANGENT = atom("x"), atom("cotangent")
 _MOST_OPERATIONS = 128
@@ -27,6 +28,7 @@ class Layer:
     """What was found. A program may lack any of these.
 
     Attributes:
+        dtypes: Those in which the program computes it, apart from sums.
         addends: The gradients from other uses of the input, which JAX has mixed into the sum that
             is ``gradient``.
     """
@@ -37,6 +39,7 @@ class Layer:
     gradient: Var | None = None
     weight_gradient: Var | None = None
     addends: list[Var] = dataclasses.field(default_factory=list)
+    dtypes: set[np.dtype] = dataclasses.field(default_factory=set)
 
 
 def kernels_take(array: ArrayType) -> bool:
@@ -59,7 +62,7 @@ def find_layer(
         weight: What stands for the weight, if the layer has one.
         cotangent: If the algebra knows it already.
     """
-    graph, layer = algebra.graph, Layer(cotangent=cotangent)
+    graph, layer = algebra.graph, Layer(cotangent=cotangent, dtypes={start.type.dtype})
     pending: list[tuple[int, int, Operation]] = []
     seen: set[Operation] = set()
 
@@ -75,6 +78,8 @@ def find_layer(
         op = heapq.heappop(pending)[2]
         if len(op.results) != 1:
             return None
+        if op.name in ("multiply", "divide", "subtract"):
+            layer.dtypes.add(op.type.dtype)
         if op.name in ("multiply", "divide"):
             for var in op.operands:
                 if not algebra.formula(var):
@@ -84,9 +89,13 @@ def find_layer(
             # The backward pass may read the result, but a gradient is the end of the layer.
             if var is not layer.result:
                 algebra.define(var, None)
-        elif not (algebra.formula(var) or op.name in ("add", "convert")) or not follow(var):
+        elif not (algebra.formula(var) or _adds_or_converts(op)) or not follow(var):
             return None
     return layer if layer.result or layer.gradient else None
+
+
+def _adds_or_converts(op: Operation) -> bool:
+    return op.name in ("add", "convert") and op.type.dtype in FLOATS
 
 
 def _name_unknown(
@@ -96,30 +105,28 @@ def _name_unknown(
     weight: Formula | None,
 ) -> None:
     """The first one is the weight, if there is one, and the next the cotangent."""
-    graph = algebra.graph
     if weight and weight.span is not None and not layer.weight:
         # If it is broadcast along the wrong axes, the algebra will not read it.
         sizes = tuple(algebra.shape[axis] for axis in weight.span)
-        while op := graph.producer(var, "broadcast_in_dim", "reshape"):
+        while op := var.made_by("broadcast_in_dim", "reshape"):
             if op.name == "reshape" and without_ones(op.operands[0].type.shape) != sizes:
                 break
             var = op.operands[0]
         if without_ones(var.type.shape) == sizes:
-            layer.weight = graph.before_widening(var)
+            layer.weight = before_widening(var)
             algebra.define(layer.weight, *weight)
     elif not layer.cotangent and (var := _before_sum(algebra, var)).type.shape == algebra.shape:
-        layer.cotangent = graph.before_widening(var)
+        layer.cotangent = before_widening(var)
         algebra.define(layer.cotangent, COTANGENT)
 
 
 def _before_sum(algebra: Algebra, var: Var) -> Var:
     """The cotangent may be scaled and summed before it meets the value that we follow."""
-    graph = algebra.graph
     if var.type.shape == algebra.shape:
         return var
-    while op := graph.producer(var, "reshape", "reduce", "convert"):
+    while op := var.made_by("reshape", "reduce", "convert"):
         var = op.operands[0]
-    if op := graph.producer(var, "negate", "multiply"):
+    if op := var.made_by("negate", "multiply"):
         return next((each for each in op.operands if not algebra.formula(each)), var)
     return var
 
@@ -156,7 +163,7 @@ def _terms(graph: Rewriter, var: Var, cotangent: Var) -> list[Var]:
     terms: list[Var] = []
     pending, start = [var], graph.position_of(cotangent)
     while pending:
-        op = graph.producer(var := pending.pop(), "add", "convert")
+        op = (var := pending.pop()).made_by("add", "convert")
         is_sum = op and all(x.type.dtype in FLOATS for x in op.operands)
         if op and is_sum and graph.position_of(var) > start and len(terms) < _MOST_OPERATIONS:
             pending += op.operands[::-1]
@@ -166,13 +173,20 @@ def _terms(graph: Rewriter, var: Var, cotangent: Var) -> list[Var]:
 
 
 def kernel_dtype(graph: Rewriter, layer: Layer, x: Var) -> np.dtype:
-    """Half precision, only if the program rounds the input, the result and the cotangent to it."""
-    found = {x.type.dtype, *([layer.cotangent.type.dtype] if layer.cotangent else [])}
-    if layer.result:
-        narrowing = graph.only_user(layer.result, "convert")
-        is_narrowed = narrowing and narrowing.type.dtype == x.type.dtype
-        found.add(x.type.dtype if is_narrowed else layer.result.type.dtype)
-    return found.pop() if len(found) == 1 else FLOAT32
+    """Half precision only if the program rounds to it all that enters and leaves the kernels."""
+    dtype = x.type.dtype
+    inputs = map(before_widening, filter(None, (layer.cotangent, *layer.addends)))
+    outputs = filter(None, (layer.result, layer.gradient))
+    is_same = all(var.type.dtype == dtype for var in inputs)
+    return (
+        dtype if is_same and all(is_rounded_to(graph, var, dtype) for var in outputs) else FLOAT32
+    )
+
+
+def is_rounded_to(graph: Rewriter, var: Var, dtype: np.dtype) -> bool:
+    """Whether it has this dtype, or is converted to it before any other use."""
+    are_rounded = all(op.name == "convert" and op.type.dtype == dtype for op in graph.users[var])
+    return var.type.dtype == dtype or (are_rounded and var not in graph.results)
 
 
 def replace_gradient(graph: Rewriter, layer: Layer, gradient: Var) -> None:
@@ -187,5 +201,6 @@ def work_on_gradient(graph: Rewriter, layer: Layer) -> Var | None:
     """The cotangent, if a backward kernel is needed. New operations then go into that pass."""
     if not (last := layer.gradient or layer.weight_gradient):
         return None
-    graph.work_on(graph.producers[last])
+    assert last.producer
+    graph.work_on(last.producer)
     return layer.cotangent

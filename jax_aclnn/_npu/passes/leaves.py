@@ -8,17 +8,12 @@ the results are split again. The foreach kernels would not do: they stop at 50 a
 import collections
 from collections.abc import Hashable, Iterable, Sequence
 
-from jax_aclnn._kernels import tensor_kernels as kernels
 from jax_aclnn._npu.ir import dtypes
-from jax_aclnn._npu.ir.graph import Operation, Var
-from jax_aclnn._npu.passes.joining import concatenated, joined_type, sum_of, sums_of_terms
+from jax_aclnn._npu.ir.constants import number_of
+from jax_aclnn._npu.ir.graph import Operation, Var, combiner_name
+from jax_aclnn._npu.passes.joining import concatenated, joined_type, reorderable_sums, sum_of
 from jax_aclnn._npu.passes.likeness import Likeness
 from jax_aclnn._npu.passes.rewriter import Rewriter
-from jax_aclnn._npu.select import builder
-from jax_aclnn._npu.select.bodies import combiner_name
-from jax_aclnn._npu.select.copies import as_movable, retag
-from jax_aclnn._npu.select.selection import rule
-from jax_aclnn._npu.select.values import Value
 
 Pack = tuple[Var, ...]
 
@@ -39,7 +34,7 @@ def join_leaves(graph: Rewriter) -> None:
     for pack in joiner.partition(seeds):
         if len(rest := [var for var in pack if var not in joiner.replaced]) >= FEWEST_LEAVES:
             joiner.join_results(tuple(rest))
-    for op, terms in sums_of_terms(graph):
+    for op, terms in reorderable_sums(graph):
         if not op.type.shape:
             joiner.join_totals(op, terms)
 
@@ -56,7 +51,7 @@ class _Joiner:
         self.graph, self.likeness = graph, Likeness(graph)
         self.joined: dict[Pack, Var] = {}
         self.packs: dict[Var, Pack] = {}
-        self.replaced: set[Var] = set()
+        self.results, self.replaced = set(graph.results), set[Var]()
 
     def partition(self, leaves: Iterable[Var]) -> list[Pack]:
         alike: dict[Hashable, list[list[Var]]] = collections.defaultdict(lambda: [[]])
@@ -75,9 +70,8 @@ class _Joiner:
         """None if the leaves are not computed alike."""
         steps = list(map(self.likeness.step, pack))
         ops = [step.operation for step in steps if step and steps[0] and step.kind == steps[0].kind]
-        return (
-            list(zip(*(op.operands for op in ops), strict=True)) if len(ops) == len(pack) else None
-        )
+        rows = map(self.likeness.operands.__getitem__, ops)
+        return list(zip(*rows, strict=True)) if len(ops) == len(pack) else None
 
     def _plan(self, last: Pack) -> list[Pack]:
         """The packs that ``last`` still needs, with each after its operands."""
@@ -97,7 +91,8 @@ class _Joiner:
             operands, step = self._operand_packs(pack), self.likeness.step(pack[0])
             if operands and step:
                 shape = joined_type(pack).shape
-                inputs = [graph.broadcast_scalar(self.joined[each], shape) for each in operands]
+                inputs = [self.joined[each] for each in operands]
+                inputs = [x if x.type.shape else graph.broadcast(x, shape) for x in inputs]
                 self.joined[pack] = graph.add_like(step.operation, inputs, shape)
             elif self.likeness.is_one_scalar(pack):
                 [self.joined[pack]] = graph.add(
@@ -116,7 +111,7 @@ class _Joiner:
         taken = set(self.replaced)
         for pack in computed if last in computed else [last]:
             if (
-                graph.results.issuperset(pack)
+                self.results.issuperset(pack)
                 and taken.isdisjoint(pack)
                 and len(set(pack)) == len(pack)
             ):
@@ -125,10 +120,11 @@ class _Joiner:
         copies = len(outputs) + sum(not self.likeness.is_one_scalar(pack) for pack in inputs)
         is_cheaper = last in self.joined or len(computed) * (len(last) - 1) > copies
         reused = {last, *(each for pack in computed for each in self._operand_packs(pack) or ())}
-        needed = [*(var for pack in inputs for var in pack), *map(self.joined.get, reused)]
+        needed = [graph.current(var) for pack in inputs for var in pack]
+        needed += [self.joined[pack] for pack in reused if pack in self.joined]
         if not is_cheaper or not self._reached_from(outputs).isdisjoint(needed):
             return
-        graph.work_on(graph.producers[last[0]])
+        graph.work_on(self.likeness.steps[last[0]].operation)
         self._join(plan)
         for pack in outputs:
             types = [var.type._replace(shape=(var.type.size,)) for var in pack]
@@ -151,27 +147,28 @@ class _Joiner:
     def join_totals(self, last: Operation, terms: list[Var]) -> None:
         """A sum of each leaf's sum, as in a global norm, is one sum for each pack."""
         graph = self.graph
-        sums = {op.operands[0]: op for var in terms if (op := self._total_of_leaf(var))}
+        totals = filter(None, map(self._total_of_leaf, terms))
+        sums = {self.likeness.operands.get(op, op.operands)[0]: op for op in totals}
         reduction = next((op for op in sums.values() if op.name == "reduce"), None)
         if not reduction or len(set(terms)) < len(terms):
             return
         if not (packs := self._packs_among(list(sums))):
             return
-        totals = []
+        joined = []
         for pack in packs:
             self._join(self._plan(pack))
-            totals.append(graph.add_like(reduction, [self.joined[pack], reduction.operands[1]], ()))
-            graph.producers[totals[-1]].attributes = {"dimensions": (0,)}
+            operands = self.joined[pack], reduction.operands[1]
+            joined.append(graph.add_like(reduction, operands, (), dimensions=(0,)))
         covered = {sums[var].results[0] for pack in packs for var in pack}
-        rest = [var for var in terms if var not in covered and graph.number(var) != 0]
-        graph.replace(last.results[0], sum_of(graph, totals + rest))
+        rest = [var for var in terms if var not in covered and number_of(var) != 0]
+        graph.replace(last.results[0], sum_of(graph, joined + rest))
 
     def _total_of_leaf(self, var: Var) -> Operation | None:
-        if op := self.graph.producer(var, "reshape"):  # the sum of one element
+        if op := var.made_by("reshape"):  # the sum of one element
             return op if op.operands[0].type.shape else None
-        op = self.graph.producer(var, "reduce")
+        op = var.made_by("reduce")
         is_sum = op and combiner_name(op.regions[0]) == "add" and var.type.dtype == dtypes.FLOAT32
-        return op if op and is_sum and self.graph.number(op.operands[1]) == 0 else None
+        return op if op and is_sum and number_of(op.operands[1]) == 0 else None
 
     def _packs_among(self, leaves: Sequence[Var]) -> list[Pack]:
         """Where it can, in the order of a concatenation that is there already."""
@@ -179,7 +176,8 @@ class _Joiner:
         for leaf in leaves:
             var = leaf
             while var not in self.packs and (step := self.likeness.step(var)):
-                var = next(x for x in step.operation.operands if x not in self.likeness.scalars)
+                operands = self.likeness.operands[step.operation]
+                var = next(x for x in operands if x not in self.likeness.scalars)
             if var in self.packs:
                 by_pack[self.packs[var]][var] = leaf
         packs = [
@@ -189,16 +187,3 @@ class _Joiner:
         ]
         packed = {var for pack in packs for var in pack}
         return packs + self.partition(var for var in leaves if var not in packed)
-
-
-@rule("first_element")
-def _first_element(op: Operation, x: Value) -> Value:
-    return x.view((), ())
-
-
-@rule("split")
-def _split(op: Operation, x: Value) -> list[Value]:
-    sizes, moved = tuple(var.type.size for var in op.results), as_movable(x)
-    pieces = tuple(builder.allocate(var.type._replace(dtype=moved.dtype)) for var in op.results)
-    builder.launch_into(kernels.SPLIT, moved, sizes, 0, pieces)
-    return [retag(piece, x.dtype) for piece in pieces]

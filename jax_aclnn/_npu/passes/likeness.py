@@ -4,11 +4,9 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from jax_aclnn._npu.ir import dtypes
+from jax_aclnn._npu.ir.constants import number_of
 from jax_aclnn._npu.ir.graph import Operation, Var
 from jax_aclnn._npu.passes.rewriter import Rewriter
-from jax_aclnn._npu.select.selection import ELEMENTWISE
-
-_NOT_STEPS = ("constant", "broadcast_in_dim", "bitcast_convert")
 
 
 class Step(NamedTuple):
@@ -39,6 +37,7 @@ class Likeness:
 
     Attributes:
         scalars: The variables whose elements are all one scalar. Equal numbers mean equal scalars.
+        operands: Those of each operation, before any was replaced.
     """
 
     def __init__(self, graph: Rewriter) -> None:
@@ -46,6 +45,7 @@ class Likeness:
         self._numbers: dict[Hashable, int] = {}
         self.scalars: dict[Var, int] = {}
         self.steps: dict[Var, Step] = {}
+        self.operands = {op: op.operands for op in graph.function.body}
         operands = (var for op in graph.function.body for var in op.operands)
         given = (var for var in operands if graph.position_of(var) < 0)
         self._formulas = dict.fromkeys(given, self._number("parameter"))
@@ -61,7 +61,7 @@ class Likeness:
     def _note_scalar(self, var: Var) -> None:
         if var in self.scalars or var in self.steps:
             return
-        if (number := self._graph.number(var)) is not None:
+        if (number := number_of(var)) is not None:
             self.scalars[var] = self._number(var.type.dtype, repr(number))
         elif not var.type.shape:
             self.scalars[var] = self._number(var)
@@ -74,7 +74,7 @@ class Likeness:
             self.scalars[result] = self._number(result)
         elif _keeps_order(op):
             self._copy(op.operands[0], result)
-        elif op.name in ELEMENTWISE and op.name not in _NOT_STEPS:
+        elif op.is_elementwise:
             types = tuple(var.type.dtype for var in (*op.operands, result))
             kind = self._number(op.name, repr(op.attributes), types, *scalars)
             if None not in scalars:
@@ -93,7 +93,7 @@ class Likeness:
             self._formulas[alias] = self._formulas[source]
 
     def step(self, var: Var) -> Step | None:
-        """None too if ``var`` has since been given another producer."""
+        """None too if ``var`` has since been replaced."""
         step = self.steps.get(var)
         return step if step and step.operation in self._graph.positions else None
 

@@ -1,23 +1,30 @@
 """Layer norm and RMS norm over the last axes, and batch norm, with or without weight and bias."""
 
 import itertools
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
-from jax_aclnn._npu.ir.dtypes import FLOAT32
-from jax_aclnn._npu.ir.graph import Operation, Var
+import numpy as np
+
+from jax_aclnn._npu.ir.constants import evaluate, number_of
+from jax_aclnn._npu.ir.dtypes import FLOAT32, FLOATS
+from jax_aclnn._npu.ir.graph import Operation, Var, combiner_name
 from jax_aclnn._npu.ir.program import ArrayType, Shape
 from jax_aclnn._npu.passes import layers
-from jax_aclnn._npu.passes.algebra import COMPARISONS, Algebra, Formula, possible_inputs
+from jax_aclnn._npu.passes.algebra import Algebra, Formula, possible_inputs
 from jax_aclnn._npu.passes.layers import COTANGENT, Layer, X
+from jax_aclnn._npu.passes.matcher import without_ones
 from jax_aclnn._npu.passes.polynomials import Polynomial, as_polynomial, atom
-from jax_aclnn._npu.passes.rewriter import Rewriter, without_ones
-from jax_aclnn._npu.select.bodies import combiner_name
+from jax_aclnn._npu.passes.products import varying_along
+from jax_aclnn._npu.passes.rewriter import Rewriter, before_widening
 
 # With fewer, the batch norm kernel's variance can cancel to below 0, and give NaN.
 FEWEST_CHANNELS = 64
 # One over the standard deviation.
 _FACTOR = atom("factor", varies=False)
+# The derivative of a floor under the variance. It is 1 unless the deviations are all 0, so it does
+# nothing in the one term of the gradient that they multiply. Anywhere else it is a real guard.
+_FLOOR_SLOPE = atom("floor slope", varies=False)
 
 
 class _Norm(NamedTuple):
@@ -33,15 +40,15 @@ class _Norm(NamedTuple):
 
 def fuse_norms(graph: Rewriter) -> None:
     for root in graph.operations("rsqrt", "sqrt", last_first=True):
-        if graph.producer(root.operands[0], "add") and layers.kernels_take(root.type):
-            attempts = itertools.product(_candidates(graph, root), (True, False))
+        if root.operands[0].made_by("add") and layers.kernels_take(root.type):
+            attempts = itertools.product(_candidates(root), (True, False))
             any(_fuse(graph, root, norm, has_weight) for norm, has_weight in attempts)
 
 
-def _candidates(graph: Rewriter, root: Operation) -> Iterator[_Norm]:
+def _candidates(root: Operation) -> Iterator[_Norm]:
     """A layer norm is also an RMS norm of the deviations, so it comes first."""
     statistic = without_ones(root.type.shape)
-    inputs = map(graph.before_widening, possible_inputs(graph, root.operands[0], depth=12))
+    inputs = map(before_widening, possible_inputs(root.operands[0], depth=12))
     wide = {x: None for x in inputs if x.type.size > root.type.size and layers.kernels_take(x.type)}
     for kind, x in itertools.product(("layer", "batch", "rms"), wide):
         shape = x.type.shape
@@ -57,6 +64,7 @@ def _fuse(graph: Rewriter, root: Operation, norm: _Norm, has_weight: bool) -> bo
     is_batch, is_centred = norm.kind == "batch", norm.kind != "rms"
     reduced = norm.other_axes() if is_batch else norm.features
     algebra = Algebra(graph, root.type._replace(shape=norm.x.type.shape), reduced)
+    algebra.divisors = _FACTOR.atoms
     algebra.define(norm.x, X)
 
     def mean(terms: Polynomial) -> Polynomial:
@@ -64,11 +72,12 @@ def _fuse(graph: Rewriter, root: Operation, norm: _Norm, has_weight: bool) -> bo
 
     deviation = X - mean(X) if is_centred else X
     [total], variance = root.operands, mean(deviation * deviation)
-    if (eps := _find_eps(algebra, total, variance)) is None:
+    floor_slope = _ignore_floor(algebra, total, variance)
+    if not total.producer or (eps := _find_eps(algebra, total.producer, variance)) is None:
         return False
     # Batch norm's running averages read these too.
     statistics = [
-        [var for var in possible_inputs(graph, total, depth=12) if algebra.holds(var, each)]
+        [var for var in possible_inputs(total, depth=12) if algebra.holds(var, each)]
         for each in ((mean(X), variance) if is_batch else ())
     ]
     algebra.define(total, _FACTOR**-2, algebra.across)
@@ -79,7 +88,7 @@ def _fuse(graph: Rewriter, root: Operation, norm: _Norm, has_weight: bool) -> bo
     level = mean(slope) if is_centred else 0
     formulas = {
         "result": normal * gain,
-        "gradient": _FACTOR * (slope - level - normal * mean(slope * normal)),
+        "gradient": _FACTOR * (slope - level - floor_slope * normal * mean(slope * normal)),
     }
     if has_weight and is_batch:
         formulas["weight_gradient"] = (COTANGENT * normal).sum_along(algebra.length)
@@ -94,34 +103,63 @@ def _fuse(graph: Rewriter, root: Operation, norm: _Norm, has_weight: bool) -> bo
     return True
 
 
-def _find_eps(algebra: Algebra, total: Var, variance: Polynomial) -> float | None:
-    """If ``total`` is the variance plus a constant."""
-    for var in possible_inputs(algebra.graph, total, depth=3):
-        if floor := algebra.graph.producer(var, "maximum"):
-            _ignore_floor(algebra, floor, variance)
-    for term, constant in itertools.permutations(algebra.graph.producers[total].operands):
-        eps = algebra.formula(constant)
-        number = eps.polynomial.number if eps else None
-        if number is not None and number >= 0 and algebra.holds(term, variance):
-            return number
+def _find_eps(algebra: Algebra, total: Operation, variance: Polynomial) -> float | None:
+    """If ``total`` adds a constant to the variance."""
+    for term, constant in itertools.permutations(total.operands):
+        eps = number_of(constant)
+        if eps is not None and eps >= 0 and algebra.holds(term, variance):
+            return eps
     return None
 
 
-def _ignore_floor(algebra: Algebra, floor: Operation, variance: Polynomial) -> None:
-    """Flax keeps its variance from being rounded below 0, which the kernel's never is."""
-    graph, [var] = algebra.graph, floor.results
-    for zero, raw in itertools.permutations(floor.operands):
-        if graph.number(zero) != 0 or not algebra.holds(raw, variance):
-            continue
-        algebra.define(var, variance, algebra.across)
-        # The gradient asks which side was the greater.
-        for op in (*graph.users[var], *graph.users[raw]):
-            sides = [1 if each in (var, raw) else graph.number(each) for each in op.operands]
-            if op.name == "compare" and all(
-                x in (var, raw) or graph.number(x) == 0 for x in op.operands
-            ):
-                holds = COMPARISONS[op["comparison_direction"]](*sides)
-                algebra.define(op.results[0], as_polynomial(holds), algebra.across)
+def _ignore_floor(algebra: Algebra, total: Var, variance: Polynomial) -> Polynomial:
+    """Flax keeps its variance from being rounded below 0, which the kernel's never is.
+
+    Returns the factor that this puts on the gradient through the variance.
+    """
+    for var in possible_inputs(total, depth=3):
+        floor = var.made_by("maximum")
+        for zero, raw in itertools.permutations(floor.operands) if floor else ():
+            if number_of(zero) == 0 and algebra.holds(raw, variance):
+                algebra.define(var, variance, algebra.across)
+                slopes = _slopes_of_floor(algebra.graph, raw, var)
+                for slope in slopes:
+                    algebra.define(slope, _FLOOR_SLOPE, algebra.across)
+                return _FLOOR_SLOPE if slopes else as_polynomial(1)
+    return as_polynomial(1)
+
+
+def _slopes_of_floor(graph: Rewriter, raw: Var, floored: Var) -> list[Var]:
+    """The floats that follow from the sign of ``raw``: 1 if it is positive, and else finite."""
+    positive, *others = (
+        _given_signs(graph, {raw: sign, floored: max(sign, 0)}) for sign in (1, 0, -1)
+    )
+    return [
+        var
+        for var, value in positive.items()
+        if var.type.dtype in FLOATS and value == 1 and all(np.isfinite(x[var]) for x in others)
+    ]
+
+
+def _given_signs(graph: Rewriter, signs: Mapping[Var, int]) -> dict[Var, np.ndarray]:
+    """The values of all that follows from comparing these with 0 or with each other."""
+    known: dict[Var, np.ndarray] = {}
+
+    def value_in(op: Operation, var: Var) -> np.ndarray | None:
+        number = number_of(var)
+        if op.name == "compare" and not signs.keys().isdisjoint(op.operands):
+            number = 0 if number == 0 else signs.get(var)
+        return known.get(var) if number is None else np.array(number, var.type.dtype)
+
+    pending = [op for var in signs for op in graph.users[var]]
+    while pending:
+        op = pending.pop()
+        values = [x for var in op.operands if (x := value_in(op, var)) is not None]
+        is_ready = op.is_elementwise and len(values) == len(op.operands)
+        if is_ready and op.results[0] not in known and (x := evaluate(op, values)) is not None:
+            known[op.results[0]] = np.asarray(x.flat[0])
+            pending += graph.users[op.results[0]]
+    return known
 
 
 def _replace(
@@ -136,7 +174,7 @@ def _replace(
     parameter = ArrayType(tuple(shape[axis] for axis in norm.features), FLOAT32)
     rows = ArrayType(tuple(1 if i in norm.features else n for i, n in enumerate(shape)), FLOAT32)
     name = "batch_norm" if norm.kind == "batch" else "norm"
-    options = {"features": norm.features, "has_weight": bool(weight), "eps": eps}
+    options: dict[str, Any] = {"features": norm.features, "has_weight": bool(weight), "eps": eps}
     types = [x.type, *[parameter if norm.kind == "batch" else rows] * count]
     y, *saved = graph.add(name, [x, *affine], types, **options)
 
@@ -168,20 +206,20 @@ def _absorb_bias(graph: Rewriter, layer: Layer, axes: Shape) -> Var | None:
     """Moves the layer's result past the addition of a bias, and returns that."""
     if not layer.result or not (addition := graph.only_user(layer.result, "add")):
         return None
-    bias = graph.varying_along(addition.operands[addition.operands[0] is layer.result], axes)
+    bias = varying_along(addition.operands[addition.operands[0] is layer.result], axes)
     gradients = filter(None, (layer.gradient, layer.weight_gradient))
     if not bias or any(graph.position_of(var) <= graph.position_of(bias) for var in gradients):
         return None
     layer.result = addition.results[0]
-    return graph.before_widening(bias)
+    return bias
 
 
 def _find_total(graph: Rewriter, cotangent: Var, axes: Shape) -> Var | None:
     """The sum of the cotangent along these axes, which is the bias's gradient."""
     converted = (op.results[0] for op in graph.users[cotangent] if op.name == "convert")
-    copies = (var for var in (cotangent, *converted) if graph.before_widening(var) is cotangent)
+    copies = (var for var in (cotangent, *converted) if before_widening(var) is cotangent)
     for op in (op for var in copies for op in graph.users[var] if op.name == "reduce"):
-        is_sum = combiner_name(op.regions[0]) == "add" and graph.number(op.operands[1]) == 0
+        is_sum = combiner_name(op.regions[0]) == "add" and number_of(op.operands[1]) == 0
         if is_sum and op["dimensions"] == axes:
             return op.results[0]
     return None

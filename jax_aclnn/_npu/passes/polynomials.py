@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-# A sum that is this small beside its terms is what rounded constants left of zero.
-_CANCELLED = 1e-6
+# Coefficients are exact but for float64's own rounding, which is far below any of a program's.
+_TOLERANCE = 1e-12
 
 
 class Atom(NamedTuple):
@@ -33,13 +33,17 @@ class Polynomial:
         self.terms: dict[Monomial, float] = {}
         for monomial, coefficient in terms:
             total = self.terms.pop(monomial, 0) + coefficient
-            if not math.isfinite(total) or abs(total) > _CANCELLED * abs(coefficient):
+            if not math.isfinite(total) or abs(total) > _TOLERANCE * abs(coefficient):
                 self.terms[monomial] = total
 
     @property
     def number(self) -> float | None:
         """Its value, if it has no atom."""
         return None if self.terms.keys() - {_ONE} else self.terms.get(_ONE, 0.0)
+
+    @property
+    def atoms(self) -> set[Atom]:
+        return {atom for monomial in self.terms for atom, _ in monomial}
 
     def __add__(self, other: "Polynomial | float") -> "Polynomial":
         return Polynomial([*self.terms.items(), *as_polynomial(other).terms.items()])
@@ -75,9 +79,9 @@ class Polynomial:
     def _map(self, function: Callable[[Monomial, float], tuple[Monomial, float]]) -> "Polynomial":
         return Polynomial(function(*term) for term in self.terms.items())
 
-    def is_close(self, other: "Polynomial", tolerance: float) -> bool:
+    def is_close(self, other: "Polynomial") -> bool:
         return self.terms.keys() == other.terms.keys() and all(
-            math.isclose(coefficient, other.terms[monomial], rel_tol=tolerance)
+            math.isclose(coefficient, other.terms[monomial], rel_tol=_TOLERANCE)
             for monomial, coefficient in self.terms.items()
         )
 

@@ -1,22 +1,27 @@
-"""A matrix product or a convolution takes over a bias, and the former a transposition too."""
+"""A matrix product or a convolution takes over a bias, a transposition or a flip."""
 
 import itertools
+from collections.abc import Container
 
 from jax_aclnn._npu.ir.dtypes import FLOATS
 from jax_aclnn._npu.ir.graph import Operation, Var
+from jax_aclnn._npu.passes.matcher import look_through, whole_view
 from jax_aclnn._npu.passes.rewriter import Rewriter
 
 _OTHER_SIDE = {"lhs": "rhs", "rhs": "lhs"}
 
 
-def fuse_products(graph: Rewriter) -> None:
-    for op in graph.operations("transpose"):
-        if (dot := graph.feeding(op.operands[0], op, "dot_general")) and op.type.dtype in FLOATS:
-            _swap_factors(graph, dot, op)
-    graph.reorder()
-    for op in graph.operations("add"):
-        if op.type.dtype in FLOATS and op.type.size:
-            _absorb_bias(graph, op)
+def absorb_reversals(graph: Rewriter) -> None:
+    """An input's gradient flips the weight, and the transposed kernel would flip it back."""
+    for op in graph.operations("convolution"):
+        flip = op.operands[1].made_by("reverse")
+        space = op["dimension_numbers"]["kernel_spatial_dimensions"]
+        is_plain = not any(op.attributes.get("window_reversal", ()))
+        if is_plain and flip and set(flip["dimensions"]) <= set(space):
+            flags = tuple(axis in flip["dimensions"] for axis in space)
+            operands = op.operands[0], flip.operands[0]
+            unflipped = graph.add_like(op, operands, op.type.shape, window_reversal=flags)
+            graph.replace(op.results[0], unflipped)
 
 
 def _axis_counts(dot: Operation) -> tuple[int, int]:
@@ -28,29 +33,44 @@ def _axis_counts(dot: Operation) -> tuple[int, int]:
     return batch, len(dot.operands[1].type.shape) - batch - contracted
 
 
-def _swap_factors(graph: Rewriter, dot: Operation, transpose: Operation) -> None:
+def swap_factors(graph: Rewriter) -> None:
     """JAX writes a weight's gradient as the transpose of a product."""
-    (batch, right), rank = _axis_counts(dot), len(dot.type.shape)
-    swapped = (*range(batch), *range(rank - right, rank), *range(batch, rank - right))
-    if transpose["permutation"] == swapped:
-        numbers = dot["dot_dimension_numbers"]
-        numbers = {_OTHER_SIDE[name[:3]] + name[3:]: axes for name, axes in numbers.items()}
-        attributes = dot.attributes | {"dot_dimension_numbers": numbers}
-        [product] = graph.add("dot_general", dot.operands[::-1], [transpose.type], **attributes)
-        graph.replace(transpose.results[0], product)
+    for op in graph.operations("transpose"):
+        if not (dot := graph.feeding(op.operands[0], op, "dot_general")):
+            continue
+        (batch, right), rank = _axis_counts(dot), len(dot.type.shape)
+        swapped = (*range(batch), *range(rank - right, rank), *range(batch, rank - right))
+        if op["permutation"] == swapped and op.type.dtype in FLOATS:
+            numbers = dot["dot_dimension_numbers"]
+            numbers = {_OTHER_SIDE[name[:3]] + name[3:]: axes for name, axes in numbers.items()}
+            factors, shape = dot.operands[::-1], op.type.shape
+            product = graph.add_like(dot, factors, shape, dot_dimension_numbers=numbers)
+            graph.replace(op.results[0], product)
 
 
-def _absorb_bias(graph: Rewriter, addition: Operation) -> None:
-    for result, addend in itertools.permutations(addition.operands):
-        op = graph.feeding(result, addition, "dot_general", "convolution")
-        if op and len(op.operands) == 2 and (bias := _as_bias(graph, op, addend)):
-            biased = graph.add_like(op, [*op.operands, bias], op.type.shape)
-            graph.replace(addition.results[0], biased)
-            return
+def absorb_biases(graph: Rewriter) -> None:
+    for addition in graph.operations("add"):
+        for result, addend in itertools.permutations(addition.operands):
+            op = graph.feeding(result, addition, "dot_general", "convolution")
+            if not op or not all(x.type.dtype in FLOATS and x.type.size for x in op.operands):
+                continue
+            if op.type.dtype in FLOATS and (bias := _as_bias(op, addend)):
+                name = "biased_dot" if op.name == "dot_general" else "biased_convolution"
+                graph.work_on(op)
+                biased = graph.add(name, [*op.operands, bias], [op.type], **op.attributes)
+                graph.replace_operation(addition, biased)
+                break
 
 
-def _as_bias(graph: Rewriter, op: Operation, addend: Var) -> Var | None:
+def _as_bias(op: Operation, addend: Var) -> Var | None:
     if op.name == "convolution":
-        return graph.varying_along(addend, [op["dimension_numbers"]["output_feature_dimension"]])
+        return varying_along(addend, [op["dimension_numbers"]["output_feature_dimension"]])
     (batch, right), rank = _axis_counts(op), len(op.type.shape)
-    return None if batch else graph.varying_along(addend, range(rank - right, rank))
+    return None if batch else varying_along(addend, range(rank - right, rank))
+
+
+def varying_along(var: Var, axes: Container[int]) -> Var | None:
+    """The array that ``var`` repeats, if it varies along these axes, in order, and no other."""
+    whole = whole_view(var)
+    source = look_through(whole)
+    return source.var if source.span == tuple(i for i in whole.span if i in axes) else None

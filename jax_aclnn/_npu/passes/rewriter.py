@@ -1,47 +1,50 @@
-"""Reads and edits one function of the graph, for the fusions."""
+"""The one way in which a pass changes a graph."""
 
 import collections
 import heapq
-import math
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jax_aclnn._npu.ir.dtypes import is_float
-from jax_aclnn._npu.ir.graph import Function, Operation, Var
+from jax_aclnn._npu.frontend.tracing import trace
+from jax_aclnn._npu.ir.constants import distinct
+from jax_aclnn._npu.ir.dtypes import FLOATS
+from jax_aclnn._npu.ir.graph import Function, Module, Operation, Var
 from jax_aclnn._npu.ir.program import ArrayType, Shape
 
 
-def without_ones(shape: Iterable[int]) -> Shape:
-    return tuple(size for size in shape if size != 1)
-
-
 class Rewriter:
-    """A fusion gives a variable a new producer. What nobody reads any more then goes away.
+    """Edits one function. A pass adds operations, and replaces variables by their results.
+
+    An operation that nobody reads any more goes away at once. A pass may still name a variable
+    that it has replaced, and then gets the replacement.
 
     Attributes:
-        producers: For the whole program, since a loop's body may read outer variables.
-        users: The operations of this function that read each variable.
-        positions: Where each operation of this function stands. A new one shares the position of
-            the operation that the fusion is working on.
+        users: The operations of this function that read each variable, in their regions too.
+        results: The variables that the function returns.
+        positions: Where each operation stands. A new one shares the position of the operation that
+            the pass is working on.
+        remarks: Why the pass left something alone, for the dump.
     """
 
-    def __init__(self, function: Function, producers: dict[Var, Operation]) -> None:
-        self.function, self.producers = function, producers
-        self.results = set(function.results)
+    def __init__(self, function: Function, module: Module) -> None:
+        self.function, self.module, self.results = function, module, set(function.results)
         self.users: dict[Var, dict[Operation, None]] = collections.defaultdict(dict)
         self.positions: dict[Operation, int] = {}
+        self.remarks: list[str] = []
         self._reads: dict[Operation, list[Var]] = {}
-        self._is_edited = False
+        self._removed: dict[Operation, int] = {}
+        self._replacements: dict[Var, Var] = {}
+        self._position, self._source = 0, ""
         for position, op in enumerate(function.body):
             self._insert(op, position)
-        self._position, self._source = 0, ""
+        self._is_in_order, self.is_edited = True, False
 
     def operations(self, *names: str, last_first: bool = False) -> Iterator[Operation]:
-        """Those with these names, unless an edit has removed them on the way."""
+        """Those with these names, or all. It works on each, and skips what an edit removed."""
         for op in self.function.body[:: -1 if last_first else 1]:
-            if op.name in names and op in self.positions:
+            if (op.name in names or not names) and op in self.positions:
                 self.work_on(op)
                 yield op
 
@@ -49,13 +52,12 @@ class Rewriter:
         """New operations get its position and its source line."""
         self._position, self._source = self.positions[op], op.source
 
-    def producer(self, var: Var, *names: str) -> Operation | None:
-        op = self.producers.get(var)
-        return op if op and op.name in names else None
+    def remark(self, reason: str) -> None:
+        self.remarks.append(f"{self._source}: {reason}")
 
     def position_of(self, var: Var) -> int:
         """What comes from outside the function is there before everything else."""
-        op = self.producers.get(var)
+        op = self.current(var).producer
         return self.positions.get(op, -1) if op else -1
 
     def only_user(self, var: Var, *names: str) -> Operation | None:
@@ -66,145 +68,114 @@ class Rewriter:
 
     def feeding(self, var: Var, user: Operation, *names: str) -> Operation | None:
         """The producer of ``var``, if it would go away together with ``user``."""
-        op = self.producer(var, *names)
+        op = var.made_by(*names)
         return op if op in self.positions and self.only_user(var, user.name) else None
 
-    def number(self, var: Var) -> Any:
-        """The Python number that all its elements are, or None if that is not known."""
-        while op := self.producer(var, "broadcast_in_dim", "reshape", "convert"):
-            if op.name == "convert" and op.type.dtype != op.operands[0].type.dtype:
-                return None
-            var = op.operands[0]
-        if not (op := self.producer(var, "constant")):
-            return None
-        value = np.asarray(op["value"])
-        is_uniform = value.size == 1 or (value.size > 0 and not any(value.strides))
-        return value.flat[0].item() if is_uniform else None
-
-    def before_widening(self, var: Var) -> Var:
-        op = self.producer(var, "convert")
-        return self.before_widening(op.operands[0]) if op and is_widening(op) else var
-
-    def varying_along(self, var: Var, axes: Container[int]) -> Var | None:
-        """The array that ``var`` repeats, if it varies along these axes and no other."""
-        shape = var.type.shape
-        varying = [axis for axis, size in enumerate(shape) if size != 1]
-        wanted = [axis for axis in varying if axis in axes]
-        while op := self.producer(var, "broadcast_in_dim", "reshape"):
-            before, after = op.operands[0].type.shape, op.type.shape
-            if op.name == "broadcast_in_dim":
-                pairs = zip(op["broadcast_dimensions"], before, strict=True)
-                places = [axis for axis, size in pairs if size != 1]
-                if places != sorted(places):
-                    break
-                wide = (axis for axis, size in enumerate(after) if size != 1)
-                varying = [v for v, axis in zip(varying, wide, strict=True) if axis in places]
-            elif without_ones(before) != without_ones(after):
-                break
-            var = op.operands[0]
-        return var if varying == wanted else None
+    def current(self, var: Var) -> Var:
+        """What stands for ``var`` now."""
+        while var in self._replacements:
+            var = self._replacements[var]
+        return var
 
     def add(
-        self, name: str, operands: Sequence[Var], types: Sequence[ArrayType], **attributes: Any
+        self,
+        name: str,
+        operands: Sequence[Var],
+        types: Sequence[ArrayType],
+        regions: Sequence[Function] = (),
+        **attributes: Any,
     ) -> list[Var]:
-        results = [Var(each) for each in types]
-        op = Operation(name, list(operands), results, attributes, [], self._source, None)
-        self._insert(op, self._position)
-        return results
+        return self._add(name, operands, types, regions, attributes, self._source)
 
-    def add_like(self, like: Operation, operands: Sequence[Var], shape: Shape) -> Var:
-        """The operation ``like`` again, on other operands."""
-        [result] = self.add(like.name, operands, [like.type._replace(shape=shape)])
-        self.producers[result].attributes = like.attributes
-        self.producers[result].regions = like.regions
-        self.producers[result].source = like.source
-        return result
+    def add_like(
+        self, like: Operation, operands: Sequence[Var], shape: Shape, **changes: Any
+    ) -> Var:
+        """The operation ``like`` again, on other operands and with these attributes changed."""
+        types, attributes = [like.type._replace(shape=shape)], {**like.attributes, **changes}
+        return self._add(like.name, operands, types, like.regions, attributes, like.source)[0]
+
+    def constant(self, value: np.ndarray) -> Var:
+        """Its broadcast axes become a broadcast, where patterns expect one."""
+        axes = tuple(axis for axis, size in enumerate(distinct(value).shape) if size != 1)
+        stored = distinct(value).reshape([value.shape[axis] for axis in axes])
+        [var] = self.add("constant", [], [ArrayType(stored.shape, value.dtype)], value=stored)
+        return self.broadcast(var, value.shape, axes)
 
     def convert(self, var: Var, dtype: np.dtype) -> Var:
-        var = self.before_widening(var)
+        var = before_widening(self.current(var))
         if var.type.dtype == dtype:
             return var
         return self.add("convert", [var], [var.type._replace(dtype=dtype)])[0]
 
     def reshape(self, var: Var, shape: Shape) -> Var:
-        assert math.prod(shape) == var.type.size
+        if var.type.shape == shape:
+            return var
         return self.add("reshape", [var], [var.type._replace(shape=shape)])[0]
 
-    def broadcast_scalar(self, var: Var, shape: Shape) -> Var:
-        if var.type.shape:
+    def broadcast(self, var: Var, shape: Shape, axes: Sequence[int] = ()) -> Var:
+        """``axes`` has the new place of each axis of ``var``."""
+        if var.type.shape == shape and list(axes) == sorted(axes):
             return var
         types = [var.type._replace(shape=shape)]
-        return self.add("broadcast_in_dim", [var], types, broadcast_dimensions=())[0]
+        return self.add("broadcast_in_dim", [var], types, broadcast_dimensions=tuple(axes))[0]
+
+    def call(self, function: Callable[..., Any], *operands: Var, **static: Any) -> list[Var]:
+        """Add what the JAX function ``function(*operands, **static)`` computes.
+
+        It is traced once for each set of types, so it should be a module's function.
+        """
+        traced = trace(function, tuple(var.type for var in operands), **static)
+        return self.inline(traced, operands, self._source)
+
+    def inline(self, function: Function, arguments: Sequence[Var], source: str = "") -> list[Var]:
+        """Add a copy of the function's operations, with this source if one is given."""
+        copy = function.copy(dict(zip(function.parameters, arguments, strict=True)), source)
+        for op in copy.body:
+            self._insert(op, self._position)
+        return list(copy.results)
 
     def replace(self, var: Var, new: Var) -> None:
-        """From now on ``var`` has the elements of ``new``, in its own shape and dtype."""
-        old = self.producers[var]
+        """Whoever read ``var`` now reads ``new``, reshaped and converted to match."""
+        var, new = self.current(var), self.current(new)
+        if var is new or not (self.users[var] or var in self.results):
+            return
+        new = self.reshape(new, var.type.shape)
         if new.type.dtype != var.type.dtype:
             # Its readers often narrow it again.
             for user in list(self.users[var]):
                 if user.name == "convert" and user.type.dtype == new.type.dtype:
-                    self._redefine(user.results[0], new)
-            if old not in self.positions:
-                return
+                    self.replace(user.results[0], new)
             new = self.convert(new, var.type.dtype)
-        self._redefine(var, new)
+        self._restore(new)
+        self._replacements[var], self._is_in_order, self.is_edited = new, False, True
+        if var in self.results:
+            self.results ^= {var} | ({new} - self.results)
+        for user in self.users.pop(var):
+            self.users[new][user] = None
+            self._reads[user] = list(map(self.current, self._reads[user]))
+            object.__setattr__(user, "operands", list(map(self.current, user.operands)))
+        self._remove_if_unused(var.producer)
 
-    def _redefine(self, var: Var, operand: Var) -> None:
-        old = self.producers[var]
-        op = Operation("reshape", [operand], [var], {}, [], old.source, None)
-        self._insert(op, self.positions[old])
-        old.results = [Var(each.type) if each is var else each for each in old.results]
-        self.producers |= dict.fromkeys(old.results, old)
-        self._remove_if_unused(old)
+    def replace_operation(self, op: Operation, results: Sequence[Var]) -> None:
+        """The operation goes even if it has effects, so what replaces it must have them too."""
+        for var, new in zip(op.results, results, strict=True):
+            self.replace(var, new)
+        if op in self.positions:
+            for producer in self._remove(op):
+                self._remove_if_unused(producer)
 
-    def _insert(self, op: Operation, position: int) -> None:
-        self._is_edited = True
-        self.positions[op] = position
-        self.producers |= dict.fromkeys(op.results, op)
-        self._reads[op] = [*op.operands, *op.read_in_regions()]
-        for var in self._reads[op]:
-            self.users[var][op] = None
-
-    def _remove_if_unused(self, first: Operation) -> None:
-        pending = [first]
-        while pending:
-            op = pending.pop()
-            if op not in self.positions or op.has_effects:
-                continue
-            if not any(self.users[var] or var in self.results for var in op.results):
-                del self.positions[op]
-                for var in self._reads.pop(op):
-                    self.users[var].pop(op, None)
-                    pending += filter(None, [self.producers.get(var)])
-
-    def _bypass_aliases(self) -> None:
-        """Their readers read the operands, so that the next fusion sees them side by side."""
-        aliases = [
-            op for op in self.positions if op.name == "reshape" and op.type == op.operands[0].type
-        ]
-        sources = {op.results[0]: op.operands[0] for op in aliases}
-
-        def source_of(var: Var) -> Var:
-            while var in sources:
-                var = sources[var]
-            return var
-
-        for user in {user: None for var in sources for user in self.users[var]}:
-            for var in self._reads[user]:
-                self.users[var].pop(user, None)
-            user.operands = list(map(source_of, user.operands))
-            self._insert(user, self.positions[user])
-
-    def reorder(self) -> None:
-        """Write the edits into the function, with each operation after those that it reads."""
-        if not self._is_edited:
-            return
-        self._bypass_aliases()
+    def remove_dead_code(self) -> None:
         for op in list(self.positions):
             self._remove_if_unused(op)
+
+    def commit(self) -> None:
+        """Write the edits into the function, with each operation after those that it reads."""
+        if self._is_in_order:
+            return
+        self.remove_dead_code()
         # An operation keeps its turn, unless it must wait for one that it reads.
         waits_for = {
-            op: set(filter(self.positions.__contains__, map(self.producers.get, reads)))
+            op: {var.producer for var in reads if var.producer in self.positions}
             for op, reads in self._reads.items()
         }
         turns = {op: (position, i, op) for i, (op, position) in enumerate(self.positions.items())}
@@ -217,15 +188,78 @@ class Rewriter:
                 waits_for[user].remove(op)
                 if not waits_for[user]:
                     heapq.heappush(ready, turns[user])
-        assert len(placed) == len(turns), "a fusion made a cycle"
-        self.function.body, self.positions, self._is_edited = list(placed), placed, False
+        assert len(placed) == len(turns), "a pass made a cycle"
+        object.__setattr__(self.function, "body", list(placed))
+        self._substitute_in(self.function)
+        self.positions, self._is_in_order = placed, True
+
+    def _substitute_in(self, function: Function) -> None:
+        """Regions are brought up to date only here, so that a replacement need not walk them."""
+        object.__setattr__(function, "results", list(map(self.current, function.results)))
+        for op in function.body:
+            if function is not self.function:
+                object.__setattr__(op, "operands", list(map(self.current, op.operands)))
+            for region in op.regions:
+                self._substitute_in(region)
+
+    def _add(
+        self,
+        name: str,
+        operands: Sequence[Var],
+        types: Sequence[ArrayType],
+        regions: Sequence[Function],
+        attributes: Mapping[str, Any],
+        source: str,
+    ) -> list[Var]:
+        results = list(map(Var, types))
+        self._insert(
+            Operation(name, operands, results, attributes, regions, source), self._position
+        )
+        return results
+
+    def _insert(self, op: Operation, position: int) -> None:
+        self._is_in_order, self.is_edited, self.positions[op] = False, True, position
+        reads = [*op.operands, *op.captures()] if op.regions else list(op.operands)
+        if self._replacements or self._removed:
+            reads = list(map(self.current, reads))
+            object.__setattr__(op, "operands", reads[: len(op.operands)])
+            for var in reads:
+                self._restore(var)
+        self._reads[op] = reads
+        for var in reads:
+            self.users[var][op] = None
+
+    def _restore(self, var: Var) -> None:
+        """A pass may come back to a variable whose last reader it has replaced."""
+        if var.producer in self._removed:
+            self._insert(var.producer, self._removed.pop(var.producer))
+
+    def _remove(self, op: Operation) -> list[Operation | None]:
+        """Returns the producers of what it read."""
+        self._removed[op], reads = self.positions.pop(op), self._reads.pop(op)
+        self._is_in_order, self.is_edited = False, True
+        for var in reads:
+            self.users[var].pop(op, None)
+        return [var.producer for var in reads]
+
+    def _remove_if_unused(self, first: Operation | None) -> None:
+        pending = [first]
+        while pending:
+            if (op := pending.pop()) is None or op not in self.positions:
+                continue
+            is_read = any(self.users[var] or var in self.results for var in op.results)
+            if not is_read and not op.has_effects:
+                pending += self._remove(op)
+
+
+def before_widening(var: Var) -> Var:
+    """The float that ``var`` is an exact conversion of, or else ``var``."""
+    while (op := var.made_by("convert")) and is_widening(op):
+        [var] = op.operands
+    return var
 
 
 def is_widening(convert: Operation) -> bool:
-    """Whether it takes a float to one that holds it exactly."""
     before, after = convert.operands[0].type.dtype, convert.type.dtype
-    return (
-        is_float(before)
-        and is_float(after)
-        and (before == after or before.itemsize < after.itemsize)
-    )
+    is_wider = before == after or before.itemsize < after.itemsize
+    return before in FLOATS and after in FLOATS and is_wider

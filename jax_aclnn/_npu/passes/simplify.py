@@ -1,78 +1,66 @@
-"""Name patterns that have their own rule, and drop dead code.
+"""Small rewrites that save a launch, or that bring the patterns of later passes into view."""
 
-Constants are folded and repeats are merged later, in the builder, which also sees the steps that
-each rule is made of.
-"""
+from collections.abc import Hashable
 
-from collections.abc import Mapping
-from typing import Any
-
-from jax_aclnn._npu.ir.dtypes import value_range
-from jax_aclnn._npu.ir.graph import Function, Operation, Var
+from jax_aclnn._npu.ir import constants
+from jax_aclnn._npu.ir.graph import Operation, Var
+from jax_aclnn._npu.ir.structure import structure_of
+from jax_aclnn._npu.passes.rewriter import Rewriter, is_widening
 
 
-def simplify(main: Function) -> None:
-    producers = {result: op for op in main.walk() for result in op.results}
-    for op in main.walk():
-        if op.name == "reduce" and len(op.results) == 2:
-            _recognise_argmax(op, producers)
-        if op.name == "convolution":
-            _absorb_reversal(op, producers)
-    _drop_dead_code(main, set())
+def remove_dead_code(graph: Rewriter) -> None:
+    graph.remove_dead_code()
 
 
-def _drop_dead_code(function: Function, used: set[Var]) -> None:
-    used.update(function.results)
-    kept = []
-    for op in reversed(function.body):
-        if not used.isdisjoint(op.results) or op.has_effects:
-            kept.append(op)
-            used.update(op.operands)
-            for region in op.regions:
-                _drop_dead_code(region, used)
-    function.body = kept[::-1]
+def fold_constants(graph: Rewriter) -> None:
+    for op in graph.operations():
+        # A view of a constant is as good as one, and a bias is known by its broadcast.
+        if not op.operands or op.traits.is_view or len(op.results) != 1:
+            continue
+        values = []
+        for var in op.operands:
+            if (value := constants.value_of(var)) is None:
+                break
+            values.append(value)
+        else:
+            if (folded := constants.evaluate(op, values)) is not None:
+                graph.replace(
+                    op.results[0], graph.constant(constants.as_one_number_if_it_is(folded))
+                )
 
 
-def _absorb_reversal(op: Operation, producers: Mapping[Var, Operation]) -> None:
-    """An input's gradient flips the weight, and the transposed kernel would flip it back."""
-    flip, space = (
-        producers.get(op.operands[1]),
-        op["dimension_numbers"]["kernel_spatial_dimensions"],
-    )
-    is_plain = not any(op.attributes.get("window_reversal", ()))
-    if is_plain and flip and flip.name == "reverse" and set(flip["dimensions"]) <= set(space):
-        op.operands[1] = flip.operands[0]
-        op.attributes["window_reversal"] = [axis in flip["dimensions"] for axis in space]
+def remove_identities(graph: Rewriter) -> None:
+    for op in graph.operations("reshape", "transpose", "broadcast_in_dim", "convert", "select"):
+        if same := _same_elements(op):
+            graph.replace(op.results[0], same)
 
 
-def _as_expressions(function: Function) -> list[Any]:
-    """Each result as nested tuples of a name and operands. A parameter is its position."""
-    known: dict[Var, Any] = {parameter: i for i, parameter in enumerate(function.parameters)}
-    for op in function.body:
-        name = op.attributes.get("comparison_direction", op.name)
-        known |= dict.fromkeys(op.results, (name, *map(known.get, op.operands)))
-    return [known.get(result) for result in function.results]
+def _same_elements(op: Operation) -> Var | None:
+    """An earlier variable that equals the result."""
+    x = op.operands[0]
+    inner = x.made_by(op.name)
+    if op.name == "select":
+        chosen = constants.number_of(x)
+        return None if chosen is None else op.operands[1 if chosen else 2]
+    if op.name in ("transpose", "broadcast_in_dim"):
+        order = list(op.attributes.get("permutation", op.attributes.get("broadcast_dimensions")))
+        if inner and op.name == "transpose":
+            x, order = inner.operands[0], [inner["permutation"][axis] for axis in order]
+        return x if x.type == op.type and order == sorted(order) else None
+    if x.type != op.type and inner and (op.name == "reshape" or is_widening(inner)):
+        [x] = inner.operands
+    return x if x.type == op.type else None
 
 
-def _argmax_body(direction: str) -> list[Any]:
-    """What JAX writes: the better value wins, as does a NaN, and of two equals the first."""
-    value, index, other_value, other_index = range(4)
-    value_wins = ("or", (direction, value, other_value), ("NE", value, value))
-    index_wins = ("or", value_wins, ("and", ("EQ", value, other_value), ("LT", index, other_index)))
-    return [("select", value_wins, value, other_value), ("select", index_wins, index, other_index)]
+def merge_repeats(graph: Rewriter) -> None:
+    """Of the operations that compute the same from the same operands, only the first stays."""
+    firsts: dict[Hashable, Operation] = {}
+    for op in graph.operations():
+        if op.traits.is_pure or _is_our_kernel(op):
+            first = firsts.setdefault(structure_of(op), op)
+            if first is not op:
+                graph.replace_operation(op, first.results)
 
 
-def _recognise_argmax(op: Operation, producers: Mapping[Var, Operation]) -> None:
-    indices, first_value, first_index = map(producers.get, op.operands[1:])
-    if not (indices and first_value and first_index and len(op.regions[0].body) < 16):
-        return
-    if indices.name != "iota" or op["dimensions"] != (indices["iota_dimension"],):
-        return
-    if not first_value.name == first_index.name == "constant" or first_index["value"] != 0:
-        return
-    lowest, highest = value_range(op.type.dtype)
-    for name, direction, worst in (("argmax", "GT", lowest), ("argmin", "LT", highest)):
-        if first_value["value"] == worst and _as_expressions(op.regions[0]) == _argmax_body(
-            direction
-        ):
-            op.name = name
+def _is_our_kernel(op: Operation) -> bool:
+    return op.name == "custom_call" and op["call_target_name"].startswith("jax_aclnn.")

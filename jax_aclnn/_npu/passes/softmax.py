@@ -1,16 +1,12 @@
 """Softmax and its logarithm, along one axis."""
 
-from jax_aclnn._kernels import tensor_kernels as kernels
 from jax_aclnn._npu.ir.dtypes import FLOAT32
 from jax_aclnn._npu.ir.graph import Operation, Var
 from jax_aclnn._npu.passes import layers
 from jax_aclnn._npu.passes.algebra import Algebra
 from jax_aclnn._npu.passes.layers import COTANGENT, X
 from jax_aclnn._npu.passes.polynomials import atom
-from jax_aclnn._npu.passes.rewriter import Rewriter
-from jax_aclnn._npu.select.builder import launch
-from jax_aclnn._npu.select.selection import rule
-from jax_aclnn._npu.select.values import Value, memory_order, transpose, untranspose
+from jax_aclnn._npu.passes.rewriter import Rewriter, before_widening
 
 _HIGHEST, _POWER, _LOG = atom("highest", False), atom("power"), atom("log", False)
 _SHARE = atom("share")
@@ -18,7 +14,7 @@ _SHARE = atom("share")
 
 def fuse_softmax(graph: Rewriter) -> None:
     for op in graph.operations("exponential", last_first=True):
-        shift = graph.producer(op.operands[0], "subtract")
+        shift = op.operands[0].made_by("subtract")
         if shift and layers.kernels_take(op.type):
             x = shift.operands[0]
             reductions = [user for user in graph.users[x] if user.name == "reduce"]
@@ -30,13 +26,14 @@ def fuse_softmax(graph: Rewriter) -> None:
 
 
 def _fuse(graph: Rewriter, power: Operation, x: Var, axis: int, is_log: bool) -> bool:
-    algebra, x = Algebra(graph, power.type, (axis,)), graph.before_widening(x)
+    algebra, x = Algebra(graph, power.type, (axis,)), before_widening(x)
     total = _POWER.sum_along(algebra.length)
     algebra.functions = {
         "highest": (X, _HIGHEST),
         "exponential": (X - _HIGHEST, _POWER),
         "log": (total, _LOG),
     }
+    algebra.divisors = total.atoms
     algebra.define(x, X)
     if not algebra.along or not algebra.formula(power.results[0]):
         return False
@@ -50,18 +47,22 @@ def _fuse(graph: Rewriter, power: Operation, x: Var, axis: int, is_log: bool) ->
     layer = layers.find_layer(algebra, power.results[0], {"result": expected, "gradient": gradient})
     if not layer:
         return False
-    x = graph.convert(x, layers.kernel_dtype(graph, layer, x))
+    dtype, result = layers.kernel_dtype(graph, layer, x), layer.result
+    # The backward kernel starts from the result. Rounded, that would lose the digits of a confident
+    # class, or of any class if it is a logarithm.
+    if layer.gradient and (is_log or layer.dtypes != {dtype}):
+        dtype = FLOAT32
+    x = graph.convert(x, dtype)
     [y] = graph.add("softmax", [x], [x.type], axis=axis, is_log=is_log)
-    result = layer.result
     if result and not is_log and not layer.gradient:
         layer = _find_gradient_from_result(graph, result, axis) or layer
     if cotangent := layers.work_on_gradient(graph, layer):
-        dtype = x.type.dtype if cotangent.type.dtype == x.type.dtype else FLOAT32
+        dtype = layers.kernel_dtype(graph, layer, y)
         operands = [graph.convert(var, dtype) for var in (cotangent, y)]
         [dx] = graph.add("softmax_gradient", operands, [operands[0].type], axis=axis, is_log=is_log)
         layers.replace_gradient(graph, layer, dx)
-    if result and graph.producers[result] in graph.positions:
-        graph.work_on(graph.producers[result])
+    if result and result.producer in graph.positions:
+        graph.work_on(result.producer)
         graph.replace(result, y)
     return True
 
@@ -69,7 +70,7 @@ def _fuse(graph: Rewriter, power: Operation, x: Var, axis: int, is_log: bool) ->
 def _find_gradient_from_result(graph: Rewriter, y: Var, axis: int) -> layers.Layer | None:
     """Newer versions of JAX write the gradient in terms of the result."""
     for product in (op for op in graph.users[y] if op.name == "multiply"):
-        cotangent = graph.before_widening(product.operands[product.operands[0] is y])
+        cotangent = before_widening(product.operands[product.operands[0] is y])
         algebra = Algebra(graph, y.type, (axis,))
         algebra.define(y, _SHARE)
         algebra.define(cotangent, COTANGENT)
@@ -79,11 +80,3 @@ def _find_gradient_from_result(graph: Rewriter, y: Var, axis: int) -> layers.Lay
         ):
             return layer
     return None
-
-
-@rule("softmax", "softmax_gradient")
-def _softmax(op: Operation, *operands: Value) -> Value:
-    kernel = kernels.SOFTMAX[op["is_log"], op.name == "softmax_gradient"]
-    order = memory_order(operands[-1])
-    inputs = [transpose(x, order) for x in operands]
-    return untranspose(launch(kernel, *inputs, order.index(op["axis"]), out=inputs[0].type), order)

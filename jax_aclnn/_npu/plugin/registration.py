@@ -64,7 +64,7 @@ def register_unless_taken() -> None:
 
 
 def _chosen_runtime(emulate: bool) -> str:
-    return "emulator" if emulate or _settings.current().backend == "emulator" else "cann"
+    return "emulator" if emulate or _settings.process_is_emulated() else "cann"
 
 
 def _register(runtime: str | None) -> None:

@@ -8,22 +8,11 @@ from jax_aclnn._npu.ir.program import ArrayType, Register
 from jax_aclnn._npu.select import builder
 from jax_aclnn._npu.select.copies import copy_into, reshape
 from jax_aclnn._npu.select.loops import counted_loop, slice_at
-from jax_aclnn._npu.select.selection import ELEMENTWISE, evaluate
+from jax_aclnn._npu.select.selection import emit_function
 from jax_aclnn._npu.select.values import Value, broadcast_shapes, broadcast_to
 
 # From the earlier elements of each operand and the later ones, to their combination.
 Combine = Callable[[Sequence[Value], Sequence[Value]], list[Value]]
-
-ASSOCIATIVE = ("add", "multiply", "minimum", "maximum", "and", "or", "xor")
-
-
-def combiner_name(body: Function) -> str | None:
-    """The name of the operation, if the body is just one of its two parameters."""
-    if len(body.body) != 1 or len(body.parameters) != 2 or body.body[0].results != body.results:
-        return None
-    [op] = body.body
-    is_swapped = op.name in ASSOCIATIVE and op.operands == body.parameters[::-1]
-    return op.name if op.operands == body.parameters or is_swapped else None
 
 
 def identity_of(combiner: str | None, x: Value) -> object:
@@ -37,7 +26,8 @@ def is_elementwise(body: Function) -> bool:
     """Whether its rules can take whole arrays in place of scalars."""
 
     def takes_arrays(op: Operation) -> bool:
-        return op.name in ELEMENTWISE and not any(x.type.shape for x in op.operands + op.results)
+        is_scalar = not any(var.type.shape for var in (*op.operands, *op.results))
+        return is_scalar and (op.is_elementwise or op.name in ("constant", "broadcast_in_dim"))
 
     return all(map(takes_arrays, body.body))
 
@@ -46,14 +36,14 @@ def apply_body(body: Function, operands: Sequence[Value]) -> list[Value]:
     """The operands broadcast. A body with a loop, a branch or an array runs for each element."""
     shape = broadcast_shapes(*(x.shape for x in operands))
     if is_elementwise(body) and 0 not in shape:
-        return [broadcast_to(result, shape) for result in evaluate(body, operands)]
+        return [broadcast_to(result, shape) for result in emit_function(body, operands)]
     results = [builder.allocate(ArrayType(shape, var.type.dtype)) for var in body.results]
     if 0 in shape:
         return results
     inputs = [reshape(broadcast_to(x, shape), (-1,)) for x in operands]
 
     def step(i: Register) -> None:
-        scalars = evaluate(body, [reshape(slice_at(x, 0, i), ()) for x in inputs])
+        scalars = emit_function(body, [reshape(slice_at(x, 0, i), ()) for x in inputs])
         for result, scalar in zip(results, scalars, strict=True):
             copy_into(slice_at(reshape(result, (-1,)), 0, i), scalar)
 

@@ -1,4 +1,8 @@
-"""Collects a program's instructions while the rules run, and merges repeated work."""
+"""Collects a program's instructions while the rules run.
+
+A slot may be written only while it is *open*: from its allocation until the rule that allocated it
+returns. Nothing is remembered about an open slot, so nothing remembered outlives a write.
+"""
 
 import collections
 import contextlib
@@ -21,6 +25,7 @@ from jax_aclnn._npu.ir.program import (
     Compute,
     Instruction,
     Launch,
+    MakeUnique,
     Register,
     Slot,
     Tensor,
@@ -37,6 +42,7 @@ class Builder:
     Attributes:
         values: The value of each variable of the graph.
         results: What each `memoized` function gave for its arguments.
+        open_slots: Those that may still be written.
         loop_carried: The slots that a loop may update in place.
         device_counts: How many values ``replica_id`` and ``partition_id`` take.
         source: The user's line for the operation at hand.
@@ -48,6 +54,7 @@ class Builder:
         self.results: collections.ChainMap[Any, Any] = collections.ChainMap()
         self.slot_bytes: list[int] = []
         self.constant_slots: dict[bytes, Slot] = {}
+        self.open_slots: set[Slot] = set()
         self.loop_carried: set[Slot] = set()
         self.device_counts: dict[str, int] = {}
         self.register_count = 0
@@ -60,6 +67,13 @@ class Builder:
     def new_register(self) -> Register:
         self.register_count += 1
         return Register(self.register_count - 1)
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """The slots that are opened in this block close at its end."""
+        outer, self.open_slots = self.open_slots, set(self.open_slots)
+        yield
+        self.open_slots = outer
 
     @contextlib.contextmanager
     def block(self) -> Iterator[list[Instruction]]:
@@ -88,20 +102,33 @@ def building() -> Iterator[Builder]:
 
 
 def memoized(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """Emit the function's instructions only once for the same arguments."""
+    """Shares what a function makes of a value: a dense copy, say, or another dtype.
+
+    Repeats of whole operations are merged earlier, in the graph.
+    """
 
     @functools.wraps(function)
     def once(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        key, results = (function, args, *kwargs.items()), current().results
-        if (result := results.get(key)) is None:
-            result = results[key] = function(*args, **kwargs)
+        state, key = current(), (function, args, *kwargs.items())
+        if any(isinstance(x, Value) and x.storage in state.open_slots for x in args):
+            return function(*args, **kwargs)
+        if (result := state.results.get(key)) is None:
+            with state.writing():
+                result = state.results[key] = function(*args, **kwargs)
         return result
 
     return once
 
 
 def emit(instruction: Instruction) -> None:
-    current().instructions.append(instruction)
+    state = current()
+    if isinstance(instruction, Allocate | MakeUnique):
+        state.open_slots.add(instruction.slot)
+    elif isinstance(instruction, Launch):
+        outputs = (each for each in instruction.arguments if each.is_output)
+        written = {tensor.slot for output in outputs for tensor in output.tensors}
+        assert written <= state.open_slots, f"{instruction.kernel} writes a closed slot"
+    state.instructions.append(instruction)
 
 
 def purpose(array_type: ArrayType) -> str:
@@ -152,13 +179,13 @@ def launch_into(kernel: Kernel, *values: Any) -> None:
     emit(Launch(kernel.name, arguments, current().source))
 
 
-@memoized
 def launch(kernel: Kernel, *inputs: Any, out: ArrayType) -> Value:
     """Launch a kernel that has one output, into new memory."""
-    values, result = list(map(to_argument, inputs)), allocate(out)
-    values.insert(kernel.parameters.index(kernel.outputs[0]), result)
-    if result.size:
-        launch_into(kernel, *values)
+    values = list(map(to_argument, inputs))
+    with current().writing():
+        values.insert(kernel.parameters.index(kernel.outputs[0]), result := allocate(out))
+        if result.size:
+            launch_into(kernel, *values)
     return result
 
 

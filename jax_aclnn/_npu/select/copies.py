@@ -7,6 +7,7 @@ import numpy as np
 from jax_aclnn._kernels import tensor_kernels as kernels
 from jax_aclnn._kernels.kernel import MAX_RANK
 from jax_aclnn._npu.ir import dtypes
+from jax_aclnn._npu.ir.constants import MOST_FOLDED
 from jax_aclnn._npu.ir.program import ArrayType, Fetch, MakeUnique, Register, Shape, Share
 from jax_aclnn._npu.select import builder
 from jax_aclnn._npu.select.builder import (
@@ -19,7 +20,6 @@ from jax_aclnn._npu.select.builder import (
     slot_of,
 )
 from jax_aclnn._npu.select.values import (
-    MOST_FOLDED,
     Value,
     broadcast_to,
     constant,

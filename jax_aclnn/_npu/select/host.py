@@ -4,18 +4,15 @@ import functools
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
-from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import func
 
 from jax_aclnn._npu.errors import UnimplementedError, called_from
-from jax_aclnn._npu.frontend.attributes import by_name
-from jax_aclnn._npu.ir.graph import Operation
+from jax_aclnn._npu.ir.graph import Function, Operation, Var
 from jax_aclnn._npu.ir.program import HostOperation
+from jax_aclnn._npu.ir.writer import to_stablehlo
 from jax_aclnn._npu.plugin import private_jax
 from jax_aclnn._npu.select import builder
 from jax_aclnn._npu.select.copies import whole
@@ -27,6 +24,8 @@ _LAPACK_NAMES = {
     "syevd": "eigh", "geev": "eig", "gesdd": "svd", "gesvd": "svd", "geqrf": "qr", "geqp3": "qr",
     "orgqr": "qr", "gees": "schur", "gehrd": "hessenberg", "sytrd": "tridiagonal",
 }  # fmt: skip
+# The collectives that JAX writes as custom calls.
+_COLLECTIVE_CALLS = ("ragged_all_to_all",)
 
 
 def policy() -> str:
@@ -57,8 +56,26 @@ def _warn_once(name: str, source: str) -> None:
 
 
 def run_on_host(op: Operation, *operands: Value) -> list[Value]:
-    prepare = functools.partial(_compile_for_cpu, _as_module(op.original))
-    return call_python(op, name_of(op), prepare, operands)
+    name = _name_of(op)
+    if op.traits.is_collective or name in _COLLECTIVE_CALLS:
+        raise UnimplementedError(
+            f"The npu platform has no form of this {name}, and the host cannot stand in for it, "
+            f"since it sees only one device.{called_from(op.source)}"
+        )
+    # XLA lets the body of a reduction use an outer variable only if that is a constant.
+    values, captures = builder.current().values, op.captures()
+    known = {var: values[var].to_numpy() for var in captures if values[var].is_constant}
+    given = dict(zip(op.operands, operands, strict=True))
+    given |= {var: values[var] for var in captures if var not in known}
+    copies = {var: Var(var.type) for var in (*known, *given)}
+    body = [
+        Operation("constant", [], [copies[var]], {"value": known[var]}, [], "") for var in known
+    ]
+    alone = Function([], [op], op.results).copy(copies)
+    inputs = [var for var in given if var not in known]
+    function = Function([copies[var] for var in inputs], [*body, *alone.body], alone.results)
+    prepare = functools.partial(_compile_for_cpu, function)
+    return call_python(op, name, prepare, [given[var] for var in inputs])
 
 
 def call_python(
@@ -75,62 +92,15 @@ def call_python(
     return results
 
 
-def name_of(op: Operation) -> str:
+def _name_of(op: Operation) -> str:
     """The name that a user of JAX would know."""
-    name = op.attributes.get("call_target_name", op.original.name.partition(".")[2])
+    name = op.attributes.get("call_target_name", op.name)
     routine = re.fullmatch(r"lapack_\w(\w+)_ffi", name)
     return _LAPACK_NAMES.get(routine[1], name) if routine else name
 
 
-def _nested(op: Any) -> Iterator[Any]:
-    yield op
-    for block in (block for region in op.regions for block in region.blocks):
-        for inner in block.operations:
-            yield from _nested(inner.operation)
-
-
-def _as_module(op: Any) -> str:
-    """A program of just this operation, with the functions and constants that it uses."""
-    root = op
-    while root.parent is not None:
-        root = root.parent
-    with op.context, ir.Location.unknown():
-        module = ir.Module.create()
-        with ir.InsertionPoint(module.body):
-            types = [x.type for x in op.operands], [x.type for x in op.results]
-            main: Any = func.FuncOp("main", types)
-            entry = main.add_entry_block()
-            _clone_callees(op, ir.SymbolTable(root), set())
-        with ir.InsertionPoint(entry):
-            clone = op.clone().operation
-            func.ReturnOp(list(clone.results))
-        for i, argument in enumerate(entry.arguments):
-            clone.operands[i] = argument
-        _clone_constants(clone, entry)
-        return str(module)
-
-
-def _clone_callees(op: Any, functions: Any, cloned: set[str]) -> None:
-    for inner in _nested(op):
-        attributes = by_name(inner.attributes)
-        callees = [attributes[key] for key in ("callee", "decomposition") if key in attributes]
-        for callee in (*callees, *attributes.get("called_computations", ())):
-            if (name := callee.value) not in cloned:
-                cloned.add(name)
-                _clone_callees(functions[name].operation.clone().operation, functions, cloned)
-
-
-def _clone_constants(op: Any, entry: Any) -> None:
-    """A region may use a constant that stands outside it."""
-    for inner in list(_nested(op))[1:]:
-        for i, operand in enumerate(inner.operands):
-            if getattr(operand.owner, "name", "") == "stablehlo.constant":
-                with ir.InsertionPoint.at_block_begin(entry):
-                    inner.operands[i] = operand.owner.operation.clone().results[0]
-
-
-def _compile_for_cpu(module: str) -> Callable[..., Sequence[np.ndarray]]:
-    executable, device = private_jax.compile_for_cpu(module)
+def _compile_for_cpu(function: Function) -> Callable[..., Sequence[np.ndarray]]:
+    executable, device = private_jax.compile_for_cpu(str(to_stablehlo(function)))
 
     def run(*operands: np.ndarray) -> list[np.ndarray]:
         with jax.enable_x64(True), jax.transfer_guard("allow"):

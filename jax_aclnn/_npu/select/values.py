@@ -7,10 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from jax_aclnn._npu.ir.constants import distinct
 from jax_aclnn._npu.ir.program import ArrayType, Register, Shape, Slot
-
-# Constants are computed at compile time up to this many elements, and on the device beyond.
-MOST_FOLDED = 4096
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,8 +90,8 @@ def filling(storage: Slot | bytes | Register, array_type: ArrayType) -> Value:
 def constant(elements: Any) -> Value:
     """From a NumPy array. Its broadcast axes stay broadcast."""
     array = np.asarray(elements)
-    distinct = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
-    stored = filling(distinct.tobytes(), ArrayType(distinct.shape, array.dtype))
+    elements = distinct(array)
+    stored = filling(elements.tobytes(), ArrayType(elements.shape, array.dtype))
     return broadcast_to(stored, array.shape)
 
 

@@ -16,11 +16,11 @@ from jax.extend.mlir import hlo_to_stablehlo, ir
 from jax.extend.mlir.dialects import stablehlo
 
 from jax_aclnn._npu.errors import UnimplementedError
-from jax_aclnn._npu.frontend.attributes import by_name, donated_arguments
 from jax_aclnn._npu.frontend.partition import early_stop, locations, protobuf, stand_ins
 from jax_aclnn._npu.frontend.partition.editing import main_of, untuple_custom_calls
 from jax_aclnn._npu.frontend.partition.mistakes import refuse_known_mistakes
 from jax_aclnn._npu.frontend.partition.tidy import list_named_groups, tidy
+from jax_aclnn._npu.ir.attributes import by_name, donated_arguments
 from jax_aclnn._npu.plugin import private_jax
 
 _PASS = "spmd-partitioning"

@@ -9,8 +9,8 @@ from typing import Any
 
 from jax.extend.mlir import ir
 
-from jax_aclnn._npu.frontend.attributes import by_name
 from jax_aclnn._npu.frontend.partition.editing import insert_before, main_of
+from jax_aclnn._npu.ir.attributes import by_name
 
 _TARGET = "Eigh"
 _OUTPUT_SHARDING = "mhlo.spmd_output_sharding"

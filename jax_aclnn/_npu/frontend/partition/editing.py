@@ -5,7 +5,7 @@ from typing import Any
 
 from jax.extend.mlir import ir
 
-from jax_aclnn._npu.frontend.attributes import by_name
+from jax_aclnn._npu.ir.attributes import by_name
 
 
 def main_of(module: ir.Module) -> Any:

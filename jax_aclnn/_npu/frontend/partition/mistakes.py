@@ -6,9 +6,9 @@ import jax
 from jax.extend.mlir import ir
 
 from jax_aclnn._npu.errors import UnimplementedError, called_from
-from jax_aclnn._npu.frontend.attributes import by_name
 from jax_aclnn._npu.frontend.partition.editing import find
 from jax_aclnn._npu.frontend.sources import source_line
+from jax_aclnn._npu.ir.attributes import by_name
 
 MISPLACES_POOLING_GRADIENTS = jax.__version_info__ < (0, 12)
 

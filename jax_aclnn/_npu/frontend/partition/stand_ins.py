@@ -11,9 +11,9 @@ import jax
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func
 
-from jax_aclnn._npu.frontend.attributes import by_name
 from jax_aclnn._npu.frontend.overrides import COMPOSITE_PREFIX
 from jax_aclnn._npu.frontend.partition.editing import find, insert_before, replace
+from jax_aclnn._npu.ir.attributes import by_name
 
 _TARGET = "jax_aclnn_stand_in"
 _SHARDINGS = ("sdy.sharding", "mhlo.sharding")

@@ -8,8 +8,8 @@ import numpy as np
 from jax.extend.mlir import ir
 
 from jax_aclnn._npu.errors import UnimplementedError
-from jax_aclnn._npu.frontend.attributes import by_name
 from jax_aclnn._npu.frontend.partition.editing import find, insert_before, replace
+from jax_aclnn._npu.ir.attributes import by_name
 
 _GROUPED_BY_CHANNEL = ("stablehlo.all_to_all", "stablehlo.collective_broadcast")
 _GROUPED = (

@@ -10,16 +10,14 @@ from jax_aclnn._npu.select.rules import (  # noqa: F401
     dot,
     functions,
     gather,
+    layers,
     linalg,
-    norms,
     random,
     reduce_window,
     reductions,
+    scaled_sums,
     scatter,
     shapes,
     shifts,
     sort,
 )
-from jax_aclnn._npu.select.selection import RULES
-
-__all__ = ["RULES"]

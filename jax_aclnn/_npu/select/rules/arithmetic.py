@@ -126,7 +126,7 @@ def minimum(x: Value, y: Value) -> Value:
 @elementwise("clamp")
 def clamp(low: Value, x: Value, high: Value) -> Value:
     # The kernel's page leaves NaN and crossed bounds in doubt.
-    is_plain = x.dtype in (INT32, dtypes.INT64) and not x.is_in_register
+    is_plain = x.dtype in (INT32, dtypes.INT64) and not (x.is_in_register or x.is_constant)
     if is_plain and None not in (low.number, high.number) and low.number <= high.number:
         return launch_elementwise(kernels.CLAMP, x, low, high)
     return minimum(maximum(x, low), high)
@@ -158,7 +158,7 @@ def comparison_key(op: Operation, x: Value) -> Value:
     return in_total_order(x) if is_total else x
 
 
-@rule("compare", is_elementwise=True)
+@rule("compare")
 def _compare(op: Operation, x: Value, y: Value) -> Value:
     x, y, direction = comparison_key(op, x), comparison_key(op, y), op["comparison_direction"]
     if direction in ("GT", "GE"):

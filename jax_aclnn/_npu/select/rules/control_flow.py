@@ -8,15 +8,8 @@ from jax_aclnn._npu.select import builder
 from jax_aclnn._npu.select.builder import emit, host_operand, slot_of
 from jax_aclnn._npu.select.copies import alias, fetch, whole
 from jax_aclnn._npu.select.loops import assign
-from jax_aclnn._npu.select.selection import evaluate, rule
+from jax_aclnn._npu.select.selection import emit_function, rule
 from jax_aclnn._npu.select.values import Value, empty, filling
-
-# The operations whose rules give a register, if their operands are registers.
-_ON_HOST = frozenset({
-    "constant", "convert", "reshape", "broadcast_in_dim", "add", "subtract", "multiply", "negate",
-    "divide", "remainder", "abs", "sign", "minimum", "maximum", "clamp", "and", "or", "xor", "not",
-    "compare", "select", "partition_id", "replica_id",
-})  # fmt: skip
 
 # What an integer is computed from: carries, by position, and variables from outside the loop. None
 # stands for anything that only the device can compute.
@@ -31,7 +24,7 @@ def _inputs_of_results(function: Function) -> list[Inputs]:
 
     for op in function.body:
         found = [inputs for var in op.operands if (inputs := inputs_of(var)) is not None]
-        is_on_host = op.name in _ON_HOST and len(found) == len(op.operands)
+        is_on_host = op.traits.runs_in_registers and len(found) == len(op.operands)
         known |= dict.fromkeys(op.results, set().union(*found) if is_on_host else None)
     return list(map(inputs_of, function.results))
 
@@ -57,7 +50,7 @@ def _keep_on_host(op: Operation, initial: list[Value]) -> set[int]:
     needed = _over_all_steps(_inputs_of_results(condition)[0], next_carries) or set()
     for position, value in enumerate(initial):
         initial[position] = fetch(value) if position in needed else value
-    for var in op.read_in_regions():
+    for var in op.captures():
         if var in needed:
             values[var] = fetch(values[var])
 
@@ -84,9 +77,9 @@ def _while(op: Operation, *operands: Value) -> list[Value]:
 
     assign((carries[i], initial[i]) for i in changing)
     with state.block() as test:
-        predicate = host_operand(fetch(*evaluate(condition, carries)))
+        predicate = host_operand(fetch(*emit_function(condition, carries)))
     with state.block() as step:
-        results = evaluate(body, carries)
+        results = emit_function(body, carries)
         assign((carries[i], results[i]) for i in changing)
     emit(While(test, predicate, step))
     return carries
@@ -96,12 +89,12 @@ def _while(op: Operation, *operands: Value) -> list[Value]:
 def _case(op: Operation, index: Value) -> list[Value]:
     state, selector = builder.current(), host_operand(fetch(index))
     if not isinstance(selector, Register):
-        return evaluate(op.regions[selector if 0 <= selector < len(op.regions) else -1], [])
+        return emit_function(op.regions[selector if 0 <= selector < len(op.regions) else -1], [])
     results = [filling(state.new_slot(var.type.nbytes), var.type) for var in op.results]
     branches = []
     for region in op.regions:
         with state.block() as branch:
-            for result, value in zip(results, evaluate(region, []), strict=True):
+            for result, value in zip(results, emit_function(region, []), strict=True):
                 emit(Share(slot_of(result), slot_of(whole(value))))
         branches.append(branch)
     emit(Case(selector, tuple(branches)))
@@ -110,15 +103,10 @@ def _case(op: Operation, index: Value) -> list[Value]:
 
 @rule("optimization_barrier")
 def _optimization_barrier(op: Operation, *operands: Value) -> list[Value]:
-    """`jax.checkpoint` wants its work done again, so the builder must not recognise these."""
+    """`jax.checkpoint` wants its work done again, so these must share nothing with earlier work."""
     return [x if x.is_constant or x.is_in_register else alias(x) for x in operands]
 
 
 @rule("after_all", "create_token")
 def _token(op: Operation, *tokens: Value) -> Value:
     return empty(op.type)
-
-
-@rule("sharding_constraint")
-def _sharding_constraint(op: Operation, x: Value) -> Value:
-    return x

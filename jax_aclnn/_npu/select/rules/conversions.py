@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 
-from jax_aclnn._npu.ir import dtypes
+from jax_aclnn._npu.ir import constants, dtypes
 from jax_aclnn._npu.ir.dtypes import BOOL, FLOAT32, INT32, INT64, UINT32, UINT64, is_float
 from jax_aclnn._npu.ir.graph import Operation
 from jax_aclnn._npu.select.copies import retag, whole
@@ -26,18 +26,13 @@ from jax_aclnn._npu.select.selection import rule
 from jax_aclnn._npu.select.values import Value, constant, filling
 
 
-@rule("convert", is_elementwise=True)
+@rule("convert")
 def _convert(op: Operation, x: Value) -> Value:
     if x.dtype in dtypes.SUPPORTED:
         return convert(x, op.type.dtype)
     # Only a constant gets here, and the device never sees its dtype.
-    elements, dtype = x.to_numpy(), op.type.dtype
     with np.errstate(all="ignore"):
-        if dtype.kind not in "iu":
-            return constant(elements.astype(dtype))
-        low, high = dtypes.value_range(dtype)
-        wide = np.nan_to_num(elements.astype(np.float64)).clip(low)
-        return constant(np.where(wide >= high, dtype.type(high), wide.astype(dtype)))
+        return constant(constants.convert(x.to_numpy(), op.type.dtype))
 
 
 def convert(x: Value, dtype: np.dtype) -> Value:
@@ -71,14 +66,14 @@ def _to_integer(x: Value, dtype: np.dtype) -> Value:
     return result if dtype.itemsize < 4 else select(less_equal(too_large, x), high, result)
 
 
-@rule("bitcast_convert", is_elementwise=True)
+@rule("bitcast_convert")
 def _bitcast_convert(op: Operation, x: Value) -> Value:
     if x.dtype.itemsize == op.type.dtype.itemsize:
         return retag(x, op.type.dtype)
     return filling(whole(x).storage, op.type)
 
 
-@rule("reduce_precision", is_elementwise=True)
+@rule("reduce_precision")
 def _reduce_precision(op: Operation, x: Value) -> Value:
     """Rounds the bits to even, then takes what the exponent cannot hold to infinity or to 0."""
     own, dtype = jnp.finfo(x.dtype), dtypes.signed(x.dtype)

@@ -1,8 +1,8 @@
 """Convolutions. StableHLO has one operation for what the vendor does with three.
 
 A layer is the forward kernel. Its input's gradient, which has a dilated input, is the transposed
-one. Its weight's gradient, which has a window as large as an image, is the backward one. What none
-of them takes becomes a matrix product of windows.
+one. Its weight's gradient, which sums over the batch, is the backward one. What none of them takes
+becomes a matrix product of windows.
 
 Here ``x`` has the axes (group, batch, channel, *space), ``weight`` has (group, feature, channel,
 *space), and a result has (group, batch, feature, *space).
@@ -17,7 +17,7 @@ from jax_aclnn._kernels import tensor_kernels as kernels
 from jax_aclnn._npu.ir.dtypes import BOOL, FLOAT32, is_float
 from jax_aclnn._npu.ir.graph import Operation
 from jax_aclnn._npu.ir.program import ArrayType, Shape
-from jax_aclnn._npu.select.builder import allocate, launch, launch_into, memoized
+from jax_aclnn._npu.select.builder import allocate, launch, launch_into
 from jax_aclnn._npu.select.copies import reshape
 from jax_aclnn._npu.select.rules.arithmetic import add, bitwise_or
 from jax_aclnn._npu.select.rules.conversions import convert
@@ -44,14 +44,13 @@ _MOST_TRANSPOSED_WIDTH_IN_3D = 4096
 MOST_COPIED = 2**24
 
 
-@rule("convolution")
+@rule("convolution", "biased_convolution")
 def _convolution(op: Operation, x: Value, weight: Value, bias: Value | None = None) -> Value:
-    """A fusion may have added a bias, which has an element for each feature."""
+    """The bias has an element for each feature."""
     numbers, (shape, dtype) = op["dimension_numbers"], op.type
     bias = bias and reshape(bias, (-1,))
     if x.size == 0 or weight.size == 0:
-        axis = numbers["output_feature_dimension"]
-        return broadcast_in_dim(bias, shape, [axis]) if bias else full(shape, 0, dtype)
+        return full(shape, 0, dtype)
 
     def order(side: str, first: str, second: str) -> list[int]:
         leading = (numbers[f"{side}_{name}_dimension"] for name in (first, second))
@@ -75,7 +74,12 @@ def _convolution(op: Operation, x: Value, weight: Value, bias: Value | None = No
     if bias and not flipped and _is_plain_layer(x, weight, windows):
         result = _as_forward(x, weight, windows, math_type, convert(bias, common))
     else:
-        result = _convolve(x, weight, windows, flipped, math_type)
+        # It sums over the first axis of both operands, which is the layer's batch. A large window
+        # is no sign of it, and the backward kernel is not deterministic, so no layer may go there.
+        is_weight_gradient = (
+            numbers["input_feature_dimension"] == numbers["kernel_input_feature_dimension"] == 0
+        )
+        result = _convolve(x, weight, windows, flipped, math_type, is_weight_gradient)
         if bias:
             features = _split(convert(bias, result.dtype), 0, x.shape[0])
             result = add(result, broadcast_in_dim(features, result.shape, [0, 2]))
@@ -119,13 +123,19 @@ def _is_plain_layer(x: Value, weight: Value, windows: Windows) -> bool:
     return is_dense and _has_kernel(x, weight, windows) and _suits_forward(x, windows)
 
 
-@memoized
-def _convolve(x: Value, weight: Value, windows: Windows, flipped: Shape, math_type: int) -> Value:
+def _convolve(
+    x: Value,
+    weight: Value,
+    windows: Windows,
+    flipped: Shape,
+    math_type: int,
+    is_weight_gradient: bool,
+) -> Value:
     counts = _counts(x, windows)
-    is_gradient = math.prod(weight.shape[3:]) > math.prod(counts)
+    has_large_window = math.prod(weight.shape[3:]) > math.prod(counts)
     spread = math.prod(w.base_dilation for w in windows)
-    if is_gradient and spread > 1 and all(w.dilation == 1 for w in windows):
-        return _commuted(x, reverse(weight, flipped), windows, math_type)
+    if has_large_window and spread > 1 and all(w.dilation == 1 for w in windows):
+        return _commuted(x, reverse(weight, flipped), windows, math_type, is_weight_gradient)
 
     has_kernel = _has_kernel(x, weight, windows)
     # The backward kernel sees the result as a window, and our window as its result.
@@ -134,7 +144,7 @@ def _convolve(x: Value, weight: Value, windows: Windows, flipped: Shape, math_ty
         for w, count in zip(windows, counts, strict=True)
     )
 
-    if has_kernel and is_gradient and _are_within_limits(exchanged):
+    if has_kernel and is_weight_gradient and _are_within_limits(exchanged):
         return _as_weight_gradient(x, reverse(weight, flipped), exchanged, math_type)
     # With more pieces than that, it is cheaper to dilate the input.
     has_few_pieces = math.prod(len(_pieces(w)) for w in windows) <= spread
@@ -149,14 +159,19 @@ def _convolve(x: Value, weight: Value, windows: Windows, flipped: Shape, math_ty
     return _as_matrix_product(windows_view(padded, windows), weight, math_type)
 
 
-def _commuted(x: Value, weight: Value, windows: Windows, math_type: int) -> Value:
+def _commuted(
+    x: Value, weight: Value, windows: Windows, math_type: int, is_weight_gradient: bool
+) -> Value:
     """Slide ``x`` over ``weight``, the other way. A dilated window needs no zeros in memory."""
     slid = []
     for w, length in zip(windows, x.shape[3:], strict=True):
         travel = (w.count(length) - 1) * w.stride
         window = Window(length, w.stride, low=travel - w.low, dilation=w.base_dilation)
         slid.append(window._replace(high=w.low + window.reach - w.size))
-    return reverse(_swap(_convolve(weight, x, tuple(slid), (), math_type), 1, 2), range(3, x.ndim))
+    return reverse(
+        _swap(_convolve(weight, x, tuple(slid), (), math_type, is_weight_gradient), 1, 2),
+        range(3, x.ndim),
+    )
 
 
 def _are_within_limits(windows: Windows) -> bool:

@@ -18,8 +18,6 @@ from jax_aclnn._npu.select.values import Value, slice_axis, transpose
 # The address of each FFI handler that was registered for `npu`.
 FFI_HANDLERS: dict[str, int] = {}
 
-_ANNOTATIONS = ("Sharding", "LayoutConstraint", "annotate_device_placement", "xla.sdy.")
-
 
 @rule("custom_call")
 def _custom_call(op: Operation, *operands: Value) -> Sequence[Value]:
@@ -35,8 +33,6 @@ def _custom_call(op: Operation, *operands: Value) -> Sequence[Value]:
     if target in python_callbacks.TARGETS:
         prepare = functools.partial(python_callbacks.prepare, int(attributes["index"]))
         return call_python(op, "callback", prepare, operands, is_callback=True)
-    if target.startswith(_ANNOTATIONS):
-        return operands
     if target == "dce_sink":  # which only keeps its operand from being dropped
         return []
     if target == "AllocateBuffer":
@@ -52,7 +48,6 @@ def _aliases(op: Operation) -> tuple[tuple[int, int], ...]:
     )
 
 
-@builder.memoized
 def _launch_kernel(
     call: decoding.StoredCall,
     operands: tuple[Value, ...],

@@ -18,7 +18,6 @@ from jax_aclnn._npu.select.rules.reductions import reduce_with_kernel
 from jax_aclnn._npu.select.selection import rule
 from jax_aclnn._npu.select.values import (
     Value,
-    broadcast_to,
     full,
     memory_order,
     slice_axis,
@@ -55,13 +54,12 @@ def math_type_of(op: Operation, dtype: np.dtype) -> int:
     return _USE_HF32 if allows_hf32 else _KEEP_DTYPE
 
 
-@rule("dot_general")
+@rule("dot_general", "biased_dot")
 def _dot_general(op: Operation, lhs: Value, rhs: Value, bias: Value | None = None) -> Value:
-    """A fusion may have added a bias, which has an element for each column."""
+    """The bias has an element for each column."""
     numbers, (shape, dtype) = op["dot_dimension_numbers"], op.type
     if lhs.size == 0:
-        row = reshape(bias, (-1,)) if bias else full((1,), 0, dtype)
-        return reshape(broadcast_to(row, (op.type.size // row.size, row.size)), shape)
+        return full(shape, 0, dtype)
     common = product_dtype(op, lhs, rhs)
     lhs, rhs = (
         as_matrices(

@@ -1,6 +1,7 @@
 """What all elementwise rules share: broadcasting, folding, registers and the widths of integers."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,13 +9,13 @@ import numpy as np
 
 from jax_aclnn._kernels import tensor_kernels as kernels
 from jax_aclnn._kernels.kernel import MAX_RANK, Kernel
-from jax_aclnn._npu.ir import dtypes
+from jax_aclnn._npu.ir import constants, dtypes
+from jax_aclnn._npu.ir.constants import MOST_FOLDED
 from jax_aclnn._npu.ir.program import ArrayType
 from jax_aclnn._npu.select import builder
 from jax_aclnn._npu.select.copies import reshape, retag
 from jax_aclnn._npu.select.selection import rule
 from jax_aclnn._npu.select.values import (
-    MOST_FOLDED,
     Value,
     broadcast_shapes,
     broadcast_to,
@@ -27,30 +28,6 @@ from jax_aclnn._npu.select.values import (
     untranspose,
 )
 
-# The kernels whose results are exact, so that NumPy can stand in for them on constants.
-_FOLDS: dict[Kernel, Callable[..., Any]] = {
-    kernels.ADD: lambda x, y, alpha: x + y * alpha.astype(y.dtype),
-    kernels.SUBTRACT: lambda x, y, alpha: x - y,
-    kernels.MULTIPLY: np.multiply,
-    kernels.DIVIDE: np.divide,
-    kernels.FLOOR_DIVIDE: np.floor_divide,
-    kernels.MAXIMUM: np.maximum,
-    kernels.MINIMUM: np.minimum,
-    kernels.CLAMP: np.clip,
-    kernels.ABS: np.abs,
-    kernels.EQUAL: np.equal,
-    kernels.NOT_EQUAL: np.not_equal,
-    kernels.LESS: np.less,
-    kernels.LESS_EQUAL: np.less_equal,
-    kernels.AND: np.bitwise_and,
-    kernels.OR: np.bitwise_or,
-    kernels.XOR: np.bitwise_xor,
-    kernels.WHERE: np.where,
-    kernels.CAST: np.ndarray.astype,
-    kernels.FUNCTIONS["sqrt"]: np.sqrt,
-    kernels.FUNCTIONS["floor"]: np.floor,
-}
-
 
 def elementwise(
     name: str = "", on_host: str = "", gives: np.dtype | None = None
@@ -58,8 +35,9 @@ def elementwise(
     """Decorate a function of values of one shape, and make it the rule for the operation ``name``.
 
     The decorated function broadcasts. It also takes Python numbers, which get the dtype of the last
-    value. If the host knows all operands, the executor's ``on_host`` computes the result, whose
-    dtype is ``gives`` or that of the last operand.
+    value. If the operands are integers that the host knows, as in the rules' own arithmetic on
+    indices, it computes ``on_host``: now if they are constants, and else in a register. The
+    result's dtype is ``gives`` or that of the last operand.
     """
 
     def decorate(function: Callable[..., Value]) -> Callable[..., Value]:
@@ -71,17 +49,33 @@ def elementwise(
                 broadcast_to(x, shape) if isinstance(x, Value) else full(shape, x, dtype)
                 for x in operands
             ]
+            result_type = ArrayType(shape, dtype if gives is None else gives)
+            if on_host and are_small_constants(values) and not dtypes.is_float(dtype):
+                return _evaluate(constants.FUNCTIONS[on_host], values, result_type)
             if on_host and _are_on_host(values):
-                result_type = ArrayType(shape, dtype if gives is None else gives)
                 return _compute(on_host, values, result_type)
             return function(*values)
 
         if name:
             as_rule = functools.wraps(function)(lambda op, *operands: apply(*operands))
-            rule(name, is_elementwise=True)(as_rule)
+            rule(name)(as_rule)
         return apply
 
     return decorate
+
+
+def are_small_constants(values: list[Value]) -> bool:
+    if not all(x.is_constant for x in values) or values[0].ndim > constants.MOST_AXES:
+        return False
+    return math.prod(broadcast_shapes(*(unbroadcast(x).shape for x in values))) <= MOST_FOLDED
+
+
+def _evaluate(function: Callable[..., Any], values: list[Value], result_type: ArrayType) -> Value:
+    with np.errstate(all="ignore"):
+        result = np.asarray(
+            function(*(unbroadcast(x).to_numpy() for x in values)), result_type.dtype
+        )
+    return broadcast_to(constant(constants.as_one_number_if_it_is(result)), result_type.shape)
 
 
 def _are_on_host(values: list[Value]) -> bool:
@@ -112,13 +106,7 @@ def launch_elementwise(
     if not broadcasts:
         values = [broadcast_to(x, out.shape) for x in values]
 
-    if kernel in _FOLDS and out.size <= MOST_FOLDED and all(x.is_constant for x in values):
-        with np.errstate(all="ignore"):
-            folded = _FOLDS[kernel](*(x.to_numpy() for x in values), *others)
-        # A mask that is all true then selects nothing at run time.
-        is_uniform = dtype == dtypes.BOOL and np.size(folded) and np.all(folded) == np.any(folded)
-        result = constant(np.any(folded) if is_uniform else np.asarray(folded, dtype))
-    elif len(out.shape) <= MAX_RANK:
+    if len(out.shape) <= MAX_RANK:
         result = _launch_in_memory_order(kernel, values, others, out)
     else:
         values = merge_axes([broadcast_to(x, out.shape) for x in values])
@@ -139,9 +127,14 @@ def _launch_in_memory_order(
     return untranspose(builder.launch(kernel, *inputs, *others, out=out), order)
 
 
+@builder.memoized
 def cast(x: Value, dtype: np.dtype) -> Value:
     """The kernel alone. It is right when ``dtype`` has room for every element."""
-    return x if x.dtype == dtype else launch_elementwise(kernels.CAST, x, dtype, gives=dtype)
+    if x.dtype == dtype:
+        return x
+    if not dtypes.is_float(x.dtype) and are_small_constants([x]):
+        return _evaluate(lambda elements: elements, [x], x.type._replace(dtype=dtype))
+    return launch_elementwise(kernels.CAST, x, dtype, gives=dtype)
 
 
 def convert_integer(x: Value, dtype: np.dtype) -> Value:

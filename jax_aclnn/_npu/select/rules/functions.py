@@ -36,7 +36,7 @@ def apply_function(name: str, x: Value) -> Value:
     return result
 
 
-@rule(*kernels.FUNCTIONS, is_elementwise=True)
+@rule(*kernels.FUNCTIONS)
 def _one_kernel(op: Operation, x: Value) -> Value:
     return apply_function(op.name, x)
 

@@ -7,7 +7,7 @@ from jax_aclnn._npu.ir.graph import Operation
 from jax_aclnn._npu.ir.program import Shape
 from jax_aclnn._npu.select import builder
 from jax_aclnn._npu.select.copies import copy_into, detach, reshape, writable
-from jax_aclnn._npu.select.rules.arithmetic import less, select
+from jax_aclnn._npu.select.rules.arithmetic import equal, less, select
 from jax_aclnn._npu.select.rules.rows import arange, as_rows, clamp_start, read_windows, write_rows
 from jax_aclnn._npu.select.selection import rule
 from jax_aclnn._npu.select.values import (
@@ -115,3 +115,8 @@ def _dynamic_update_slice(op: Operation, x: Value, update: Value, *starts: Value
     else:
         copy_into(part, update)
     return result
+
+
+@rule("in_range")
+def _in_range(op: Operation, index: Value) -> Value:
+    return equal(clamp_start(index, op["most"]), index)

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 
 from jax_aclnn._npu.ir.dtypes import FLOAT32, is_float
-from jax_aclnn._npu.ir.graph import Function, Operation
-from jax_aclnn._npu.select.bodies import Combine, apply_body, combiner_name, combining, identity_of
+from jax_aclnn._npu.ir.graph import Function, Operation, combiner_name
+from jax_aclnn._npu.select.bodies import Combine, apply_body, combining, identity_of
 from jax_aclnn._npu.select.copies import reshape
 from jax_aclnn._npu.select.rules.arithmetic import bitwise_and, bitwise_or, less, select
 from jax_aclnn._npu.select.rules.conversions import convert

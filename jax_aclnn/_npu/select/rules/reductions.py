@@ -7,9 +7,9 @@ from jax_aclnn._kernels import tensor_kernels as kernels
 from jax_aclnn._kernels.kernel import MAX_RANK
 from jax_aclnn._npu.ir import dtypes
 from jax_aclnn._npu.ir.dtypes import BOOL, FLOAT32, is_float
-from jax_aclnn._npu.ir.graph import Function, Operation
+from jax_aclnn._npu.ir.graph import Function, Operation, combiner_name
 from jax_aclnn._npu.ir.program import ArrayType
-from jax_aclnn._npu.select.bodies import apply_body, combiner_name, identity_of
+from jax_aclnn._npu.select.bodies import apply_body, identity_of
 from jax_aclnn._npu.select.builder import launch
 from jax_aclnn._npu.select.copies import reshape
 from jax_aclnn._npu.select.rules.arithmetic import (
@@ -101,11 +101,9 @@ def reduce_by_pairs(body: Function, matrices: list[Value]) -> list[Value]:
 
 
 @rule("argmax", "argmin")
-def _argmax(op: Operation, x: Value, indices: Value, *initial: Value) -> list[Value]:
+def _argmax(op: Operation, x: Value, indices: Value) -> list[Value]:
     """The kernels of these names promise nothing about ties and NaN."""
-    if x.size == 0:
-        return _reduce(op, x, indices, *initial)
-    [axis] = axes = op["dimensions"]
+    [axis] = axes = [op["axis"]]
     best = reduce_with_kernel("maximum" if op.name == "argmax" else "minimum", x, axes)
     is_best = equal(x, broadcast_in_dim(best, x.shape, [i for i in range(x.ndim) if i != axis]))
     if is_float(x.dtype):

@@ -12,18 +12,20 @@ import numpy as np
 
 from jax_aclnn._kernels import tensor_kernels as kernels
 from jax_aclnn._npu.ir import dtypes
+from jax_aclnn._npu.ir.constants import MOST_FOLDED
 from jax_aclnn._npu.ir.program import ArrayType, Shape
 from jax_aclnn._npu.select import builder
 from jax_aclnn._npu.select.copies import as_movable, reshape, retag
 from jax_aclnn._npu.select.rules.arithmetic import add, clamp, minimum, multiply
 from jax_aclnn._npu.select.rules.elementwise import convert_integer
-from jax_aclnn._npu.select.values import MOST_FOLDED, Value, constant, full, slice_axis
+from jax_aclnn._npu.select.values import Value, constant, full, slice_axis
 
 
 def index_dtype(count: int) -> np.dtype:
     return dtypes.INT32 if count < 2**31 else dtypes.INT64
 
 
+@builder.memoized
 def arange(count: int, dtype: np.dtype | None = None) -> Value:
     """A long one is a sum of two short ones, so that no large constant is stored."""
     dtype = index_dtype(count) if dtype is None else dtype
@@ -34,6 +36,7 @@ def arange(count: int, dtype: np.dtype | None = None) -> Value:
     return slice_axis(reshape(table, (-1,)), 0, 0, count)
 
 
+@builder.memoized
 def clamp_start(start: Value, most: int) -> Value:
     """Move a window's start into [0, most]. It keeps its dtype."""
     most = min(most, dtypes.value_range(start.dtype)[1])

@@ -8,10 +8,11 @@ from typing import NamedTuple
 from jax_aclnn._kernels import tensor_kernels as kernels
 from jax_aclnn._npu.errors import NoKernelError, UnimplementedError, called_from
 from jax_aclnn._npu.ir import dtypes
-from jax_aclnn._npu.ir.graph import Function, Operation
+from jax_aclnn._npu.ir.graph import Function, Operation, combiner_name
 from jax_aclnn._npu.ir.program import Register
+from jax_aclnn._npu.ir.traits import TRAITS
 from jax_aclnn._npu.select import builder
-from jax_aclnn._npu.select.bodies import ASSOCIATIVE, apply_body, combiner_name
+from jax_aclnn._npu.select.bodies import apply_body
 from jax_aclnn._npu.select.copies import copy_into, fetch, reshape, writable
 from jax_aclnn._npu.select.loops import counted_loop
 from jax_aclnn._npu.select.rules.arithmetic import (
@@ -108,11 +109,11 @@ def _update(
 
     result = writable(x)
     updates = locate(result, update)
-    if body.results == body.parameters[1:]:
+    if [*body.results] == [*body.parameters[1:]]:
         _overwrite(updates)
     elif are_unique or updates.indices.size == 1:
         apply(updates)
-    elif combiner in ASSOCIATIVE:
+    elif combiner and TRAITS[combiner].is_associative:
         apply(_merge_duplicates(updates, combine))
     else:
         _apply_in_rounds(updates, apply)

@@ -7,6 +7,7 @@ import numpy as np
 
 from jax_aclnn._kernels import tensor_kernels as kernels
 from jax_aclnn._kernels.kernel import MAX_RANK
+from jax_aclnn._npu.ir.constants import MOST_FOLDED
 from jax_aclnn._npu.ir.dtypes import BFLOAT16, FLOAT16, FLOATS
 from jax_aclnn._npu.ir.graph import Operation
 from jax_aclnn._npu.ir.program import ArrayType
@@ -16,7 +17,6 @@ from jax_aclnn._npu.select.rules.conversions import convert
 from jax_aclnn._npu.select.rules.rows import arange
 from jax_aclnn._npu.select.selection import rule
 from jax_aclnn._npu.select.values import (
-    MOST_FOLDED,
     Value,
     broadcast_in_dim,
     broadcast_to,
@@ -30,7 +30,7 @@ from jax_aclnn._npu.select.values import (
 from jax_aclnn._npu.select.windows import Window
 
 
-@rule("constant", is_elementwise=True)
+@rule("constant")
 def _constant(op: Operation) -> Value:
     return constant(op["value"])
 
@@ -45,7 +45,7 @@ def _iota(op: Operation) -> Value:
     return iota(op.type, op["iota_dimension"])
 
 
-@rule("broadcast_in_dim", is_elementwise=True)
+@rule("broadcast_in_dim")
 def _broadcast_in_dim(op: Operation, x: Value) -> Value:
     # To the shape (), it may stand in a body that is being run on whole arrays.
     return broadcast_in_dim(x, op.type.shape, op["broadcast_dimensions"]) if op.type.shape else x
@@ -92,6 +92,20 @@ def concatenate(pieces: Sequence[Value], axis: int) -> Value:
     moved = tuple(map(as_movable, pieces))
     joined = builder.launch(kernels.CONCATENATE, moved, axis, out=ArrayType(shape, moved[0].dtype))
     return retag(joined, first.dtype)
+
+
+@rule("split")
+def _split(op: Operation, x: Value) -> list[Value]:
+    """Each piece of a vector gets memory of its own, as a result needs."""
+    sizes, moved = tuple(var.type.size for var in op.results), as_movable(x)
+    pieces = tuple(builder.allocate(var.type._replace(dtype=moved.dtype)) for var in op.results)
+    builder.launch_into(kernels.SPLIT, moved, sizes, 0, pieces)
+    return [retag(piece, x.dtype) for piece in pieces]
+
+
+@rule("first_element")
+def _first_element(op: Operation, x: Value) -> Value:
+    return x.view((), ())
 
 
 @rule("pad")

@@ -3,15 +3,16 @@
 So every key becomes an integer, which is sorted stably by each 16 bits in turn, from the lowest.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
 from jax_aclnn._kernels import tensor_kernels as kernels
 from jax_aclnn._npu.errors import NoKernelError
 from jax_aclnn._npu.ir.dtypes import FLOAT32, INT64, is_float
-from jax_aclnn._npu.ir.graph import Function, Operation
+from jax_aclnn._npu.ir.graph import Function, Operation, Var
 from jax_aclnn._npu.ir.program import ArrayType
+from jax_aclnn._npu.ir.structure import structure_of
 from jax_aclnn._npu.select import builder
 from jax_aclnn._npu.select.bodies import is_elementwise
 from jax_aclnn._npu.select.copies import reshape, retag
@@ -19,7 +20,7 @@ from jax_aclnn._npu.select.rules.arithmetic import add, bitwise_not, in_total_or
 from jax_aclnn._npu.select.rules.conversions import convert
 from jax_aclnn._npu.select.rules.rows import read_windows
 from jax_aclnn._npu.select.rules.shapes import iota
-from jax_aclnn._npu.select.selection import evaluate, rule
+from jax_aclnn._npu.select.selection import emit_function, rule
 from jax_aclnn._npu.select.values import Value, broadcast_to, move_axes_last, slice_axis, transpose
 
 
@@ -55,21 +56,35 @@ def argsort(keys: Sequence[Value]) -> Value:
     return reshape(order, keys[0].shape)
 
 
+def _expressions(comparator: Function) -> list[dict[Var, Hashable]]:
+    """For the left and the right elements: what each variable computes from them alone."""
+    numbers: dict[Hashable, Hashable] = {}
+    sides = []
+    for side in (0, 1):
+        names: dict[Var, Hashable] = {
+            var: (i,) for i, var in enumerate(comparator.parameters[side::2])
+        }
+        for op in comparator.body:
+            names[op.results[0]] = numbers.setdefault(structure_of(op, names), len(numbers))
+        sides.append(names)
+    return sides
+
+
 def _keys(comparator: Function, operands: Sequence[Value]) -> list[Value]:
     """The keys of a comparator of the form ``a < b or (a == b and ...)``, as JAX writes it."""
     if not is_elementwise(comparator):
         raise NoKernelError
-    evaluate(comparator, [x for x in operands for _ in range(2)])
+    emit_function(comparator, [x for x in operands for _ in range(2)])
     producers = {op.results[0]: op for op in comparator.body}
-    values = builder.current().values
+    values, expressions = builder.current().values, _expressions(comparator)
 
     def key_of(op: Operation | None, *directions: str) -> Value:
         if not op or op.attributes.get("comparison_direction") not in directions:
             raise NoKernelError
-        # Both sides got the same arrays, so they are equal if they compute the same function.
-        key, other_side = (values[operand] for operand in op.operands)
-        if key != other_side:
+        left, right = op.operands
+        if expressions[0].get(left, left) != expressions[1].get(right, right):
             raise NoKernelError
+        key = values[left]
         if is_float(key.dtype):
             is_total = op.attributes.get("compare_type") == "TOTALORDER"
             key = in_total_order(key if is_total else add(key, 0.0))  # which makes -0 into +0
@@ -84,7 +99,10 @@ def _keys(comparator: Function, operands: Sequence[Value]) -> list[Value]:
         keys.append(key if test and test["comparison_direction"] == "LT" else bitwise_not(key))
         if not has_more:
             return keys
-        if not tie or tie.name != "and" or key_of(producers.get(tie.operands[0]), "EQ") != key:
+        if not tie or tie.name != "and" or not (same := producers.get(tie.operands[0])):
+            raise NoKernelError
+        key_of(same, "EQ")
+        if not test or len({expressions[0].get(op.operands[0]) for op in (same, test)}) > 1:
             raise NoKernelError
         rest = producers.get(tie.operands[1])
 

@@ -1,4 +1,4 @@
-"""The norms that `fusions/norms.py` finds. Each gives its statistics after its result."""
+"""The layers that the passes find. A norm gives its statistics after its result."""
 
 import math
 
@@ -6,8 +6,9 @@ from jax_aclnn._kernels import tensor_kernels as kernels
 from jax_aclnn._npu.ir.dtypes import FLOAT32
 from jax_aclnn._npu.ir.graph import Operation
 from jax_aclnn._npu.ir.program import Shape
-from jax_aclnn._npu.select.builder import allocate, launch_into
+from jax_aclnn._npu.select.builder import allocate, launch, launch_into
 from jax_aclnn._npu.select.copies import reshape, whole
+from jax_aclnn._npu.select.rules.elementwise import launch_elementwise
 from jax_aclnn._npu.select.selection import rule
 from jax_aclnn._npu.select.values import Value, full, memory_order, transpose, untranspose
 
@@ -84,3 +85,21 @@ def _batch_norm_gradient(op: Operation, cotangent: Value, x: Value, *rest: Value
     options = *running, *statistics, is_training, op["eps"], _ALL_GRADIENTS
     launch_into(kernels.BATCH_NORM_BACKWARD, *inputs, weight, *options, dx, *totals)
     return [_shaped_like(dx, x), *totals]
+
+
+@rule("softmax", "softmax_gradient")
+def _softmax(op: Operation, *operands: Value) -> Value:
+    kernel = kernels.SOFTMAX[op["is_log"], op.name == "softmax_gradient"]
+    order = memory_order(operands[-1])
+    inputs = [transpose(x, order) for x in operands]
+    return untranspose(launch(kernel, *inputs, order.index(op["axis"]), out=inputs[0].type), order)
+
+
+@rule("gelu")
+def _gelu(op: Operation, x: Value) -> Value:
+    return launch_elementwise(kernels.GELU, x, 1)
+
+
+@rule("gelu_gradient")
+def _gelu_gradient(op: Operation, cotangent: Value, x: Value) -> Value:
+    return launch_elementwise(kernels.GELU_BACKWARD, cotangent, x, op["form"], broadcasts=False)
