@@ -26,7 +26,7 @@ class Author:
     """
 
     def __init__(self, seed, change, place=None):
-        self.style, self.random = random.Random(seed), random.Random(seed)
+        self.style, self.random = random.Random(f"style {seed}"), random.Random(f"change {seed}")
         self.change, self.place, self.offers, self.escaped = change, place, 0, []
 
     def takes(self, change):
