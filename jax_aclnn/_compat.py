@@ -4,12 +4,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jaxlib.version
 from jax import Array, lax
 
 VECTORIZES_TRIGONOMETRY = jax.__version_info__ >= (0, 12)
 # A function that is lowered once and called twice has the traceback of its first call.
 CALLEES_KEEP_THEIR_FIRST_CALLER = jax.__version_info__ < (0, 9)
+SHARDY_MIXES_UP_FRAMES = jax.__version_info__ < (0, 9)
+PARTITIONER_MISPLACES_POOLING_GRADIENTS = jax.__version_info__ < (0, 12)
+# The oldest and the newest on which our way of borrowing XLA's partitioner has run.
+TRIED_JAXLIBS = (0, 8, 1), (0, 12, 2)
 _HAS_PCAST = hasattr(lax, "pcast")
+
+
+def is_jaxlib_tried() -> bool:
+    return TRIED_JAXLIBS[0] <= jaxlib.version.__version_info__ <= TRIED_JAXLIBS[1]
 
 
 def varying_axes(x: Array) -> frozenset[Any]:

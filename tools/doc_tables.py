@@ -15,8 +15,8 @@ from jax import lax
 import jax_aclnn
 from jax_aclnn._core.operator import Operator
 from jax_aclnn._core.registry import FUNCTIONS, all_operators
+from jax_aclnn._kernels.catalogue import COMPILER_KERNELS
 from jax_aclnn._kernels.kernel import CHIPS, Kernel
-from jax_aclnn._kernels.tensor_kernels import ALL_KERNELS
 from jax_aclnn._npu.assumptions import ASSUMPTIONS
 from jax_aclnn._npu.ir.traits import TRAITS
 from jax_aclnn._npu.select.selection import RULES
@@ -110,7 +110,7 @@ def rules() -> str:
 
 
 def kernels() -> str:
-    return textwrap.fill(", ".join(sorted(kernel.name for kernel in ALL_KERNELS)) + ".", 100)
+    return textwrap.fill(", ".join(sorted(kernel.name for kernel in COMPILER_KERNELS)) + ".", 100)
 
 
 def assumptions() -> str:

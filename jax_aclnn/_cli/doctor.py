@@ -16,7 +16,7 @@ import jax_aclnn
 from jax_aclnn import _settings
 from jax_aclnn._cli.machine import NOT_HARDWARE, Machine, check_handler
 from jax_aclnn._core.registry import all_operators
-from jax_aclnn._kernels import probe, targets, tensor_kernels
+from jax_aclnn._kernels import catalogue, probe, targets
 from jax_aclnn._kernels.kernel import Kernel
 from jax_aclnn._kernels.npu_backend import live_npu
 from jax_aclnn._native import handler, library
@@ -123,7 +123,7 @@ def _installation(machine: Machine) -> list[tuple[str, ...]]:
 
 
 def _npu_platform(machine: Machine) -> list[tuple[str, ...]]:
-    names = [kernel.name for kernel in tensor_kernels.ALL_KERNELS]
+    names = [kernel.name for kernel in catalogue.COMPILER_KERNELS]
     missing = [name for name in names if not machine.kernels[name]]
     entry_points = importlib.metadata.entry_points(group="jax_plugins", name="jax_aclnn")
     return [

@@ -7,28 +7,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_aclnn._kernels.kernel import Kernel
+from jax_aclnn._kernels.kernel import Kernel, with_input
 from jax_aclnn._kernels.launcher import Launcher, Shared
-from jax_aclnn._kernels.shorthand import chips_except
 from jax_aclnn._numerics.labels import SKIPPED
 from jax_aclnn._numerics.reductions import NONE
-
-_INPUTS = "aclTensor* self, aclTensor* target, aclTensor* weight, int64_t reduction, int64_t ignore"
 
 
 class NllKernels:
     """A forward and a backward kernel, for ``(N, C)`` followed by ``plane_rank`` more axes."""
 
-    def __init__(self, name: str, plane_rank: int) -> None:
-        self.plane_rank, chips = plane_rank, chips_except()
-        self.forward = Kernel(name, f"{_INPUTS}, out aclTensor* out, out aclTensor* total", chips)
+    def __init__(self, forward: Kernel, backward: Kernel, plane_rank: int) -> None:
+        self.forward, self.backward, self.plane_rank = forward, backward, plane_rank
         # Without a reduction the total is never written, so it needs no result to partition.
-        self.unreduced = Kernel(name, f"{_INPUTS}, out aclTensor* out, aclTensor* total", chips)
-        self.backward = Kernel(
-            f"{name}Backward",
-            f"aclTensor* gradOutput, {_INPUTS}, aclTensor* total, out aclTensor* out",
-            chips_except("310P"),
-        )
+        self.unreduced = with_input(forward, "total")
 
 
 @dataclasses.dataclass(frozen=True)

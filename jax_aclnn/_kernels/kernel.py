@@ -1,6 +1,7 @@
 """The declaration of an aclnn kernel."""
 
 import ast
+import copy
 import re
 from typing import Any, NamedTuple
 
@@ -144,9 +145,6 @@ class Kernel:
         self.parameters = tuple(
             parse_parameter(name, text, self.constants) for text in _SEPARATOR.split(parameters)
         )
-        variable = [p for p in self.parameters if p.name not in self.constants]
-        self.inputs = tuple(p for p in variable if not p.is_output or p.is_in_place)
-        self.outputs = tuple(p for p in variable if p.is_output)
         self.chips = tuple(chips.split())
 
         names = [p.name for p in self.parameters]
@@ -162,9 +160,27 @@ class Kernel:
             raise ValueError(f"{name}: unknown chip {unknown[0]!r}; known are {' '.join(CHIPS)}.")
         KERNEL_NAMES.add(name)
 
+    @property
+    def inputs(self) -> tuple[Parameter, ...]:
+        variable = (p for p in self.parameters if p.name not in self.constants)
+        return tuple(p for p in variable if not p.is_output or p.is_in_place)
+
+    @property
+    def outputs(self) -> tuple[Parameter, ...]:
+        return tuple(p for p in self.parameters if p.is_output and p.name not in self.constants)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         KERNEL_NAMES.add(self.name)
 
     def __repr__(self) -> str:
         return f"Kernel({self.name!r})"
+
+
+def with_input(kernel: Kernel, name: str) -> Kernel:
+    """The same kernel, for a call in which it does not write the output ``name``."""
+    changed = copy.copy(kernel)
+    changed.parameters = tuple(
+        p._replace(is_output=False) if p.name == name else p for p in kernel.parameters
+    )
+    return changed

@@ -10,14 +10,11 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jax_aclnn._kernels.kernel import Kernel
+from jax_aclnn._kernels import catalogue
 from jax_aclnn._kernels.launcher import Launcher
 from jax_aclnn._kernels.npu_backend import live_npu
 from jax_aclnn._settings import Settings
 
-_KERNEL = Kernel(
-    "aclnnMseLoss", "aclTensor* self, aclTensor* target, int64_t reduction, out aclTensor* out"
-)
 _WAY_OUT = (
     "Call jax_aclnn.use_npu() first, for our own platform. Or run JAX on the CPU "
     '(JAX_PLATFORMS=cpu) under jax_aclnn.backend("ascend"), which copies to the NPU and back, or '
@@ -27,7 +24,7 @@ _WAY_OUT = (
 
 def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, launcher: Launcher) -> Any:
     def squared_errors(x: Array, target: Array) -> Array:
-        return launcher(_KERNEL, x, target, 0, out=x)
+        return launcher(catalogue.MSE_LOSS, x, target, 0, out=x)
 
     return mlir.lower_fun(squared_errors, multiple_results=False)(ctx, *operands)
 

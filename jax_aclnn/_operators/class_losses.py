@@ -14,13 +14,14 @@ from jax_aclnn._families import class_probabilities
 from jax_aclnn._families.class_labels import warn_if_ambiguous
 from jax_aclnn._families.class_loss import ClassLoss
 from jax_aclnn._families.class_loss_kernels import NllKernels
+from jax_aclnn._kernels import catalogue
 from jax_aclnn._numerics import class_losses
 from jax_aclnn._operators.softmax import LOG_SOFTMAX
 
 NLL_LOSS2D = ClassLoss(
     "nll_loss2d",
     class_losses.nll_loss,
-    NllKernels("aclnnNLLLoss2d", plane_rank=2),
+    NllKernels(catalogue.NLL_LOSS_2D, catalogue.NLL_LOSS_2D_BACKWARD, plane_rank=2),
     samples=[
         Sample(labelled(rank=3)),
         Sample(labelled(rank=3, weighted=True), "weight", ignore_index=1),
@@ -87,7 +88,7 @@ def nll_loss2d(
     return (loss, total_weight) if return_total_weight else loss
 
 
-_ROW_KERNELS = NllKernels("aclnnNLLLoss", plane_rank=0)
+_ROW_KERNELS = NllKernels(catalogue.NLL_LOSS, catalogue.NLL_LOSS_BACKWARD, plane_rank=0)
 
 NLL_LOSS = ClassLoss(
     "nll_loss",

@@ -21,19 +21,11 @@ from jax_aclnn._families.foreach_norm import ForeachNorm, parse_order
 from jax_aclnn._families.foreach_scalar_list import ForeachScalarList
 from jax_aclnn._families.kernel_rule import FLOAT16, HALF_PRECISION, KernelRule, Run, clamp
 from jax_aclnn._families.trees import jit_over_trees
+from jax_aclnn._kernels import catalogue
 from jax_aclnn._kernels.kernel import Kernel
-from jax_aclnn._kernels.shorthand import foreach_kernel
 from jax_aclnn._numerics import foreach, norms
 
 Tree = TypeVar("Tree")
-
-_LIST = "aclTensorList* x2"
-_SCALAR = "aclTensor* scalar"
-_ADD_LIST = foreach_kernel("aclnnForeachAddList", f"{_LIST}, aclTensor* alpha")
-_SUB_LIST = foreach_kernel("aclnnForeachSubList", f"{_LIST}, aclTensor* alpha", unlisted="950")
-_MUL_LIST = foreach_kernel("aclnnForeachMulList", _LIST)
-_DIV_LIST = foreach_kernel("aclnnForeachDivList", _LIST)
-_LERP_LIST = foreach_kernel("aclnnForeachLerpList", f"{_LIST}, aclTensorList* weight")
 
 
 def _scale_second_list(run: Run, first: Any, second: Any, *rest: Any) -> Any:
@@ -57,7 +49,7 @@ def _is_one_scalar(value: Any) -> bool:
 ADD = Foreach(
     "foreach_add",
     foreach.add,
-    KernelRule(_ADD_LIST, launch_with_array_option=_scale_second_list),
+    KernelRule(catalogue.FOREACH_ADD_LIST, launch_with_array_option=_scale_second_list),
     trees={"tensors": ANY, "other": ANY},
     scalar="alpha",
     samples=[Sample(alpha=0.3)],
@@ -66,7 +58,7 @@ ADD = Foreach(
 ADD_SCALAR = Foreach(
     "foreach_add_scalar",
     foreach.add_scalar,
-    _scalar_rule(foreach_kernel("aclnnForeachAddScalar", _SCALAR), _ADD_LIST, 1),
+    _scalar_rule(catalogue.FOREACH_ADD_SCALAR, catalogue.FOREACH_ADD_LIST, 1),
     scalar="other",
     samples=[Sample(other=0.3)],
 )
@@ -74,7 +66,11 @@ SUB = Foreach(
     "foreach_sub",
     foreach.sub,
     # The A2 and A3 round the product to float16, and the 950 misreads alpha beside bfloat16.
-    KernelRule(_SUB_LIST, launch_with_array_option=_scale_second_list, widens=HALF_PRECISION),
+    KernelRule(
+        catalogue.FOREACH_SUB_LIST,
+        launch_with_array_option=_scale_second_list,
+        widens=HALF_PRECISION,
+    ),
     trees={"tensors": ANY, "other": ANY},
     scalar="alpha",
     samples=[Sample(alpha=0.3)],
@@ -83,7 +79,7 @@ SUB = Foreach(
 SUB_SCALAR = Foreach(
     "foreach_sub_scalar",
     foreach.sub_scalar,
-    _scalar_rule(foreach_kernel("aclnnForeachSubScalar", _SCALAR, unlisted="950"), _SUB_LIST, 1),
+    _scalar_rule(catalogue.FOREACH_SUB_SCALAR, catalogue.FOREACH_SUB_LIST, 1),
     scalar="other",
     samples=[Sample(other=0.3)],
 )
@@ -130,14 +126,14 @@ def foreach_sub(tensors: Tree, other: Tree | ArrayLike, alpha: ArrayLike = 1.0) 
 MUL = Foreach(
     "foreach_mul",
     foreach.mul,
-    KernelRule(_MUL_LIST),
+    KernelRule(catalogue.FOREACH_MUL_LIST),
     trees={"tensors": ANY, "other": POSITIVE},
     linear_in=[("tensors",), ("other",)],
 )
 MUL_SCALAR = Foreach(
     "foreach_mul_scalar",
     foreach.mul,
-    _scalar_rule(foreach_kernel("aclnnForeachMulScalar", _SCALAR), _MUL_LIST),
+    _scalar_rule(catalogue.FOREACH_MUL_SCALAR, catalogue.FOREACH_MUL_LIST),
     scalar="other",
     samples=[Sample(other=0.3)],
     linear_in=[("tensors",), ("other",)],
@@ -159,14 +155,14 @@ def foreach_mul(tensors: Tree, other: Tree | ArrayLike) -> Tree:
 DIV = Foreach(
     "foreach_div",
     foreach.div,
-    KernelRule(_DIV_LIST),
+    KernelRule(catalogue.FOREACH_DIV_LIST),
     trees={"tensors": ANY, "other": POSITIVE},
     linear_in=[("tensors",)],
 )
 DIV_SCALAR = Foreach(
     "foreach_div_scalar",
     foreach.div,
-    _scalar_rule(foreach_kernel("aclnnForeachDivScalar", _SCALAR), _DIV_LIST),
+    _scalar_rule(catalogue.FOREACH_DIV_SCALAR, catalogue.FOREACH_DIV_LIST),
     scalar="other",
     samples=[Sample(other=0.3)],
     linear_in=[("tensors",)],
@@ -186,22 +182,26 @@ def foreach_div(tensors: Tree, other: Tree | ArrayLike) -> Tree:
     return (DIV_SCALAR if _is_one_scalar(other) else DIV)(tensors, other)
 
 
-def _lists_and_scalar(name: str, formula: Any) -> tuple[Foreach, Foreach]:
+def _lists_and_scalar(
+    name: str, formula: Any, list_kernel: Kernel, scalar_kernel: Kernel
+) -> tuple[Foreach, Foreach]:
     """An operator of two lists, and its twin that takes a scalar for the second."""
-    stem = f"aclnnForeach{name.capitalize()}"
-    list_kernel = foreach_kernel(f"{stem}List", _LIST)
     trees = {"tensors": ANY, "other": ANY}
     return Foreach(f"foreach_{name}", formula, KernelRule(list_kernel), trees=trees), Foreach(
         f"foreach_{name}_scalar",
         formula,
-        _scalar_rule(foreach_kernel(f"{stem}Scalar", _SCALAR, unlisted="950"), list_kernel),
+        _scalar_rule(scalar_kernel, list_kernel),
         scalar="other",
         samples=[Sample(other=1.5)],
     )
 
 
-MAXIMUM, MAXIMUM_SCALAR = _lists_and_scalar("maximum", foreach.maximum)
-MINIMUM, MINIMUM_SCALAR = _lists_and_scalar("minimum", foreach.minimum)
+MAXIMUM, MAXIMUM_SCALAR = _lists_and_scalar(
+    "maximum", foreach.maximum, catalogue.FOREACH_MAXIMUM_LIST, catalogue.FOREACH_MAXIMUM_SCALAR
+)
+MINIMUM, MINIMUM_SCALAR = _lists_and_scalar(
+    "minimum", foreach.minimum, catalogue.FOREACH_MINIMUM_LIST, catalogue.FOREACH_MINIMUM_SCALAR
+)
 
 
 @register(MAXIMUM, MAXIMUM_SCALAR)
@@ -252,14 +252,14 @@ def _launch_pow_of_lists(run: Run, bases: Any, exponents: Any) -> Any:
 POW = Foreach(
     "foreach_pow",
     foreach.power,
-    KernelRule(foreach_kernel("aclnnForeachPowList", _LIST), _launch_pow),
+    KernelRule(catalogue.FOREACH_POW_LIST, _launch_pow),
     trees={"tensors": POSITIVE, "exponent": (-2, 2)},
 )
 POW_SCALAR = Foreach(
     "foreach_pow_scalar",
     foreach.power,
     KernelRule(
-        foreach_kernel("aclnnForeachPowScalar", _SCALAR, unlisted="950"),
+        catalogue.FOREACH_POW_SCALAR,
         _launch_pow,
         _launch_pow_of_lists,
     ),
@@ -271,11 +271,7 @@ POW_SCALAR_BASE = Foreach(
     "foreach_pow_scalar_base",
     lambda exponent, base: foreach.power(base, exponent),
     KernelRule(
-        Kernel(
-            "aclnnForeachPowScalarAndTensor",
-            "aclScalar* scalar, aclTensorList* x, out aclTensorList* out",
-            "A2 A3 950",
-        ),
+        catalogue.FOREACH_POW_SCALAR_AND_TENSOR,
         lambda run, exponents, base: _launch_pow(run, base, exponents),
         lambda run, exponents, bases: _launch_pow_of_lists(run, bases, exponents),
     ),
@@ -302,9 +298,7 @@ def foreach_pow(tensors: Tree | ArrayLike, exponent: Tree | ArrayLike) -> Tree:
 LERP_SCALAR = Foreach(
     "foreach_lerp_scalar",
     foreach.lerp,
-    _scalar_rule(
-        foreach_kernel("aclnnForeachLerpScalar", f"{_LIST}, aclScalar* weight"), _LERP_LIST
-    ),
+    _scalar_rule(catalogue.FOREACH_LERP_SCALAR, catalogue.FOREACH_LERP_LIST),
     trees={"tensors": ANY, "ends": ANY},
     scalar="weight",
     samples=[Sample(weight=0.3)],
@@ -313,7 +307,7 @@ LERP_SCALAR = Foreach(
 LERP = Foreach(
     "foreach_lerp",
     foreach.lerp,
-    KernelRule(_LERP_LIST),
+    KernelRule(catalogue.FOREACH_LERP_LIST),
     trees={"tensors": ANY, "ends": ANY, "weight": (0, 1)},
     linear_in=[("tensors", "ends")],
 )
@@ -336,13 +330,11 @@ def foreach_lerp(tensors: Tree, ends: Tree, weight: Tree | ArrayLike) -> Tree:
     return (LERP_SCALAR if _is_one_scalar(weight) else LERP)(tensors, ends, weight)
 
 
-_TWO_LISTS_AND_SCALAR = f"{_LIST}, aclTensorList* x3, {_SCALAR}"
-
 ADDCMUL = Foreach(
     "foreach_addcmul",
     foreach.addcmul,
     KernelRule(
-        foreach_kernel("aclnnForeachAddcmulScalar", _TWO_LISTS_AND_SCALAR),
+        catalogue.FOREACH_ADDCMUL_SCALAR,
         launch_with_array_option=_scale_second_list,
     ),
     trees={"tensors": ANY, "tensors1": ANY, "tensors2": ANY},
@@ -352,7 +344,7 @@ ADDCMUL = Foreach(
 ADDCMUL_SCALARS = ForeachScalarList(
     "foreach_addcmul_scalar_list",
     foreach.addcmul,
-    KernelRule(foreach_kernel("aclnnForeachAddcmulScalarList", _TWO_LISTS_AND_SCALAR)),
+    KernelRule(catalogue.FOREACH_ADDCMUL_SCALAR_LIST),
     trees={"tensors": ANY, "tensors1": ANY, "tensors2": ANY},
     scalar="value",
     samples=[Sample(value=(0.3, -2.0))],
@@ -381,7 +373,7 @@ ADDCDIV = Foreach(
     "foreach_addcdiv",
     foreach.addcdiv,
     KernelRule(
-        foreach_kernel("aclnnForeachAddcdivScalar", _TWO_LISTS_AND_SCALAR),
+        catalogue.FOREACH_ADDCDIV_SCALAR,
         launch_with_array_option=_scale_second_list,
     ),
     trees={"tensors": ANY, "tensors1": ANY, "tensors2": POSITIVE},
@@ -391,7 +383,7 @@ ADDCDIV = Foreach(
 ADDCDIV_SCALARS = ForeachScalarList(
     "foreach_addcdiv_scalar_list",
     foreach.addcdiv,
-    KernelRule(foreach_kernel("aclnnForeachAddcdivScalarList", _TWO_LISTS_AND_SCALAR)),
+    KernelRule(catalogue.FOREACH_ADDCDIV_SCALAR_LIST),
     trees={"tensors": ANY, "tensors1": ANY, "tensors2": POSITIVE},
     scalar="value",
     samples=[Sample(value=(0.3, -2.0))],
@@ -416,9 +408,9 @@ def foreach_addcdiv(tensors: Tree, tensors1: Tree, tensors2: Tree, value: Any = 
 NORM = ForeachNorm(
     "foreach_norm",
     norms.norm,
-    norm=foreach_kernel("aclnnForeachNorm", "aclScalar* ord"),
-    multiply=_MUL_LIST,
-    absolute=foreach_kernel("aclnnForeachAbs"),
+    norm=catalogue.FOREACH_NORM,
+    multiply=catalogue.FOREACH_MUL_LIST,
+    absolute=catalogue.FOREACH_FUNCTIONS["abs"],
     samples=[Sample(ord=1), Sample(ord=3), Sample(ord=math.inf), Sample()],
 )
 

@@ -15,7 +15,7 @@ from jax_aclnn._core.samples import ANY, INSIDE_UNIT, POSITIVE, Range
 from jax_aclnn._families.foreach import Foreach
 from jax_aclnn._families.kernel_rule import FLOAT16, HALF_PRECISION, KernelRule, select
 from jax_aclnn._families.trees import jit_over_trees
-from jax_aclnn._kernels.shorthand import foreach_kernel
+from jax_aclnn._kernels import catalogue
 from jax_aclnn._numerics import foreach
 from jax_aclnn._numerics.arithmetic import odd_series, polynomial
 
@@ -42,7 +42,7 @@ def _unary(
 
     ``repair(x, y)`` mends the kernel's result ``y`` for one member ``x``.
     """
-    kernel = foreach_kernel(f"aclnnForeach{name.capitalize()}")
+    kernel = catalogue.FOREACH_FUNCTIONS[name]
     rule = KernelRule(kernel, lambda run, xs: list(map(repair, xs, run(xs))), widens=widens)
     formula = getattr(foreach, name)
     operator = Foreach(

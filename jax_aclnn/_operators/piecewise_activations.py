@@ -11,15 +11,15 @@ from jax_aclnn._core.registry import register
 from jax_aclnn._core.samples import Sample
 from jax_aclnn._families.elementwise import Elementwise
 from jax_aclnn._families.kernel_rule import FLOAT16, KernelRule, select
-from jax_aclnn._kernels.shorthand import backward_kernel, forward_kernel
+from jax_aclnn._kernels import catalogue
 from jax_aclnn._numerics import activations
 
 HARDSHRINK = Elementwise(
     "hardshrink",
     activations.hardshrink,
-    KernelRule(forward_kernel("aclnnHardshrink", "aclScalar* lambd", unlisted="950")),
+    KernelRule(catalogue.HARDSHRINK),
     KernelRule(
-        backward_kernel("aclnnHardshrinkBackward", "aclScalar* lambd", unlisted="310P"),
+        catalogue.HARDSHRINK_BACKWARD,
         # The A2 and A3 multiply by a mask, which would turn an infinite cotangent into NaN.
         lambda run, g, x, lambd: select(run(jnp.ones_like(g), x, lambd) == 0, 0, g),
     ),
@@ -49,10 +49,10 @@ SOFTSHRINK = Elementwise(
     "softshrink",
     activations.softshrink,
     KernelRule(
-        forward_kernel("aclnnSoftshrink", "aclScalar* lambd"),
+        catalogue.SOFTSHRINK,
         lambda run, x, lambd: select(jnp.isnan(x), x, run(x, lambd)),  # it turns NaN into 0
     ),
-    KernelRule(backward_kernel("aclnnSoftshrinkBackward", "aclScalar* lambd")),
+    KernelRule(catalogue.SOFTSHRINK_BACKWARD),
     options=[
         Real("lambd", 0.5, "a number from 0 up", lambda lambd: lambd >= 0, is_rounded_to_x=True)
     ],
@@ -81,11 +81,11 @@ HARDSWISH = Elementwise(
     activations.hardswish,
     # Both kernels multiply where they should select, so an infinity would give NaN.
     KernelRule(
-        forward_kernel("aclnnHardswish", unlisted="310P"),
+        catalogue.HARDSWISH,
         lambda run, x: select(x >= 3, x, run(jnp.maximum(x, -3.0))),
     ),
     KernelRule(
-        backward_kernel("aclnnHardswishBackwardV2", unlisted="310P"),
+        catalogue.HARDSWISH_BACKWARD,
         # The maximum is 0 in the flat region, and NaN for a NaN, which the kernel gives a slope.
         lambda run, g, x: select(x > -3, run(g, x), jnp.maximum(x, 0.0)),
     ),
@@ -108,11 +108,9 @@ LEAKY_RELU = Elementwise(
     "leaky_relu",
     activations.leaky_relu,
     # With float16 data both kernels would round the slope to float16.
+    KernelRule(catalogue.LEAKY_RELU, widens=FLOAT16),
     KernelRule(
-        forward_kernel("aclnnLeakyRelu", "aclScalar* slope", unlisted="310P"), widens=FLOAT16
-    ),
-    KernelRule(
-        backward_kernel("aclnnLeakyReluBackward", "aclScalar* slope, bool selfIsResult"),
+        catalogue.LEAKY_RELU_BACKWARD,
         lambda run, g, x, slope: run(g, x, slope, False),
         widens=FLOAT16,
     ),

@@ -12,11 +12,8 @@ from jax_aclnn._core.registry import register
 from jax_aclnn._core.samples import ANY, Draw, Sample, uniform
 from jax_aclnn._families.kernel_rule import FLOAT16, HALF_PRECISION, KernelRule, Run, clamp, select
 from jax_aclnn._families.pairwise_loss import PairwiseLoss
-from jax_aclnn._kernels.shorthand import backward_kernel, forward_kernel
+from jax_aclnn._kernels import catalogue
 from jax_aclnn._numerics import losses
-
-_WEIGHTED = "aclTensor* target, aclTensor* weight, aclTensor* posWeight, int64_t reduction"
-_KL = "aclTensor* target, int64_t reduction, bool logTarget"
 
 
 def _launch_binary_cross_entropy(
@@ -40,12 +37,12 @@ BINARY_CROSS_ENTROPY_WITH_LOGITS = PairwiseLoss(
     "binary_cross_entropy_with_logits",
     losses.binary_cross_entropy,
     KernelRule(
-        forward_kernel("aclnnBinaryCrossEntropyWithLogits", _WEIGHTED),
+        catalogue.BINARY_CROSS_ENTROPY,
         _launch_binary_cross_entropy,
         widens=HALF_PRECISION,
         can_reduce=False,
     ),
-    KernelRule(backward_kernel("aclnnBinaryCrossEntropyWithLogitsBackward", _WEIGHTED)),
+    KernelRule(catalogue.BINARY_CROSS_ENTROPY_BACKWARD),
     weights=["weight", "pos_weight"],
     samples=[
         Sample(uniform(ANY, (0, 1))),
@@ -85,12 +82,12 @@ KL_DIV = PairwiseLoss(
     "kl_div",
     losses.kl_div,
     KernelRule(
-        forward_kernel("aclnnKlDiv", _KL),
+        catalogue.KL_DIV,
         # It would multiply an infinite x by a target of 0.
         lambda run, x, target, is_log: run(*losses.without_zero_targets(x, target, is_log), is_log),
     ),
     # From CANN 9.0 it holds the mean's 1 / count in float16, where that soon underflows.
-    KernelRule(backward_kernel("aclnnKlDivBackward", _KL, unlisted="910 310P"), widens=FLOAT16),
+    KernelRule(catalogue.KL_DIV_BACKWARD, widens=FLOAT16),
     reduction=Reduction(("none", "mean", "sum", "batchmean")),
     options=[Choice("log_target", False, (False, True))],
     samples=[

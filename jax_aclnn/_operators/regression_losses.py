@@ -11,19 +11,17 @@ from jax_aclnn._core.registry import register
 from jax_aclnn._core.samples import Sample
 from jax_aclnn._families.kernel_rule import HALF_PRECISION, KernelRule, Run, clamp, select
 from jax_aclnn._families.pairwise_loss import PairwiseLoss
-from jax_aclnn._kernels.shorthand import backward_kernel, forward_kernel
+from jax_aclnn._kernels import catalogue
 from jax_aclnn._numerics import losses
 from jax_aclnn._numerics.extremes import FLOAT32_TINY, divide
 
-_PAIR = "aclTensor* target, int64_t reduction"
-_MSE_BACKWARD = KernelRule(backward_kernel("aclnnMseLossBackward", _PAIR, unlisted="910"))
-_SMOOTH_L1 = forward_kernel("aclnnSmoothL1Loss", f"{_PAIR}, float beta")
+_MSE_BACKWARD = KernelRule(catalogue.MSE_LOSS_BACKWARD)
 
 
 MSE_LOSS = PairwiseLoss(
     "mse_loss",
     losses.squared_error,
-    KernelRule(forward_kernel("aclnnMseLoss", _PAIR)),
+    KernelRule(catalogue.MSE_LOSS),
     _MSE_BACKWARD,
     samples=[
         Sample(),
@@ -56,7 +54,7 @@ MSE_LOSS_OUT = PairwiseLoss(
     "mse_loss_out",
     losses.squared_error,
     # It would store the squares in half precision before it sums them.
-    KernelRule(forward_kernel("aclnnMseLossOut", _PAIR), widens=HALF_PRECISION),
+    KernelRule(catalogue.MSE_LOSS_OUT, widens=HALF_PRECISION),
     _MSE_BACKWARD,
     samples=[Sample(), Sample(reduction="none"), Sample(reduction="sum")],
     depends_on_difference=True,
@@ -79,9 +77,9 @@ def mse_loss_out(x: ArrayLike, target: ArrayLike, reduction: ReductionName | int
 L1_LOSS = PairwiseLoss(
     "l1_loss",
     losses.absolute_error,
-    KernelRule(forward_kernel("aclnnL1Loss", _PAIR)),
+    KernelRule(catalogue.L1_LOSS),
     KernelRule(
-        backward_kernel("aclnnL1LossBackward", _PAIR),
+        catalogue.L1_LOSS_BACKWARD,
         # It gives NaN a sign.
         lambda run, g, x, target: select(jnp.isnan(x - target), jnp.nan, run(g, x, target)),
     ),
@@ -124,9 +122,9 @@ def _slope_at_unit_beta(run: Run, g: Array, x: Array, target: Array, beta: Array
 SMOOTH_L1_LOSS = PairwiseLoss(
     "smooth_l1_loss",
     losses.smooth_l1,
-    KernelRule(_SMOOTH_L1, launch_with_array_option=_smooth_l1_at_unit_beta),
+    KernelRule(catalogue.SMOOTH_L1_LOSS, launch_with_array_option=_smooth_l1_at_unit_beta),
     KernelRule(
-        backward_kernel("aclnnSmoothL1LossBackward", f"{_PAIR}, float beta"),
+        catalogue.SMOOTH_L1_LOSS_BACKWARD,
         _slope_at_unit_beta,
         launch_with_array_option=_slope_at_unit_beta,
         widens=HALF_PRECISION,
@@ -188,7 +186,7 @@ HUBER_LOSS = PairwiseLoss(
     losses.huber,
     # In half precision, the operations around both kernels would round a second time.
     KernelRule(
-        _SMOOTH_L1,
+        catalogue.SMOOTH_L1_LOSS,
         _launch_huber,
         launch_with_array_option=_huber_at_unit_beta,
         widens=HALF_PRECISION,

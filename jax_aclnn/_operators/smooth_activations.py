@@ -14,8 +14,7 @@ from jax_aclnn._core.registry import register
 from jax_aclnn._core.samples import Sample
 from jax_aclnn._families.elementwise import Elementwise
 from jax_aclnn._families.kernel_rule import FLOAT16, HALF_PRECISION, KernelRule, Run, clamp, select
-from jax_aclnn._kernels.kernel import Kernel
-from jax_aclnn._kernels.shorthand import backward_kernel, chips_except, forward_kernel
+from jax_aclnn._kernels import catalogue
 from jax_aclnn._numerics import activations
 from jax_aclnn._numerics.arithmetic import polynomial
 from jax_aclnn._numerics.extremes import FLOAT32_TINY, divide
@@ -27,9 +26,9 @@ _SATURATED = 1e4
 LOG_SIGMOID = Elementwise(
     "log_sigmoid",
     activations.log_sigmoid,
-    KernelRule(forward_kernel("aclnnLogSigmoid", unlisted="310P")),
+    KernelRule(catalogue.LOG_SIGMOID),
     KernelRule(
-        backward_kernel("aclnnLogSigmoidBackward", "aclTensor* buffer"),
+        catalogue.LOG_SIGMOID_BACKWARD,
         lambda run, g, x: run(g, x, x),  # the buffer must be there, but is never read
     ),
 )
@@ -49,8 +48,8 @@ def log_sigmoid(x: ArrayLike) -> Array:
 SIGMOID = Elementwise(
     "sigmoid",
     activations.sigmoid,
-    KernelRule(forward_kernel("aclnnSigmoid")),
-    KernelRule(backward_kernel("aclnnSigmoidBackward")),
+    KernelRule(catalogue.SIGMOID),
+    KernelRule(catalogue.SIGMOID_BACKWARD),
     backward_takes_result=True,
 )
 
@@ -86,14 +85,12 @@ SOFTPLUS = Elementwise(
     "softplus",
     activations.softplus,
     KernelRule(
-        forward_kernel("aclnnSoftplus", "aclScalar* beta, aclScalar* threshold", unlisted="950"),
+        catalogue.SOFTPLUS,
         _launch_softplus,
         launch_with_array_option=_softplus_at_unit_beta,
     ),
     KernelRule(
-        backward_kernel(
-            "aclnnSoftplusBackward", "aclScalar* beta, aclScalar* threshold", unlisted="310P"
-        ),
+        catalogue.SOFTPLUS_BACKWARD,
         launch_with_array_option=lambda run, g, x, beta, threshold: select(
             beta * x > threshold, g, run(g, beta * x, 1.0, math.inf)
         ),
@@ -127,9 +124,6 @@ def softplus(x: ArrayLike, beta: ArrayLike = 1.0, threshold: ArrayLike = 20.0) -
     return SOFTPLUS(x, beta, threshold)
 
 
-_ELU_SCALARS = "aclScalar* alpha, aclScalar* scale, aclScalar* inputScale"
-
-
 def _launch_elu(run: Run, x: Array, alpha: Array) -> Array:
     """The kernel's ``exp(x) - 1`` cancels near 0, so a series takes over there."""
     series = x * polynomial([1, 1 / 2, 1 / 6, 1 / 24], x)
@@ -150,18 +144,13 @@ ELU = Elementwise(
     "elu",
     activations.elu,
     KernelRule(
-        forward_kernel("aclnnElu", _ELU_SCALARS),
+        catalogue.ELU,
         _launch_elu,
         launch_with_array_option=_launch_elu,
         widens=HALF_PRECISION,  # the series would round at each step
     ),
     KernelRule(
-        Kernel(
-            "aclnnEluBackward",
-            f"aclTensor* gradOutput, {_ELU_SCALARS}, bool isResult, aclTensor* selfOrResult, "
-            "out aclTensor* gradInput",
-            chips_except(),
-        ),
+        catalogue.ELU_BACKWARD,
         _launch_elu_backward,
         launch_with_array_option=_launch_elu_backward,
     ),
@@ -189,13 +178,13 @@ SILU = Elementwise(
     "silu",
     activations.silu,
     KernelRule(
-        forward_kernel("aclnnSilu"),
+        catalogue.SILU,
         # The A2 caps its exponential where the dtype overflows, so the tail would grow again.
         lambda run, x: select(x < -88, 0, run(x)),
         widens=FLOAT16,
     ),
     KernelRule(
-        backward_kernel("aclnnSiluBackward", unlisted="310P"),
+        catalogue.SILU_BACKWARD,
         lambda run, g, x: run(g, clamp(x, _SATURATED)),
     ),
 )
@@ -216,12 +205,10 @@ MISH = Elementwise(
     "mish",
     activations.mish,
     KernelRule(
-        forward_kernel("aclnnMish", unlisted="310P"),
+        catalogue.MISH,
         lambda run, x: run(jnp.maximum(x, -_SATURATED)),
     ),
-    KernelRule(
-        backward_kernel("aclnnMishBackward"), lambda run, g, x: run(g, clamp(x, _SATURATED))
-    ),
+    KernelRule(catalogue.MISH_BACKWARD, lambda run, g, x: run(g, clamp(x, _SATURATED))),
 )
 
 
@@ -241,11 +228,11 @@ GELU = Elementwise(
     activations.gelu,
     # The gate is saturated at 30, and further out the kernels' powers of x can overflow.
     KernelRule(
-        forward_kernel("aclnnGeluV2", "int64_t approximate"),
+        catalogue.GELU,
         lambda run, x, form: select(x > 30, x, run(clamp(x, 30), int(form == "tanh"))),
     ),
     KernelRule(
-        backward_kernel("aclnnGeluBackwardV2", "char* approximate"),
+        catalogue.GELU_BACKWARD,
         lambda run, g, x, form: run(g, clamp(x, 30), form),
     ),
     options=[Choice("approximate", "none", ("none", "tanh"))],

@@ -7,16 +7,15 @@ from jax.typing import ArrayLike
 
 from jax_aclnn._core.registry import register
 from jax_aclnn._families.along_axis import AlongAxis
-from jax_aclnn._kernels.kernel import CHIPS, Kernel
-from jax_aclnn._kernels.shorthand import backward_kernel, forward_kernel
+from jax_aclnn._kernels import catalogue
 from jax_aclnn._numerics import normalisation
 
 SOFTMAX = AlongAxis(
     "softmax",
     normalisation.rounded_softmax,
     normalisation.softmax_derivative,
-    Kernel("aclnnSoftmax", "aclTensor* self, int64_t dim, out aclTensor* out", " ".join(CHIPS)),
-    backward_kernel("aclnnSoftmaxBackward", "int64_t dim"),
+    catalogue.SOFTMAX,
+    catalogue.SOFTMAX_BACKWARD,
 )
 
 
@@ -35,8 +34,8 @@ LOG_SOFTMAX = AlongAxis(
     "log_softmax",
     normalisation.log_softmax,
     normalisation.log_softmax_vjp,
-    forward_kernel("aclnnLogSoftmax", "int64_t dim"),
-    backward_kernel("aclnnLogSoftmaxBackward", "int64_t dim"),
+    catalogue.LOG_SOFTMAX,
+    catalogue.LOG_SOFTMAX_BACKWARD,
 )
 
 

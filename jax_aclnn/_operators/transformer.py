@@ -10,24 +10,12 @@ from jax_aclnn._families.attention import Attention
 from jax_aclnn._families.gated import SwiGlu
 from jax_aclnn._families.norm import LayerNorm, RmsNorm
 from jax_aclnn._families.rotary import Rotary
-from jax_aclnn._kernels.kernel import CHIPS, Kernel
-from jax_aclnn._kernels.shorthand import chips_except
+from jax_aclnn._kernels import catalogue
 
 LAYER_NORM = LayerNorm(
     "layer_norm",
-    Kernel(
-        "aclnnLayerNorm",
-        """aclTensor* input, aclIntArray* normalizedShape, aclTensor* weight, aclTensor* bias,
-        double eps, out aclTensor* out, out aclTensor* mean, out aclTensor* rstd""",
-        " ".join(chip for chip in CHIPS if chip != "310P"),
-    ),
-    Kernel(
-        "aclnnLayerNormBackward",
-        """aclTensor* gradOut, aclTensor* input, aclIntArray* normalizedShape, aclTensor* mean,
-        aclTensor* rstd, aclTensor* weight, aclTensor* bias, aclBoolArray* outputMask,
-        out aclTensor* gradInput, out aclTensor* gradWeight, out aclTensor* gradBias""",
-        chips_except(),
-    ),
+    catalogue.LAYER_NORM,
+    catalogue.LAYER_NORM_BACKWARD,
     eps=1e-5,
 )
 
@@ -56,17 +44,8 @@ def layer_norm(
 
 RMS_NORM = RmsNorm(
     "rms_norm",
-    Kernel(
-        "aclnnRmsNorm",
-        "aclTensor* x, aclTensor* gamma, double epsilon, out aclTensor* y, out aclTensor* rstd",
-        chips_except("910"),
-    ),
-    Kernel(
-        "aclnnRmsNormGrad",
-        """aclTensor* dy, aclTensor* x, aclTensor* rstd, aclTensor* gamma, out aclTensor* dx,
-        out aclTensor* dgamma""",
-        chips_except("910"),
-    ),
+    catalogue.RMS_NORM,
+    catalogue.RMS_NORM_BACKWARD,
     eps=1e-6,
 )
 
@@ -86,12 +65,8 @@ def rms_norm(x: ArrayLike, weight: ArrayLike | None = None, eps: ArrayLike = 1e-
 
 SWIGLU = SwiGlu(
     "swiglu",
-    Kernel("aclnnSwiGlu", "aclTensor* x, int64_t dim, out aclTensor* out", chips_except("910")),
-    Kernel(
-        "aclnnSwiGluGrad",
-        "aclTensor* yGrad, aclTensor* x, int64_t dim, out aclTensor* out",
-        chips_except("910"),
-    ),
+    catalogue.SWIGLU,
+    catalogue.SWIGLU_BACKWARD,
 )
 
 
@@ -106,20 +81,10 @@ def swiglu(x: ArrayLike, axis: int = -1) -> Array:
     return SWIGLU(x, axis)
 
 
-_TABLES = "aclTensor* cos, aclTensor* sin"
 ROTARY_EMBEDDING = Rotary(
     "rotary_embedding",
-    Kernel(
-        "aclnnRotaryPositionEmbedding",
-        f"aclTensor* x, {_TABLES}, int64_t mode, out aclTensor* out",
-        chips_except("910"),
-    ),
-    Kernel(
-        "aclnnRotaryPositionEmbeddingGrad",
-        f"""aclTensor* dy, {_TABLES}, aclTensor* x = null, int64_t mode, out aclTensor* dx,
-        out aclTensor* dcos, out aclTensor* dsin""",
-        chips_except("910 310P"),
-    ),
+    catalogue.ROTARY_EMBEDDING,
+    catalogue.ROTARY_EMBEDDING_BACKWARD,
 )
 
 
@@ -145,28 +110,10 @@ def rotary_embedding(
     return ROTARY_EMBEDDING(x, cos, sin, interleaved)
 
 
-_INPUTS = "aclTensor* query, aclTensor* key, aclTensor* value"
-_MASKS = """aclTensor* bias = null, aclTensor* dropMask = null, aclTensor* paddingMask = null,
-    aclTensor* mask"""
-# No band limits the keys, and with an innerPrecise of 2 a query that sees nothing gives zeros.
-_OPTIONS = """aclIntArray* prefix = null, double scale, double keepProb = 1,
-    int64_t preTokens = 2147483647, int64_t nextTokens = 2147483647, int64_t heads,
-    char* layout = "BSND", int64_t innerPrecise = 2, int64_t sparseMode"""
 DOT_PRODUCT_ATTENTION = Attention(
     "dot_product_attention",
-    Kernel(
-        "aclnnFlashAttentionScore",
-        f"""{_INPUTS}, {_MASKS}, {_OPTIONS}, out aclTensor* max, out aclTensor* sum,
-        out aclTensor* softmax = null, out aclTensor* out""",
-        "A2 A3",
-    ),
-    Kernel(
-        "aclnnFlashAttentionScoreGrad",
-        f"""{_INPUTS}, aclTensor* dy, {_MASKS}, aclTensor* max, aclTensor* sum,
-        aclTensor* softmax = null, aclTensor* result, {_OPTIONS}, out aclTensor* dq,
-        out aclTensor* dk, out aclTensor* dv, out aclTensor* dBias = null""",
-        "A2 A3",
-    ),
+    catalogue.FLASH_ATTENTION,
+    catalogue.FLASH_ATTENTION_BACKWARD,
 )
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from jax_aclnn._core.registry import all_operators
+from jax_aclnn._kernels.catalogue import COMPILER_KERNELS, KERNELS as CATALOGUE
 from jax_aclnn._kernels.kernel import KINDS
-from jax_aclnn._kernels.tensor_kernels import ALL_KERNELS
 from jax_aclnn.testing import emulator
 
 VENDOR_KERNELS = Path(__file__).parents[3] / "shared/cann/kernels.json"
@@ -24,7 +24,7 @@ def kinds(parameters):
 
 def test_the_emulator_has_every_declared_kernel():
     prototypes, outputs = emulator.kernels(), emulator.kernel_outputs()
-    for kernel in KERNELS + ALL_KERNELS:
+    for kernel in [*KERNELS, *CATALOGUE.values()]:
         real = prototypes[kernel.name]
         assert [p.kind for p in kernel.parameters] == kinds(real), kernel
         written = {
@@ -33,10 +33,14 @@ def test_the_emulator_has_every_declared_kernel():
         assert written <= set(outputs[kernel.name]), kernel
 
 
+def test_the_catalogue_has_exactly_the_kernels_that_are_used():
+    assert {kernel.name for kernel in (*KERNELS, *COMPILER_KERNELS)} == CATALOGUE.keys()
+
+
 @needs_vendor
 def test_the_compilers_kernels_are_listed_for_its_chips():
     vendor = json.loads(VENDOR_KERNELS.read_text())
-    for kernel in ALL_KERNELS:
+    for kernel in COMPILER_KERNELS:
         assert {"910b", "A3"} <= set(vendor[kernel.name]["products"]), kernel
 
 

@@ -82,6 +82,21 @@ def test_a_layer_and_its_gradients_are_one_kernel_each(size, stride, groups):
     assert sorted(launched) == ["aclnnConvolution"] * 2 + ["aclnnConvolutionBackward"]
 
 
+@pytest.mark.parametrize("layout", [NHWC, ("NCHW", "OIHW", "NCHW")])
+def test_a_patch_embedding_is_a_layer_though_its_window_is_larger_than_its_result(layout):
+    def layer(x, weight):
+        return lax.conv_general_dilated(x, weight, (4, 4), "VALID", dimension_numbers=layout)
+
+    sizes = {"N": 2, "C": 3, "H": 12, "W": 12}, {"O": 5, "I": 3, "H": 4, "W": 4}
+    x, weight = (
+        array([each[axis] for axis in axes]) for each, axes in zip(sizes, layout[:2], strict=True)
+    )
+    check(with_gradients(layer), x, weight)
+    assert "aclnnConvolutionBackward" not in kernels_of(layer, x, weight)
+    gradient = kernels_of(lambda x, weight: with_gradients(layer)(x, weight)[1][1], x, weight)
+    assert [name for name in gradient if "Conv" in name] == ["aclnnConvolutionBackward"]
+
+
 def test_a_transposed_layer():
     def layer(x, weight):
         return lax.conv_transpose(x, weight, (2, 2), "SAME", dimension_numbers=NHWC)

@@ -11,7 +11,7 @@ from against_cpu import array
 from project import test_docs
 
 import jax_aclnn
-from jax_aclnn._kernels import tensor_kernels
+from jax_aclnn._kernels import catalogue
 from jax_aclnn.testing import emulator
 
 
@@ -92,7 +92,7 @@ def test_static_and_keyword_arguments_and_the_table():
 def test_the_xla_backend_explains_the_formula():
     with jax_aclnn.backend("xla"):
         kernels = {launch.kernel for launch in jax_aclnn.explain(jax_aclnn.silu, 1.0).launches}
-    assert kernels and kernels <= {kernel.name for kernel in tensor_kernels.ALL_KERNELS}
+    assert kernels and kernels <= {kernel.name for kernel in catalogue.COMPILER_KERNELS}
 
 
 def test_the_manuals_examples_print_what_it_shows(capsys):

@@ -25,7 +25,6 @@ from jax_aclnn._npu.ir.program import (
     While,
 )
 from jax_aclnn._npu.memory import arena, buffer_assignment as layout, unroll
-from jax_aclnn._npu.memory.in_place import IN_PLACE_KERNELS
 from jax_aclnn._npu.memory.liveness import plan_memory
 from jax_aclnn.testing import emulator
 
@@ -46,10 +45,6 @@ def addresses(tree):
 def behind_a_branch(function):
     """The same, as a program that has no layout."""
     return lambda x: function(lax.cond(x.ravel()[0] < 99, lambda: x, lambda: x))
-
-
-def test_every_kernel_in_the_table_exists():
-    assert IN_PLACE_KERNELS.issubset(emulator.kernels())
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, behind_a_branch], ids=["planned", "unplanned"])

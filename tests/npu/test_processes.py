@@ -53,6 +53,20 @@ x.copy_to_host_async()
     assert run_python(program, **ASKED) == "3 npu:0\n"
 
 
+@pytest.mark.parametrize(
+    "first_call",
+    [
+        "jax_aclnn.explain(jnp.sin, jax.ShapeDtypeStruct((2,), 'float32'))",
+        "with jax_aclnn.backend('xla'): jnp.ones(2)",
+    ],
+)
+def test_a_temporary_setting_does_not_choose_the_platform(run_python, first_call):
+    program = (
+        f"import jax, jax.numpy as jnp, jax_aclnn\n{first_call}\nprint(repr(jax.devices()[0]))"
+    )
+    assert run_python(program, **ASKED) == "NpuDevice(id=0, emulated)\n"
+
+
 def test_what_stops_the_platform_is_named(run_python, tmp_path):
     program = f"""{ATTEMPT}
 import json, os, jax, jax_aclnn

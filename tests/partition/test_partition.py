@@ -18,10 +18,10 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from on_cpus import collectives, operations, partitioned, plugin_inputs, run, shardings
 
 import jax_aclnn
+from jax_aclnn import _compat
 from jax_aclnn._npu.compiler import compile_stablehlo
 from jax_aclnn._npu.errors import UnimplementedError
-from jax_aclnn._npu.frontend import partition as module
-from jax_aclnn._npu.frontend.partition import early_stop, partition, protobuf
+from jax_aclnn._npu.frontend.partition import early_stop, partition, protobuf, spmd
 from jax_aclnn._npu.frontend.partition.tidy import groups_along
 from jax_aclnn._npu.frontend.read import read
 from jax_aclnn._npu.plugin import private_jax
@@ -214,7 +214,7 @@ def test_loops_branches_and_sorts_come_back_without_tuples():
 
 def test_groups_whose_order_would_be_lost_are_never_used(monkeypatch):
     """JAX 0.10 names this all-reduce's groups by a transposed mesh, unless it is told not to."""
-    monkeypatch.setattr(module, "_NAME_GROUPS_BY_AXES", "xla_flag_that_is_gone")
+    monkeypatch.setattr(spmd, "_NAME_GROUPS_BY_AXES", "xla_flag_that_is_gone")
     function = jax.jit(lambda x: lax.scan(lambda c, row: (c + row.sum(), row * c), 1.0, x)[1])
     if jax.__version_info__[:2] == (0, 10):
         with pytest.raises(UnimplementedError, match="a mesh whose order is lost"):
@@ -325,7 +325,7 @@ def test_the_cpus_compiler_stops_early(monkeypatch):
 
 def test_a_jaxlib_that_yields_no_program_is_named_and_one_device_still_works(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr(module, "_PASS", "a-pass-that-was-renamed")
+    monkeypatch.setattr(spmd, "_PASS", "a-pass-that-was-renamed")
     with pytest.raises(
         UnimplementedError, match=f"JAX {jax.__version__} does not yield .* no dump"
     ):
@@ -338,9 +338,20 @@ def test_a_jaxlib_that_yields_no_program_is_named_and_one_device_still_works(tmp
 
 @pytest.mark.parametrize("dump", [b"", b"\x0a\x05ab", b"\x0a\x02ab", b"\xff"])
 def test_a_dump_that_cannot_be_read(dump, monkeypatch):
-    monkeypatch.setattr(module, "_dump_after_partitioning", lambda *_: dump)
+    monkeypatch.setattr(spmd, "_dump_after_partitioning", lambda *_: dump)
     with pytest.raises(UnimplementedError, match="dump could not be read"):
         partitioned(jax.jit(jnp.tan), put(X, "a"))
+
+
+@pytest.mark.parametrize("error", [AttributeError("renamed"), ValueError("misread")])
+def test_any_failure_on_an_untried_jaxlib_names_the_tried_ones(error, monkeypatch):
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr(_compat, "TRIED_JAXLIBS", ((0, 7, 0), (0, 7, 2)))
+    monkeypatch.setattr(private_jax, "compile_for_cpus", fail)
+    with pytest.raises(UnimplementedError, match=rf"(?s){error}.*tried with 0\.7\.0 to 0\.7\.2"):
+        partitioned(jax.jit(jnp.sinh), put(X, "a"))
 
 
 def test_the_partitioners_own_refusal_is_passed_on():

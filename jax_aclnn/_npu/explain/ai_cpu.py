@@ -5,18 +5,9 @@ This is read from the vendor's wrappers, for the dtypes that the compiler's rule
 
 import math
 
+from jax_aclnn._kernels.catalogue import traits_of
 from jax_aclnn._npu.ir.program import Launch, Tensor
 
-_BYTES = ("bool", "int8")
-# By kernel, the dtypes of its first tensor.
-_DTYPES = {
-    "aclnnRightShift": ("int64", "uint64"),
-    "aclnnFloorDivide": ("int64",),  # in CANN 8.5 only
-    "aclnnFlip": _BYTES,
-    "aclnnInplaceIndexCopy": _BYTES,
-    "aclnnIndexAdd": ("int64",),
-    "aclnnCumsumV2": ("int64",),
-}
 _SHORTEST_RUN = 32
 
 
@@ -25,7 +16,9 @@ def runs_on_ai_cpu(launch: Launch) -> bool:
     outputs = (t for argument in launch.arguments if argument.is_output for t in argument.tensors)
     return (
         any(tensor.dtype.name == "float64" for tensor in tensors)
-        or any(tensor.dtype.name in _DTYPES.get(launch.kernel, ()) for tensor in tensors[:1])
+        or any(
+            tensor.dtype.name in traits_of(launch.kernel).ai_cpu_dtypes for tensor in tensors[:1]
+        )
         or not all(map(_core_can_write, outputs))
     )
 

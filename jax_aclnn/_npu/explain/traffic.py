@@ -2,30 +2,20 @@
 
 import math
 
+from jax_aclnn._kernels.catalogue import traits_of
 from jax_aclnn._npu.ir.program import Launch, Tensor
-
-# These touch only as much of their first tensor as the index names. That is the size of the tensor
-# at this position, so many times.
-_INDEXED = {
-    "aclnnIndexSelect": (2, 1),
-    "aclnnInplaceIndexCopy": (2, 1),
-    "aclnnIndexAdd": (2, 2),
-    "aclnnNLLLoss": (1, 1),
-    "aclnnNLLLoss2d": (1, 1),
-}
-_MATRIX_PRODUCTS = ("aclnnMm", "aclnnAddmm", "aclnnBatchMatMul")
 
 
 def device_bytes(launch: Launch) -> int:
     """Each tensor counts once. A strided one counts thrice, since CANN copies it on the way."""
     tensors = [tensor for argument in launch.arguments for tensor in argument.tensors]
-    if launch.kernel in _INDEXED:
-        position, times = _INDEXED[launch.kernel]
+    traits = traits_of(launch.kernel)
+    if traits.indexed_like:
         others = (tensor for tensor in tensors if tensor != tensors[0])
-        return times * _size(tensors[position]) + sum(map(_size, others))
-    if launch.kernel == "aclnnInplaceCopy":
+        return sum(map(_size, [*others, *(tensors[i] for i in traits.indexed_like)]))
+    if traits.takes_any_view:
         return sum(map(_size, tensors))
-    may_be_transposed = launch.kernel in _MATRIX_PRODUCTS
+    may_be_transposed = traits.is_matrix_product
     return sum(_size(each) * (1 if _is_dense(each, may_be_transposed) else 3) for each in tensors)
 
 

@@ -35,18 +35,27 @@ def _format_attributes(attributes: Mapping[str, Any]) -> list[str]:
     return [f"{name}={text}" for name, text in pairs if text not in ("[]", "")]
 
 
+def _literal(var: Var) -> str:
+    """A scalar constant is printed where it is used."""
+    op = var.made_by("constant")
+    return str(op["value"]) if op and not var.type.shape else ""
+
+
 class _Printer:
     def __init__(self, with_sources: bool) -> None:
         self._with_sources = with_sources
         self._numbers: dict[Var, int] = collections.defaultdict(itertools.count().__next__)
 
     def _names(self, variables: Sequence[Var], with_types: bool = False) -> list[str]:
-        return [f"%{self._numbers[var]}" + f": {var.type}" * with_types for var in variables]
+        if with_types:
+            return [f"%{self._numbers[var]}: {var.type}" for var in variables]
+        return [_literal(var) or f"%{self._numbers[var]}" for var in variables]
 
     def function(self, function: Function) -> Iterator[str]:
         yield f"({', '.join(self._names(function.parameters, with_types=True))}) {{"
         for op in function.body:
-            yield from (f"  {line}" for line in self.operation(op))
+            if not any(map(_literal, op.results)):
+                yield from (f"  {line}" for line in self.operation(op))
         yield f"  return {', '.join(self._names(function.results))}"
         yield "}"
 

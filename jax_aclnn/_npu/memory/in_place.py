@@ -1,18 +1,7 @@
 """Offer each elementwise result the memory of the inputs that die at its launch."""
 
+from jax_aclnn._kernels.catalogue import traits_of
 from jax_aclnn._npu.ir.program import Allocate, Block, Case, Free, Instruction, Launch, Slot, While
-
-# The kernels whose output may be exactly one of their inputs.
-_NAMES = (
-    # The vendor's Inplace form of each is the same device kernel, with `self` as its output.
-    "Acos Acosh Add Asin Asinh Atan2 Atanh BitwiseAndTensor BitwiseOrTensor BitwiseXorTensor "
-    "Ceil Cos Cosh Div Elu EqTensor Erf Erfc Erfinv Exp Expm1 Floor FloorDivide FmodTensor "
-    "Hardswish LeTensor LeakyRelu Log Log1p LtTensor Mish Mul NeTensor "
-    "PowTensorTensor Relu Round Rsqrt Sigmoid Sin Sinh Sqrt Sub Tanh "
-    # torch_npu hands these whatever `out` the user gave, and PyTorch lets that be an input.
-    "Abs Maximum Minimum SWhere Addcmul ClampTensor"
-)
-IN_PLACE_KERNELS = frozenset(f"aclnn{name}" for name in _NAMES.split())
 
 
 def offer_dying_inputs(block: Block) -> list[Instruction]:
@@ -27,7 +16,7 @@ def offer_dying_inputs(block: Block) -> list[Instruction]:
             offered[i] = Case(instruction.selector, branches)
         elif isinstance(instruction, Allocate) and i + 1 < len(block):
             launch = block[i + 1]
-            if isinstance(launch, Launch) and launch.kernel in IN_PLACE_KERNELS:
+            if isinstance(launch, Launch) and traits_of(launch.kernel).works_in_place:
                 reusable = _same_views(launch, instruction.slot, _freed_from(block, i + 2))
                 offered[i] = instruction._replace(reusable=reusable)
     return offered

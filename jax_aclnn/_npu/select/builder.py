@@ -14,7 +14,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from jax_aclnn._kernels import tensor_kernels
+from jax_aclnn._kernels import catalogue
 from jax_aclnn._kernels.kernel import Kernel
 from jax_aclnn._npu.ir import dtypes
 from jax_aclnn._npu.ir.graph import Var
@@ -218,7 +218,7 @@ def _fill(register: Register, dtype: np.dtype) -> Value:
     if dtype.kind == "u" or dtype.itemsize == 2:
         dtype = dtypes.INT64 if dtype.itemsize == 8 else dtypes.INT32
         register = compute("copy", register, dtype=dtype)
-    return launch(tensor_kernels.FILL, register, out=ArrayType((), dtype))
+    return launch(catalogue.FILL, register, out=ArrayType((), dtype))
 
 
 def advance(x: Value, elements: Register) -> Value:

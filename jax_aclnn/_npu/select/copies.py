@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from jax_aclnn._kernels import tensor_kernels as kernels
+from jax_aclnn._kernels import catalogue as kernels
 from jax_aclnn._kernels.kernel import MAX_RANK
 from jax_aclnn._npu.ir import dtypes
 from jax_aclnn._npu.ir.constants import MOST_FOLDED

@@ -8,12 +8,9 @@ import functools
 import re
 from typing import Any
 
-import jax
 from jax.extend.mlir import ir
 
 from jax_aclnn._npu.frontend.sources import source_line
-
-FRAMES_ARE_MIXED_UP = jax.__version_info__ < (0, 9)
 
 
 def number(module: ir.Module) -> list[str]:

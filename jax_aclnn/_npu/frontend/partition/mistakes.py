@@ -5,16 +5,15 @@ from typing import Any
 import jax
 from jax.extend.mlir import ir
 
+from jax_aclnn._compat import PARTITIONER_MISPLACES_POOLING_GRADIENTS
 from jax_aclnn._npu.errors import UnimplementedError, called_from
 from jax_aclnn._npu.frontend.partition.editing import find
 from jax_aclnn._npu.frontend.sources import source_line
 from jax_aclnn._npu.ir.attributes import by_name
 
-MISPLACES_POOLING_GRADIENTS = jax.__version_info__ < (0, 12)
-
 
 def refuse_known_mistakes(module: ir.Module) -> None:
-    if not MISPLACES_POOLING_GRADIENTS:
+    if not PARTITIONER_MISPLACES_POOLING_GRADIENTS:
         return
     for cut in find(module, ("stablehlo.dynamic_slice",)):
         if _name_of_maker(cut.operands[0]) != "stablehlo.select_and_scatter":

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_aclnn._kernels import tensor_kernels as kernels
+from jax_aclnn._kernels import catalogue as kernels
 from jax_aclnn._kernels.kernel import Kernel
 from jax_aclnn._npu.ir import dtypes
 from jax_aclnn._npu.ir.dtypes import BOOL, INT32, is_float

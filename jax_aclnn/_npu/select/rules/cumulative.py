@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from jax_aclnn._kernels import tensor_kernels as kernels
+from jax_aclnn._kernels import catalogue as kernels
 from jax_aclnn._npu.ir.dtypes import FLOAT32, is_float
 from jax_aclnn._npu.select import builder
 from jax_aclnn._npu.select.bodies import Combine

@@ -1,6 +1,6 @@
 """Division, remainders and powers, which the kernels get right only for some dtypes."""
 
-from jax_aclnn._kernels import tensor_kernels as kernels
+from jax_aclnn._kernels import catalogue as kernels
 from jax_aclnn._npu.ir.dtypes import FLOAT32, FLOAT64, INT64, UINT64, bit_width, is_float
 from jax_aclnn._npu.select.copies import retag
 from jax_aclnn._npu.select.rules.arithmetic import (

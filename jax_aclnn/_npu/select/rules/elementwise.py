@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_aclnn._kernels import tensor_kernels as kernels
+from jax_aclnn._kernels import catalogue as kernels
 from jax_aclnn._kernels.kernel import MAX_RANK, Kernel
 from jax_aclnn._npu.ir import constants, dtypes
 from jax_aclnn._npu.ir.constants import MOST_FOLDED

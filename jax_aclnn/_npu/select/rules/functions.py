@@ -2,7 +2,7 @@
 
 import math
 
-from jax_aclnn._kernels import tensor_kernels as kernels
+from jax_aclnn._kernels import catalogue as kernels
 from jax_aclnn._npu.ir.dtypes import FLOAT32
 from jax_aclnn._npu.ir.graph import Operation
 from jax_aclnn._npu.select.copies import reshape

@@ -2,7 +2,7 @@
 
 import math
 
-from jax_aclnn._kernels import tensor_kernels as kernels
+from jax_aclnn._kernels import catalogue as kernels
 from jax_aclnn._npu.ir.dtypes import FLOAT32
 from jax_aclnn._npu.ir.graph import Operation
 from jax_aclnn._npu.ir.program import Shape
@@ -13,6 +13,13 @@ from jax_aclnn._npu.select.selection import rule
 from jax_aclnn._npu.select.values import Value, full, memory_order, transpose, untranspose
 
 _ALL_GRADIENTS = True, True, True
+# By whether it is the logarithm.
+_SOFTMAX_KERNELS = {
+    (False, "softmax"): kernels.SOFTMAX,
+    (True, "softmax"): kernels.LOG_SOFTMAX,
+    (False, "softmax_gradient"): kernels.SOFTMAX_BACKWARD,
+    (True, "softmax_gradient"): kernels.LOG_SOFTMAX_BACKWARD,
+}
 
 
 def _feature_shape(op: Operation) -> Shape:
@@ -89,7 +96,7 @@ def _batch_norm_gradient(op: Operation, cotangent: Value, x: Value, *rest: Value
 
 @rule("softmax", "softmax_gradient")
 def _softmax(op: Operation, *operands: Value) -> Value:
-    kernel = kernels.SOFTMAX[op["is_log"], op.name == "softmax_gradient"]
+    kernel = _SOFTMAX_KERNELS[op["is_log"], op.name]
     order = memory_order(operands[-1])
     inputs = [transpose(x, order) for x in operands]
     return untranspose(launch(kernel, *inputs, order.index(op["axis"]), out=inputs[0].type), order)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jax_aclnn._kernels import tensor_kernels as kernels
+from jax_aclnn._kernels import catalogue as kernels
 from jax_aclnn._npu.ir.dtypes import FLOAT32, INT32, is_float
 from jax_aclnn._npu.ir.program import ArrayType, Shape
 from jax_aclnn._npu.select.builder import allocate, launch, launch_into, memoized

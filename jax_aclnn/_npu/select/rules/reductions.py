@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from jax_aclnn._kernels import tensor_kernels as kernels
+from jax_aclnn._kernels import catalogue as kernels
 from jax_aclnn._kernels.kernel import MAX_RANK
 from jax_aclnn._npu.ir import dtypes
 from jax_aclnn._npu.ir.dtypes import BOOL, FLOAT32, is_float

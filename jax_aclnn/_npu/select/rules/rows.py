@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from jax_aclnn._kernels import tensor_kernels as kernels
+from jax_aclnn._kernels import catalogue as kernels
 from jax_aclnn._npu.ir import dtypes
 from jax_aclnn._npu.ir.constants import MOST_FOLDED
 from jax_aclnn._npu.ir.program import ArrayType, Shape

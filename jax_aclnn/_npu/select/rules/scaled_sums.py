@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from jax_aclnn._kernels import tensor_kernels as kernels
+from jax_aclnn._kernels import catalogue as kernels
 from jax_aclnn._npu.ir.graph import Operation
 from jax_aclnn._npu.select.rules.arithmetic import add, multiply, subtract
 from jax_aclnn._npu.select.rules.elementwise import launch_elementwise

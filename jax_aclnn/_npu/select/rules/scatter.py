@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from jax_aclnn._kernels import tensor_kernels as kernels
+from jax_aclnn._kernels import catalogue as kernels
 from jax_aclnn._npu.errors import NoKernelError, UnimplementedError, called_from
 from jax_aclnn._npu.ir import dtypes
 from jax_aclnn._npu.ir.graph import Function, Operation, combiner_name

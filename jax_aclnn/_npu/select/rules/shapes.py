@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jax_aclnn._kernels import tensor_kernels as kernels
+from jax_aclnn._kernels import catalogue as kernels
 from jax_aclnn._kernels.kernel import MAX_RANK
 from jax_aclnn._npu.ir.constants import MOST_FOLDED
 from jax_aclnn._npu.ir.dtypes import BFLOAT16, FLOAT16, FLOATS

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jax_aclnn._kernels import tensor_kernels as kernels
+from jax_aclnn._kernels import catalogue as kernels
 from jax_aclnn._npu.ir.dtypes import INT32, INT64, UINT32, bit_width, signed, unsigned
 from jax_aclnn._npu.select.copies import reshape, retag, whole
 from jax_aclnn._npu.select.rules.arithmetic import (

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from jax_aclnn._kernels import tensor_kernels as kernels
+from jax_aclnn._kernels import catalogue as kernels
 from jax_aclnn._npu.errors import NoKernelError
 from jax_aclnn._npu.ir.dtypes import FLOAT32, INT64, is_float
 from jax_aclnn._npu.ir.graph import Function, Operation, Var

@@ -1,0 +1,26 @@
+"""What is known of a kernel beyond its prototype. It is read from the vendor's wrappers."""
+
+from typing import NamedTuple
+
+
+class KernelTraits(NamedTuple):
+    """For an A2 or A3.
+
+    Attributes:
+        works_in_place: Its output may be exactly one of its inputs. Either the vendor's Inplace
+            form is the same device kernel, or torch_npu hands it whatever ``out`` the user gave.
+        ai_cpu_dtypes: The dtypes of its first tensor for which it runs on the slow AI CPU, of those
+            that the compiler sends.
+        indexed_like: If it touches only as much of its first tensor as an index names: the
+            positions of the tensors whose sizes add up to that.
+        takes_any_view: It reads and writes strided views as they lie. Other kernels copy them.
+        is_matrix_product: It runs on the matrix unit, which reads a transposed view as it lies.
+        takes_images: It refuses the format ND, and gets NCL, NCHW or NCDHW by rank.
+    """
+
+    works_in_place: bool = False
+    ai_cpu_dtypes: tuple[str, ...] = ()
+    indexed_like: tuple[int, ...] = ()
+    takes_any_view: bool = False
+    is_matrix_product: bool = False
+    takes_images: bool = False

@@ -1,0 +1,78 @@
+"""Which devices a program is for, and the one program that each of them runs."""
+
+import dataclasses
+
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+
+from jax_aclnn._npu.errors import UnimplementedError
+from jax_aclnn._npu.frontend.partition import protobuf
+from jax_aclnn._npu.frontend.partition.editing import main_of
+from jax_aclnn._npu.frontend.partition.spmd import run_partitioner
+from jax_aclnn._npu.frontend.partition.tidy import list_named_groups, tidy
+from jax_aclnn._npu.ir.attributes import by_name, donated_arguments
+from jax_aclnn._npu.plugin import private_jax
+
+
+@dataclasses.dataclass(frozen=True)
+class Partitioned:
+    """One program for all the devices.
+
+    ``artifact`` is what `read` takes. Its collectives, ``partition_id`` and ``replica_id`` count by
+    position in ``devices``, of which ``assignment`` is XLA's form. JAX learns how parameters and
+    results are sharded from ``optimized_program``, which has PJRT's format ``mlir``.
+    """
+
+    artifact: bytes
+    optimized_program: bytes
+    devices: tuple[int, ...]
+    assignment: bytes
+    replicas: int
+    partitions: int
+
+
+def partition(artifact: bytes, compile_options: bytes) -> Partitioned:
+    """From what the plugin is given. A program for one device passes through unchanged."""
+    options = private_jax.parse_compile_options(compile_options)
+    replicas, partitions = options.num_replicas, options.num_partitions
+    if replicas > 1 and partitions > 1:
+        raise UnimplementedError(
+            f"The npu platform cannot run {replicas} replicas of a program that is also sharded "
+            f"over {partitions} devices. Use shard_map in place of pmap."
+        )
+    assignment = private_jax.device_assignment(compile_options)
+    devices = _devices_in(assignment)
+    if len(devices) != replicas * partitions:
+        raise ValueError(
+            f"The program is for {replicas * partitions} devices, but was given {len(devices)}."
+        )
+    if len(devices) == 1:
+        return Partitioned(artifact, artifact, devices, assignment, replicas, partitions)
+    with private_jax.new_mlir_context() as context, ir.Location.unknown():
+        module = stablehlo.deserialize_portable_artifact(context, artifact)
+        optimized = artifact
+        if partitions > 1:
+            donated = tuple(donated_arguments(main_of(module)))
+            module, optimized = run_partitioner(module, options)
+            _mark_donated(module, donated)
+        else:
+            list_named_groups(module)
+            tidy(module, replicas, partitions)
+        artifact = private_jax.to_portable_artifact(module, stablehlo.get_current_version())
+    return Partitioned(artifact, optimized, devices, assignment, replicas, partitions)
+
+
+def _devices_in(assignment: bytes) -> tuple[int, ...]:
+    """Field 3 has a message for each partition, whose field 1 lists a device for each replica."""
+    lists = (ids for each in protobuf.fields(assignment, 3) for ids in protobuf.fields(each, 1))
+    return tuple(device for ids in lists for device in protobuf.integers(ids))
+
+
+def _mark_donated(module: ir.Module, donated: tuple[int, ...]) -> None:
+    """XLA keeps donations in a table of its own, which does not come back."""
+    main = main_of(module)
+    known = by_name(main.attributes).get("arg_attrs")
+    marks = [by_name(known[i]) if known else {} for i in range(len(main.arguments))]
+    for i in donated:
+        marks[i]["jax.buffer_donor"] = ir.BoolAttr.get(True)
+    main.attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, marks)))
