@@ -59,6 +59,12 @@ def test_numbers_are_exact_and_operands_commute():
     assert not matched(Op("subtract", 0.5, "x"), lambda x: x - 0.5, like(2))[0]
 
 
+@pytest.mark.parametrize("dtype", ["float16", "int8", "uint32", "complex64"])
+def test_the_dtype_is_the_programs(dtype):
+    found, _ = matched(Op("multiply", "x", "x"), lambda x: x * x, like(2, dtype=dtype))
+    assert found.dtype == dtype
+
+
 def test_a_step_that_is_read_elsewhere_escapes():
     def function(x):
         total = abs(x).sum(-1, keepdims=True)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jax_aclnn._npu.ir.constants import number_of
-from jax_aclnn._npu.ir.dtypes import FLOATS
+from jax_aclnn._npu.ir.dtypes import FLOAT32, FLOATS
 from jax_aclnn._npu.ir.graph import Operation, Var, combiner_name
 from jax_aclnn._npu.ir.program import Shape
 from jax_aclnn._npu.passes.rewriter import Rewriter, is_widening
@@ -78,10 +78,14 @@ class Match:
 
     @property
     def dtype(self) -> np.dtype:
-        """A replacement must compute in this, which holds every float that the operations use."""
+        """A replacement must compute in this, which holds every number that the operations use.
+
+        Integers count only if there is nothing else, since beside floats they are indices.
+        """
         used = {var.type.dtype for op in self.operations for var in (*op.operands, *op.results)}
-        floats = used.intersection(FLOATS)
-        return floats.pop() if len(floats) == 1 else np.dtype("float32")
+        inexact = {dtype for dtype in used if dtype.kind not in "biu"}
+        widest = max(inexact or used, key=lambda dtype: (dtype.itemsize, dtype.kind))
+        return FLOAT32 if len(inexact) > 1 and widest in FLOATS else widest
 
     def array(self, graph: Rewriter, name: str) -> Var:
         """What a name took, in its own dtype, and broadcast to the shape of the root."""
