@@ -12,6 +12,7 @@ from jax_aclnn._npu.passes import (
     leaves,
     lookups,
     loops,
+    masked_softmax,
     norms,
     products,
     scaled_sums,
@@ -35,6 +36,7 @@ PASSES = (
     # Whole layers come early, while their arithmetic still stands as JAX wrote it.
     Pass(norms.fuse_norms),
     Pass(softmax.fuse_softmax),
+    Pass(masked_softmax.fuse_masked_softmax),
     Pass(gelu.fuse_gelu),
     Pass(products.absorb_reversals),
     Pass(products.swap_factors),

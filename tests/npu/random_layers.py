@@ -138,6 +138,21 @@ def log_softmax(author, x, w, b):
 
 
 @layer(2)
+def masked_softmax(author, x, w, b):
+    """As JAX writes it. Its first row is all hidden."""
+    mask = (w > 0.9) & (jnp.arange(x.shape[-2])[:, None] > 0)
+
+    def hide(values, fill):
+        return jnp.where(jnp.roll(mask, 1, -1) if author.takes("guard") else mask, values, fill)
+
+    scores = jnp.where(mask, author.value(author.upcast(x)), -jnp.inf)
+    highest = lax.stop_gradient(scores.max(author.axis(), keepdims=True))
+    powers = author.value(jnp.exp(scores - highest))
+    total = hide(powers, author.constant(1) - 1).sum(author.axis(), keepdims=True)
+    return author.value(hide(powers / total, author.constant(1) - 1)).astype(x.dtype)
+
+
+@layer(2)
 def library_layer(author, x, w, b):
     function = author.either(
         lambda x: jax.nn.softmax(x, author.axis()),
