@@ -1,9 +1,8 @@
 import gc
 import os
-import subprocess
-import sys
 
 import jax
+import processes
 import pytest
 from quick_compilation import compile_quickly, pytest_addoption  # noqa: F401
 
@@ -38,10 +37,7 @@ def run_python():
     """Run a program in a new process, with more environment variables, and return its output."""
 
     def run(program, *arguments, **environment):
-        command = [sys.executable, "-P", "-W", "error", "-c", program, *map(str, arguments)]
-        done = subprocess.run(
-            command, env=os.environ | environment, capture_output=True, text=True, timeout=300
-        )
+        done = processes.run(program, arguments, environment=os.environ | environment)
         assert done.returncode == 0, done.stderr
         return done.stdout
 

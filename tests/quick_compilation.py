@@ -17,6 +17,8 @@ QUICK = {
 }
 # The older emitters are several times quicker, but the newest JAX no longer has them.
 OLDER_EMITTERS = {"xla_cpu_use_fusion_emitters": False}
+# Part of jit's cache key, so that an optimised module gets no program that another one compiled.
+is_quick = jax.make_user_context(False)
 
 
 def pytest_addoption(parser):
@@ -39,7 +41,6 @@ def compile_quickly(request):
         yield
         return
     if request.config.getoption("optimised") or request.node.get_closest_marker("optimised"):
-        jax.clear_caches()  # or it might get a program that another module compiled
         yield
         return
     # XLA_FLAGS is read once, and `compiler_options` does not reach what runs outside `jit`.
@@ -49,6 +50,6 @@ def compile_quickly(request):
         overrides = quick | (env_options_overrides or {})
         return usual(*args, env_options_overrides=overrides, **options)
 
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, is_quick(True):
         patch.setattr(compiler, "get_compile_options", get_compile_options)
         yield

@@ -4,6 +4,7 @@ The arguments are the package's own samples, which `selftest` uses too.
 """
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -207,6 +208,22 @@ REPRESENTATIVES = [
     "foreach_add(alpha=0.3)",
     "foreach_norm()",
 ]
+# The quick suite takes these of them.
+ONE_OF_EACH_FAMILY = [
+    "mse_loss()",
+    "binary_cross_entropy_with_logits(weight, reduction=none, pos_weight=2.5)",
+    "cross_entropy(weight, ignore_index=1, label_smoothing=0.25)",
+    "hardshrink(lambd=1.25)",
+    "softmax()",
+    "foreach_add(alpha=0.3)",
+    "foreach_norm()",
+]
+# With an integer operand, with residuals, and with several results and a real option.
+ONE_OF_EACH_PRIMITIVE = [
+    "nll_loss2d(weight, ignore_index=1)",
+    "softmax()",
+    "foreach_add(alpha=0.3)",
+]
 
 LAYERS = [
     "layer_norm(weight, eps=0.25)",
@@ -220,13 +237,22 @@ MORE_REPRESENTATIVES = [*LAYERS, "foreach_addcmul(value=(0.3, -2.0))"]
 
 BY_NAME = {str(sample): sample for sample in SAMPLES}
 every_sample = pytest.mark.parametrize("sample", SAMPLES, ids=str)
-representatives = pytest.mark.parametrize(
-    "sample",
-    [BY_NAME[name] for name in REPRESENTATIVES]
-    + [pytest.param(BY_NAME[name], marks=pytest.mark.long) for name in MORE_REPRESENTATIVES],
-    ids=str,
-)
-of_any_shape = pytest.mark.parametrize("sample", [BY_NAME[n] for n in REPRESENTATIVES], ids=str)
+
+
+def long(*values):
+    """One case of `parametrize` that only `make test-long` runs."""
+    return pytest.param(*values, marks=pytest.mark.long)
+
+
+def _over(names, quick):
+    samples = [BY_NAME[name] if name in quick else long(BY_NAME[name]) for name in names]
+    return pytest.mark.parametrize("sample", samples, ids=str)
+
+
+representatives = _over(REPRESENTATIVES + MORE_REPRESENTATIVES, ONE_OF_EACH_FAMILY)
+of_any_shape = _over(REPRESENTATIVES, ONE_OF_EACH_FAMILY)
+# For a test of the primitives' own rules, which are the same for every family.
+kinds_of_primitive = _over(REPRESENTATIVES + MORE_REPRESENTATIVES, ONE_OF_EACH_PRIMITIVE)
 
 # Relative, and for half precision one rounding.
 TOLERANCES = {"float32": 4e-6, "float16": 2**-11 + 4e-6, "bfloat16": 2**-8 + 4e-6}
@@ -243,7 +269,7 @@ def function_of(sample):
 
 
 def is_float(array):
-    return jnp.issubdtype(array.dtype, jnp.floating)
+    return array.dtype.kind == "f" or jnp.issubdtype(array.dtype, jnp.floating)
 
 
 def float_positions(args):
@@ -265,7 +291,12 @@ def reference_of(sample):
 
 def weights_like(y):
     """They differ, and every dtype holds them exactly."""
-    return np.asarray(0.5 + np.arange(y.size, dtype=np.float32).reshape(y.shape) % 5 / 4)
+    return _weights(y.shape)
+
+
+@functools.lru_cache(16)
+def _weights(shape):
+    return np.asarray(0.5 + np.arange(math.prod(shape), dtype=np.float32).reshape(shape) % 5 / 4)
 
 
 def weighted_sum(result):

@@ -6,13 +6,13 @@ import math
 import os
 import re
 import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import processes
 import pytest
-from table import SAMPLES
+from table import SAMPLES, long
 
 import jax_aclnn
 from jax_aclnn._cli import main, platform_checks
@@ -134,7 +134,7 @@ def test_demo(cli):
     ("kernel", "other", "complaint"),
     [
         ("aclnnForeachAcos", "aclnnForeachAsin", "FAILED: foreach_acos is wrong on 'emulator'."),
-        ("aclnnLogSoftmaxBackward", "aclnnSoftmaxBackward", "FAILED: the runs differ"),
+        long("aclnnLogSoftmaxBackward", "aclnnSoftmaxBackward", "FAILED: the runs differ"),
     ],
 )
 @pytest.mark.usefixtures("drops_programs")
@@ -300,12 +300,8 @@ def test_no_device(cli, line):
 @pytest.fixture(scope="module")
 def seen(tmp_path_factory):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("ASCEND", "JAX_ACLNN"))}
-    process = subprocess.run(
-        [sys.executable, "-P", "-W", "error", "-c", WHILE_INSTALLING],
-        env=inherited | {"ASCEND_HOME_PATH": str(tmp_path_factory.mktemp("cli") / "cann")},
-        capture_output=True,
-        text=True,
-    )
+    root = tmp_path_factory.mktemp("cli") / "cann"
+    process = processes.run(WHILE_INSTALLING, environment=inherited | {"ASCEND_HOME_PATH": root})
     assert process.returncode == 0, process.stderr
     return json.loads(process.stdout)
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 import table
-from table import assert_close, every_sample
+from table import SAMPLES, assert_close
 
 import jax_aclnn
 from jax_aclnn._core.samples import Draw
@@ -32,14 +32,13 @@ def round_trip(function, *args, platforms=("cpu",), vjp_order=0):
     return jax.export.deserialize(exported.serialize(vjp_order))
 
 
-@every_sample
-def test_every_operator_lowers_to_kernels_for_npu(sample):
+# For the others, test_lowerings.py counts each kernel.
+@pytest.mark.parametrize("sample", [s for s in SAMPLES if "foreach" in s.operator], ids=str)
+def test_every_foreach_operator_lowers_to_forward_kernels_for_npu(sample):
     traced = with_gradients(sample).trace(*sample.arrays(Draw()))
     kernels = kernels_in(traced.lower(lowering_platforms=("npu",)).as_text())
     assert kernels and kernels <= set(emulator.kernels())
-    assert any(
-        "Backward" in name or "Grad" in name for name in kernels
-    ) != sample.operator.startswith("foreach")
+    assert all(name.startswith("aclnnForeach") for name in kernels)
 
 
 @pytest.mark.parametrize(

@@ -2,12 +2,11 @@
 
 import json
 import os
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import processes
 import pytest
 
 import jax_aclnn
@@ -124,12 +123,7 @@ def test_lowering_for_npu_needs_no_plugin_and_runs_nothing():
 def seen(tmp_path_factory):
     root = emulator.install(tmp_path_factory.mktemp("probe") / "cann")
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("ASCEND", "JAX_"))}
-    process = subprocess.run(
-        [sys.executable, "-P", "-c", WITH_A_LIVE_NPU],
-        env=inherited | {"ASCEND_HOME_PATH": str(root)},
-        capture_output=True,
-        text=True,
-    )
+    process = processes.run(WITH_A_LIVE_NPU, environment=inherited | {"ASCEND_HOME_PATH": root})
     assert process.returncode == 0, process.stderr
     return json.loads(process.stdout)
 

@@ -2,14 +2,13 @@
 
 import os
 import re
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import processes
 import pytest
 
 import jax_aclnn
@@ -35,13 +34,7 @@ def launched():
 
 def python(source, **environment):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("ASCEND", "JAX_ACLNN"))}
-    return subprocess.run(
-        [sys.executable, "-P", "-W", "error", "-c", source],
-        env=inherited | {name: str(value) for name, value in environment.items()},
-        capture_output=True,
-        text=True,
-        timeout=120,
-    )
+    return processes.run(source, environment=inherited | environment, timeout=120)
 
 
 @pytest.mark.parametrize("soc", ["Ascend910A", "Ascend910B", "Ascend310P3"])

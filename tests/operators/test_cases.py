@@ -309,8 +309,8 @@ class TestOtherLosses:
         x = f32(1, -inf, 1)
         check(loss(x), math.log(2))
         check(jax.grad(loss)(x), [-0.5, 0, 0.5])
-        check(jax.jacfwd(loss)(x), [-0.5, 0, 0.5])
-        check(jax.hessian(loss)(x), [[0.25, 0, -0.25], [0, 0, 0], [-0.25, 0, 0.25]])
+        check(jax.jit(jax.jacfwd(loss))(x), [-0.5, 0, 0.5])
+        check(jax.jit(jax.hessian(loss))(x), [[0.25, 0, -0.25], [0, 0, 0], [-0.25, 0, 0.25]])
 
     def test_cross_entropy_ignores_rows_of_nan(self):
         loss, gradient = jax.value_and_grad(ja.cross_entropy)(

@@ -25,7 +25,8 @@ def on_xla():
 
 
 def compiled(function, *args):
-    return jax.jit(function).lower(*args).compile()
+    """Never run, so LLVM need not optimise it. XLA's loops and buffers are the same."""
+    return jax.jit(function).lower(*args).compile({"xla_backend_optimization_level": 0})
 
 
 def array(dtype="float32", shape=SHAPE):

@@ -7,7 +7,7 @@ import pytest
 import table
 from jax import lax
 from jax.test_util import check_grads
-from table import assert_close, every_sample, representatives
+from table import assert_close, every_sample, kinds_of_primitive, representatives
 
 import jax_aclnn
 from jax_aclnn._core.samples import Draw
@@ -92,7 +92,7 @@ def test_check_grads(name, backend):
     check_grads(jax.jit(function), (point,), order=2, modes=("fwd", "rev"), eps=1e-2)
 
 
-@representatives
+@kinds_of_primitive
 def test_control_flow(sample, backend):
     function, reference, point = as_scalar_function(sample)
     (u,) = directions_like(point, 1)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from numpy import float32 as f32, inf, nan
 from scipy import special
-from table import TOLERANCES, assert_close
+from table import TOLERANCES, assert_close, long
 
 import jax_aclnn as ja
 
@@ -30,7 +30,7 @@ def test_the_gradient_of_a_scalar_is_summed_in_float32(backend):
         assert jax.grad(lambda s, f=scale: f(s)[0].astype(f32).sum())(jnp.bfloat16(1)) == 1
 
 
-@pytest.mark.parametrize("size", [3, 4096, 2**16])
+@pytest.mark.parametrize("size", [3, long(4096), 2**16])
 @pytest.mark.parametrize("order", [inf, -inf, 1, 2, 3])
 def test_a_norm_keeps_a_nan(order, size, backend):
     x = np.ones(size, f32)
@@ -155,7 +155,7 @@ BASES = f32([0, 1e-30, 0.5, 1 - 2**-24, 1, 1 + 2**-23, 2, 3e38, inf, nan])
 HUGE_EXPONENTS = f32([2**31 - 2**7, 2**31, 2**31 + 2**8, 1e10, 3e38, inf])
 
 
-@pytest.mark.parametrize("dtype", [f32, jnp.bfloat16, np.float16])
+@pytest.mark.parametrize("dtype", [f32, jnp.bfloat16, long(np.float16)])
 def test_powers_with_huge_exponents_in_every_form(dtype, backend):
     def every_form(x, y):
         def of_scalars(function, scalars):
@@ -193,7 +193,7 @@ def test_a_negative_base_keeps_the_parity_of_a_huge_exponent(sign, backend):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "alpha"), [(f32, 4.0), (f32, -1e30), (f32, 3e38), (jnp.bfloat16, 1e30)]
+    ("dtype", "alpha"), [long(f32, 4.0), long(f32, -1e30), (f32, 3e38), (jnp.bfloat16, -1e30)]
 )
 def test_the_gradient_of_elu_where_alpha_times_the_cotangent_overflows(dtype, alpha, backend):
     grids = np.meshgrid([-inf, -300, -150, -100, -80, -10, 0, 1, nan], [1e-30, 1, 1e30, 3e38])
@@ -268,14 +268,8 @@ class TestExactResults:
 
 @pytest.mark.usefixtures("on_xla")
 @pytest.mark.parametrize(("rows", "classes"), [(1, 2), (2**14, 3), (64, 600)])
-@pytest.mark.parametrize("lead", [3, 9, 15, 40])
-def test_a_confident_class_cancels_nothing(lead, rows, classes):
-    x = np.zeros((rows, classes), f32)
-    x[0, 1] = lead
+def test_a_confident_class_cancels_nothing(rows, classes):
     labels, one_hot = np.ones(rows, np.int32), np.tile(np.eye(classes, dtype=f32)[1], (rows, 1))
-    with mpmath.workdps(50):
-        p = 1 / (1 + (classes - 1) * mpmath.exp(-lead))
-        loss, rest = float(-mpmath.log(p)), float(1 - p)
 
     @jax.jit
     def program(x):
@@ -285,10 +279,15 @@ def test_a_confident_class_cancels_nothing(lead, rows, classes):
         forward = [jax.jvp(f, (x,), (one_hot,))[1] for f in (ja.log_softmax, ja.softmax)]
         return [losses[0], *(y[0, 1] for y in jax.tree.leaves((log_p, reverse, forward)))]
 
-    slope = rest * (1 - rest)
-    assert_close(
-        np.array(program(x)), np.array([loss, -loss, -rest, rest, slope, rest, slope]), atol=0
-    )
+    for lead in 3, 9, 15, 40:
+        x = np.zeros((rows, classes), f32)
+        x[0, 1] = lead
+        with mpmath.workdps(50):
+            p = 1 / (1 + (classes - 1) * mpmath.exp(-lead))
+            loss, rest = float(-mpmath.log(p)), float(1 - p)
+        slope = rest * (1 - rest)
+        expected = np.array([loss, -loss, -rest, rest, slope, rest, slope])
+        assert_close(np.array(program(x)), expected, atol=0)
 
 
 @pytest.mark.usefixtures("on_xla")

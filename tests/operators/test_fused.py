@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import table
 from scipy import special
-from table import SAMPLES, assert_close
+from table import SAMPLES, assert_close, long
 
 import jax_aclnn as ja
 from jax_aclnn._core.samples import Draw
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.optimised
 
 DTYPES = [jnp.float32, jnp.float16, jnp.bfloat16]
 # XLA skips roundings most readily in bfloat16, so the quick suite keeps that one.
-BFLOAT16_AND_LONG = [jnp.bfloat16, *(pytest.param(d, marks=pytest.mark.long) for d in DTYPES[:2])]
+BFLOAT16_AND_LONG = [jnp.bfloat16, *map(long, DTYPES[:2])]
 # The jnp lowering takes other forms from this many elements, and for rows of up to 32.
 LARGE = 2**15
 # Attention's last sample masks every key, so it reads no query, and XLA folds it very slowly.
@@ -38,7 +38,7 @@ def produce(tree):
 
 @pytest.mark.parametrize(
     ("backend", "shape"),
-    [("xla", (31, 33)), ("xla", (LARGE // 128, 128)), ("emulator", (31, 33))],
+    [long("xla", (31, 33)), ("xla", (LARGE // 128, 128)), long("emulator", (31, 33))],
     indirect=["backend"],
     ids=str,
 )
@@ -70,7 +70,6 @@ def test_every_operator_sees_its_rounded_argument(family, dtype, shape, backend)
             raise
 
 
-ROWS = [(1023, 32), (1024, 32), (4096, 10), (993, 33), (40, 1000)]
 PRODUCERS = {
     "scaled": lambda x, w: x * 100,
     "shifted": lambda x, w: x * 10 - 1e4,
@@ -82,7 +81,11 @@ PRODUCERS = {
 @pytest.mark.parametrize("dtype", BFLOAT16_AND_LONG)
 @pytest.mark.parametrize(
     ("backend", "shape"),
-    [*(("xla", shape) for shape in ROWS), ("emulator", (4096, 10))],
+    [
+        *(("xla", shape) for shape in [(1023, 32), (4096, 10), (993, 33)]),
+        *(long("xla", shape) for shape in [(1024, 32), (40, 1000)]),
+        ("emulator", (4096, 10)),
+    ],
     indirect=["backend"],
     ids=str,
 )
@@ -108,8 +111,13 @@ def test_rows_sum_to_one_and_no_loss_is_negative(shape, dtype, backend):
         assert p.max() <= 1 and log_p.max() <= 0 and losses.min() >= 0, name
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("shape", [(64, 10), (4096, 10), (64, 1000)], ids=str)
+@pytest.mark.parametrize("dtype", BFLOAT16_AND_LONG)
+@pytest.mark.parametrize(
+    ("backend", "shape"),  # the kernel lowering has one form for every size
+    [("xla", (64, 10)), ("xla", (4096, 10)), ("xla", (64, 1000)), ("emulator", (64, 1000))],
+    indirect=["backend"],
+    ids=str,
+)
 def test_normalising_matches_float64_with_its_gradients(shape, dtype, backend):
     random = np.random.default_rng(1)
     x, g = (random.normal(size=shape).astype(dtype) for _ in range(2))

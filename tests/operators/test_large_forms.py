@@ -11,14 +11,14 @@ import numpy as np
 import pytest
 import table
 from scipy import special
-from table import REFERENCES, assert_close, value_and_gradients
+from table import REFERENCES, assert_close, long, value_and_gradients
 
 import jax_aclnn as ja
 
 pytestmark = pytest.mark.optimised
 
 LARGE, HUGE = 2**15, 2**19
-BFLOAT16_AND_LONG = [jnp.bfloat16, pytest.param(jnp.float16, marks=pytest.mark.long)]
+BFLOAT16_AND_LONG = [jnp.bfloat16, long(jnp.float16)]
 
 
 @pytest.fixture(autouse=True)
@@ -58,9 +58,7 @@ QUICK = "log_sigmoid", "sigmoid", "foreach_acos"
 
 
 @pytest.mark.parametrize("dtype", BFLOAT16_AND_LONG)
-@pytest.mark.parametrize(
-    "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.long) for n in TABULATED]
-)
+@pytest.mark.parametrize("name", [n if n in QUICK else long(n) for n in TABULATED])
 def test_a_table_gives_the_formulas_result_for_every_number(name, dtype):
     x = every_number(dtype)
     g = (1 + normal(x.size) / 4).astype(dtype)
@@ -139,10 +137,16 @@ def test_an_angle_gets_the_same_bits_whatever_its_neighbours(name):
             np.testing.assert_allclose(y[-1], getattr(np, name)(np.float64(last)), 1e-6)
 
 
-@pytest.mark.parametrize(("dtype", "rtol"), [(np.float32, 2e-5), (jnp.bfloat16, 2**-7)])
-@pytest.mark.parametrize("classes", [10, 15, 16, 33])
-def test_the_gradient_at_a_confident_class_keeps_its_digits(classes, dtype, rtol):
-    rows = LARGE // 10 + 1
+@pytest.mark.parametrize(
+    ("classes", "dtype"),
+    [
+        *[(10, jnp.bfloat16), (15, np.float32), (33, np.float32), (33, jnp.bfloat16)],
+        *[long(10, np.float32), long(15, jnp.bfloat16), long(16, np.float32)],
+        long(16, jnp.bfloat16),
+    ],
+)
+def test_the_gradient_at_a_confident_class_keeps_its_digits(classes, dtype):
+    rows, rtol = LARGE // 10 + 1, 2e-5 if dtype == np.float32 else 2**-7
     x, g = normal(rows, classes, dtype=dtype), normal(rows, classes, seed=1, dtype=dtype)
     x[:, 0], g[:, 0] = np.linspace(0, 40, rows), 8
     p, wide = special.softmax(np.float64(x), 1), np.float64(g)
@@ -176,12 +180,7 @@ def test_a_norm_of_many_rows_and_all_its_gradients(name, dtype):
 
 @pytest.mark.parametrize(
     ("queries", "keys"),
-    [
-        (127, 128),
-        (128, 128),
-        (300, 200),
-        *(pytest.param(*n, marks=pytest.mark.long) for n in [(200, 300), (3100, 3100)]),
-    ],
+    [long(127, 128), (128, 128), long(300, 200), long(200, 300), long(3100, 3100)],
 )
 def test_causal_attention_in_bands_is_jaxs(queries, keys):
     size = 128 if queries < 1000 else 8
@@ -199,12 +198,18 @@ def test_attention_averages_the_largest_values_without_overflow():
     assert_close(ja.dot_product_attention(query, query, value), expected)
 
 
-@pytest.mark.parametrize(("value_scale", "cotangent_scale"), [(1e-30, 1), (1, 1e30)])
-def test_attention_of_tiny_values_and_huge_cotangents(value_scale, cotangent_scale):
+def test_attention_of_tiny_values_and_huge_cotangents():
     query, key, value, g = (normal(1, 50, 1, 16, seed=seed) for seed in range(4))
 
-    def run(attend):
-        y, pullback = jax.vjp(attend, query, key, value * value_scale)
-        return y / value_scale, pullback(g * cotangent_scale)[0] / (value_scale * cotangent_scale)
+    @functools.partial(jax.jit, static_argnums=0)
+    def with_slope(attend, *arrays, g):
+        y, pullback = jax.vjp(attend, *arrays)
+        return y, pullback(g)[0]
 
-    assert_close(run(ja.dot_product_attention), run(jax.nn.dot_product_attention), 1e-4, 1e-4)
+    def run(attend, value_scale, g_scale):
+        y, slope = table.widened(with_slope(attend, query, key, value * value_scale, g=g * g_scale))
+        return y / value_scale, slope / (value_scale * g_scale)
+
+    for scales in (1e-30, 1), (1, 1e30):
+        expected = run(jax.nn.dot_product_attention, *scales)
+        assert_close(run(ja.dot_product_attention, *scales), expected, 1e-4, 1e-4)

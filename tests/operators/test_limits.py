@@ -1,5 +1,7 @@
 """Options at their limits, and empty arrays under `shard_map`: one answer on every backend."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -61,14 +63,24 @@ def test_an_option_with_no_answer_is_refused_or_if_traced_gives_nan(name, value,
     assert np.isnan(jax.jit(WITH_OPTION[name])(X[1:-1], traced)).all()
 
 
+@functools.cache
+def traced_and_mapped(name):
+    """One program for all the values of an option."""
+    both = with_gradient(WITH_OPTION[name])
+
+    def program(x, value):
+        mapped = jax.vmap(both, (None, 0))(x, value[None])
+        return both(x, value), jax.tree.map(lambda y: y[0], mapped)
+
+    return jax.jit(program)
+
+
 @pytest.mark.parametrize(("name", "value"), ALLOWED)
 def test_backends_agree_however_an_extreme_option_arrives(name, value, on_emulator):
     x, both = X[1:-1] if name == "cross_entropy" else X, with_gradient(WITH_OPTION[name])
 
-    @jax.jit
     def static_traced_and_mapped(x, traced):
-        mapped = jax.vmap(both, (None, 0))(x, traced[None])
-        return both(x, value), both(x, traced), jax.tree.map(lambda y: y[0], mapped)
+        return jax.jit(both, static_argnums=1)(x, value), *traced_and_mapped(name)(x, traced)
 
     with ja.backend("xla"):
         expected, *others = static_traced_and_mapped(x, np.float32(value))
@@ -88,9 +100,16 @@ def test_an_explicit_default_is_the_default(backend):
     assert_close(ja.cross_entropy(x, labels, weight, label_smoothing=0.0), expected)
 
 
+@pytest.mark.parametrize(
+    "samples",
+    [
+        [table.BY_NAME[name] for name in table.ONE_OF_EACH_PRIMITIVE],
+        table.long(list({sample.operator: sample for sample in SAMPLES}.values())),
+    ],
+    ids=["some", "all"],
+)
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
-def test_the_gradient_of_an_empty_array_inside_shard_map(kind, backend):
-    samples = list({sample.operator: sample for sample in SAMPLES}.values())
+def test_the_gradient_of_an_empty_array_inside_shard_map(kind, samples, backend):
     calls = [sample.arrays(Draw((0, 2))) for sample in samples]
     mesh = jax.make_mesh((4,), ("rows",), (kind,), devices=jax.devices("cpu"))
     specs = jax.tree.map(lambda x: P("rows") if x.shape[0] == 0 else P(), calls)

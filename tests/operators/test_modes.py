@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import table
 from jax.experimental import checkify
-from table import assert_close, representatives
+from table import assert_close, kinds_of_primitive, representatives
 
 import jax_aclnn
 from jax_aclnn._core.samples import Draw
@@ -54,7 +54,7 @@ def test_x64_with_strict_promotion_and_leak_checks(sample):
     check(sample, actual, args, table.TOLERANCES["float16"])
 
 
-@representatives
+@kinds_of_primitive
 def test_disable_jit_with_debug_nans(sample):
     args = sample.arrays(Draw((3, 2)))
     with jax.disable_jit(), jax.debug_nans():

@@ -33,6 +33,13 @@ def run(sample, **draw):
     return zip(TOLERANCES, calls, results, strict=True)
 
 
+@functools.cache
+def in_float64(sample, dtype):
+    """The reference's value and gradients, which both backends are compared with."""
+    args, reference = sample.arrays(Draw(dtype=jnp.dtype(dtype))), table.reference_of(sample)
+    return reference(*args), table.numerical_gradients(reference, args)
+
+
 def on_each_chip(sample, backend):
     is_on_950 = backend == "emulator" and not str(sample).startswith(NOT_ON_950)
     for soc in CHIPS if is_on_950 else CHIPS[:1]:
@@ -56,12 +63,11 @@ def test_the_table_covers_every_operator():
 @every_sample
 class TestEverySample:
     def test_values_and_gradients(self, sample, backend):
-        reference = table.reference_of(sample)
-        for dtype, args, (result, gradients) in run(sample):
+        for dtype, _, (result, gradients) in run(sample):
             assert {y.dtype.name for y in jax.tree.leaves((result, gradients))} == {dtype}
             tolerance, more = TOLERANCES[dtype], slack(sample, backend, dtype)
-            assert_close(result, reference(*args), tolerance, 1e-6 + more)
-            expected = table.numerical_gradients(reference, args)
+            value, expected = in_float64(sample, dtype)
+            assert_close(result, value, tolerance, 1e-6 + more)
             pairs = zip(jax.tree.leaves(gradients), jax.tree.leaves(expected), strict=True)
             for actual, slope in pairs:
                 smooth = ~np.isnan(slope)
