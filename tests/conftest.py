@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 
@@ -12,6 +13,24 @@ from jax_aclnn.testing import emulator
 jax.config.update("jax_num_cpu_devices", 4)
 # Tracing makes many objects that live long, which Python would otherwise visit again and again.
 gc.set_threshold(50_000)
+
+
+def on_a_roomy_stack(function, /, **arguments):
+    """CPython maps and unmaps a small block of frames each time that a call crosses its end.
+
+    Tracing does that all the time. A frame that claims to be huge gets one block for all the rest.
+    """
+    return function(**arguments)
+
+
+on_a_roomy_stack.__code__ = on_a_roomy_stack.__code__.replace(co_stacksize=2**17)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pyfuncitem, "obj", functools.partial(on_a_roomy_stack, pyfuncitem.obj))
+        return (yield)
 
 
 @pytest.fixture

@@ -5,10 +5,10 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import jax
+import processes
 import pytest
 
 import jax_aclnn
@@ -45,17 +45,17 @@ print(json.dumps(seen))
 """
 
 
-def python(source, first_on_path="", **environment):
-    # Without `site`, an editable install cannot put the real package before a copy.
+# An editable install's finder would put the real package before a copy.
+FIRST_ON_PATH = """import sys
+sys.meta_path[:] = [finder for finder in sys.meta_path if isinstance(finder, type)]
+sys.path.insert(0, sys.argv.pop())
+"""
+
+
+def python(source, *first_on_path, **environment):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("ASCEND", "JAX_ACLNN"))}
-    if first_on_path:
-        environment["PYTHONPATH"] = os.pathsep.join([str(first_on_path), *sys.path])
-    process = subprocess.run(
-        [sys.executable, "-PS" if first_on_path else "-P", "-W", "error", "-c", source],
-        env=inherited | environment,
-        capture_output=True,
-        text=True,
-    )
+    source = FIRST_ON_PATH + source if first_on_path else source
+    process = processes.run(source, first_on_path, environment=inherited | environment)
     assert process.returncode == 0, process.stderr
     return json.loads(process.stdout)
 

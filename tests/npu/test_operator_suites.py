@@ -59,7 +59,7 @@ del EverySample
 def test_values_gradients_and_edges(sample, name):
     """Under "xla" the jnp formula itself is compiled to launches."""
     with jax_aclnn.backend(name):
-        values_and_gradients(sample, name)
+        values_and_gradients(sample, TOLERANCES, name)
         for dtype, args, (result, _) in run(sample, edges=EDGES):
             expected = with_overflow(table.reference_of(sample)(*args), dtype)
             assert_close(result, expected, TOLERANCES[dtype], 1e-6 + slack(sample, name, dtype))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import special
-from table import REFERENCES, assert_close
+from table import REFERENCES, assert_close, long
 
 import jax_aclnn
 
@@ -164,7 +164,7 @@ def class_problem(shape, dtype):
     ("shape", "dtype", "rtol"),
     [
         ((4, 2, 96, 96), jnp.float32, 1e-5),
-        ((33_001, 2), jnp.bfloat16, 2**-8),
+        long((33_001, 2), jnp.bfloat16, 2**-8),
         ((3, 5, 47, 53), jnp.bfloat16, 2**-8),
         ((1000, 40), jnp.float32, 1e-5),
     ],

@@ -7,7 +7,7 @@ import pytest
 import table
 from jax import lax
 from jax.test_util import check_grads
-from table import assert_close, every_sample, kinds_of_primitive, representatives
+from table import SAMPLES, assert_close, kinds_of_primitive, long, representatives
 
 import jax_aclnn
 from jax_aclnn._core.samples import Draw
@@ -57,7 +57,10 @@ def directions_like(point, count):
     return np.random.default_rng(0).uniform(-1, 1, (count, point.size)).astype(np.float32)
 
 
-@every_sample
+ONE_EACH = {sample.operator: sample for sample in SAMPLES}.values()
+
+
+@pytest.mark.parametrize("sample", [s if s in ONE_EACH else long(s) for s in SAMPLES], ids=str)
 def test_second_derivatives(sample):
     function, reference, point = as_scalar_function(sample)
     u, v = directions_like(point, 2)
@@ -116,7 +119,7 @@ def test_control_flow(sample, backend):
     ("name", "option"),
     [
         ("softshrink(lambd=1.25)", "lambd"),
-        ("hardshrink(lambd=1.25)", "lambd"),
+        long("hardshrink(lambd=1.25)", "lambd"),
         ("softplus(beta=2.5, threshold=6.0)", "beta"),
         ("leaky_relu(negative_slope=0.3)", "negative_slope"),
         ("smooth_l1_loss(reduction=none, beta=2.5)", "beta"),
@@ -125,10 +128,10 @@ def test_control_flow(sample, backend):
         ("binary_cross_entropy_with_logits(weight, reduction=none, pos_weight=2.5)", "pos_weight"),
         ("cross_entropy(weight, ignore_index=1, label_smoothing=0.25)", "label_smoothing"),
         ("foreach_add(alpha=0.3)", "alpha"),
-        ("foreach_sub(alpha=0.3)", "alpha"),
-        ("foreach_add(other=0.3)", "other"),
-        ("foreach_sub(other=0.3)", "other"),
-        ("foreach_mul(other=0.3)", "other"),
+        long("foreach_sub(alpha=0.3)", "alpha"),
+        long("foreach_add(other=0.3)", "other"),
+        long("foreach_sub(other=0.3)", "other"),
+        long("foreach_mul(other=0.3)", "other"),
         ("foreach_div(other=0.3)", "other"),
         ("foreach_lerp(weight=0.3)", "weight"),
         ("foreach_addcdiv(value=-0.3)", "value"),

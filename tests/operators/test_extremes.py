@@ -52,7 +52,7 @@ class TestOverflowAndUnderflow:
     @repeated
     @pytest.mark.parametrize(
         ("pair", "order"),
-        [((3e-20, 4e-20), 2), ((3e30, -4e30), 2), ((100, 200), 20), ((1e-20, 3e-20), -3)],
+        [((3e-20, 4e-20), 2), ((3e30, -4e30), 2), long((100, 200), 20), ((1e-20, 3e-20), -3)],
     )
     def test_norm(self, pair, order, copies):
         x = np.tile(f32(pair), copies)
@@ -155,7 +155,7 @@ BASES = f32([0, 1e-30, 0.5, 1 - 2**-24, 1, 1 + 2**-23, 2, 3e38, inf, nan])
 HUGE_EXPONENTS = f32([2**31 - 2**7, 2**31, 2**31 + 2**8, 1e10, 3e38, inf])
 
 
-@pytest.mark.parametrize("dtype", [f32, jnp.bfloat16, long(np.float16)])
+@pytest.mark.parametrize("dtype", [f32, long(jnp.bfloat16), long(np.float16)])
 def test_powers_with_huge_exponents_in_every_form(dtype, backend):
     def every_form(x, y):
         def of_scalars(function, scalars):

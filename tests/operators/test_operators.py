@@ -6,6 +6,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 import table
 from hypothesis import given, settings, strategies as st
 from hypothesis.extra import numpy as arrays
@@ -22,15 +23,15 @@ NOT_ON_950 = "foreach_maximum(other", "foreach_minimum(other", "foreach_pow(expo
 
 @functools.cache
 def in_every_dtype(name):
-    """One program for all the dtypes, which three tests share: compiling is what takes time."""
+    """One program for several dtypes, which four tests share: compiling is what takes time."""
     function = table.function_of(table.BY_NAME[name])
     return jax.jit(lambda calls: [table.value_and_gradients(function, args) for args in calls])
 
 
-def run(sample, **draw):
-    calls = [sample.arrays(Draw(dtype=jnp.dtype(dtype), **draw)) for dtype in TOLERANCES]
+def run(sample, dtypes=TOLERANCES, **draw):
+    calls = [sample.arrays(Draw(dtype=jnp.dtype(dtype), **draw)) for dtype in dtypes]
     results = jax.block_until_ready(in_every_dtype(str(sample))(calls))
-    return zip(TOLERANCES, calls, results, strict=True)
+    return zip(dtypes, calls, results, strict=True)
 
 
 @functools.cache
@@ -60,10 +61,11 @@ def test_the_table_covers_every_operator():
     assert operators < set(jax_aclnn.__all__)
 
 
+@pytest.mark.parametrize("dtypes", [["float32", "bfloat16"], table.long(["float16"])], ids="-".join)
 @every_sample
 class TestEverySample:
-    def test_values_and_gradients(self, sample, backend):
-        for dtype, _, (result, gradients) in run(sample):
+    def test_values_and_gradients(self, sample, dtypes, backend):
+        for dtype, _, (result, gradients) in run(sample, dtypes):
             assert {y.dtype.name for y in jax.tree.leaves((result, gradients))} == {dtype}
             tolerance, more = TOLERANCES[dtype], slack(sample, backend, dtype)
             value, expected = in_float64(sample, dtype)
@@ -74,26 +76,26 @@ class TestEverySample:
                 assert smooth.mean() > 0.6
                 assert_close(np.asarray(actual)[smooth], slope[smooth], tolerance, 2e-6 + more)
 
-    def test_values_at_the_edges(self, sample, backend):
+    def test_values_at_the_edges(self, sample, dtypes, backend):
         for _ in on_each_chip(sample, backend):
-            for dtype, args, (result, _) in run(sample, edges=EDGES):
+            for dtype, args, (result, _) in run(sample, dtypes, edges=EDGES):
                 expected = with_overflow(table.reference_of(sample)(*args), dtype)
                 assert_close(
                     result, expected, TOLERANCES[dtype], 1e-6 + slack(sample, backend, dtype)
                 )
 
-    def test_backends_agree_on_gradients_at_the_edges(self, sample, on_emulator):
+    def test_backends_agree_on_gradients_at_the_edges(self, sample, dtypes, on_emulator):
         with jax_aclnn.backend("xla"):
-            expected = [gradients for *_, (_, gradients) in run(sample, edges=EDGES)]
+            expected = [gradients for *_, (_, gradients) in run(sample, dtypes, edges=EDGES)]
         for _ in on_each_chip(sample, "emulator"):
             for (dtype, _, (_, actual)), wanted in zip(
-                run(sample, edges=EDGES), expected, strict=True
+                run(sample, dtypes, edges=EDGES), expected, strict=True
             ):
                 more = slack(sample, "emulator", dtype)
                 assert_close(actual, wanted, 2 * TOLERANCES[dtype], 1e-6 + more)
 
-    def test_launches_its_kernels(self, sample, on_emulator):
-        list(run(sample))
+    def test_launches_its_kernels(self, sample, dtypes, on_emulator):
+        list(run(sample, dtypes))
         launched = {launch.kernel for launch in emulator.launches()}
         name = sample.operator
         [operator] = (each for each in FUNCTIONS[name] if sample in each.samples)

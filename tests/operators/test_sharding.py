@@ -76,7 +76,7 @@ def test_values_and_gradients_gather_nothing(sample, kind):
         assert gradient.sharding.is_equivalent_to(x.sharding, x.ndim)
 
 
-@both_kinds
+@pytest.mark.parametrize("kind", [AxisType.Auto, table.long(AxisType.Explicit)], ids=str)
 @pytest.mark.parametrize("name", table.LAYERS)
 def test_a_layer_shards_over_its_batch(name, kind):
     sample, mesh = table.BY_NAME[name], mesh_of(kind, batch=4)
