@@ -165,21 +165,17 @@ def own_cost() -> list[Finding]:
 def launch_cost() -> list[Finding]:
     """The time to enqueue a program on `npu` without replay, beyond a loop of the same calls."""
     device, peer = make_client("emulator").devices()[0], build("direct_loop")
-    x, flag = jax.device_put((np.eye(2, dtype=np.float32), np.True_), device)
+    x = jax.device_put(np.eye(2, dtype=np.float32), device)
 
     def products(x: Any) -> Any:
         return functools.reduce(operator.matmul, [x] * (CHAIN + 1))
 
-    # A branch on an array leaves a program with no layout, so that it allocates as it goes.
-    functions = {
-        "with a layout": lambda x, flag: products(x),
-        "without one": lambda x, flag: jax.lax.cond(flag, products, lambda x: x, x),
-    }
     with mock.patch.dict(os.environ, {REPLAY_VARIABLE: "0"}):
-        programs = [jax.jit(each).lower(x, flag).compile() for each in functions.values()]
+        program = jax.jit(products).lower(x).compile()
+    program(x).block_until_ready()  # The first run is rehearsed.
     runs: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
         (lambda: peer.EnqueueProducts(CHAIN), lambda status: status | peer.WaitForProducts()),
-        *((functools.partial(each, x, flag), jax.block_until_ready) for each in programs),
+        (functools.partial(program, x), jax.block_until_ready),
     ]
 
     def microseconds(enqueue: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
@@ -194,13 +190,13 @@ def launch_cost() -> list[Finding]:
         assert not emulator.violations()
         return seconds / CHAIN * 1e6
 
-    by_hand, *ours = np.transpose([[microseconds(*run) for run in runs] for _ in range(ROUNDS)])
-    findings = [Finding("a launch in a hand-written loop", f"{np.median(by_hand):.2f} us")]
-    for name, times in zip(functions, ours, strict=True):
-        low, cost, high = np.percentile(times - by_hand, [25, 50, 75])
-        measured = f"{cost:.2f} us (quartiles {low:.2f} to {high:.2f})"
-        findings.append(Finding(f"  npu's own cost, {name}", measured, "under 2 us", cost < 2))
-    return findings
+    by_hand, ours = np.transpose([[microseconds(*run) for run in runs] for _ in range(ROUNDS)])
+    low, cost, high = np.percentile(ours - by_hand, [25, 50, 75])
+    measured = f"{cost:.2f} us (quartiles {low:.2f} to {high:.2f})"
+    return [
+        Finding("a launch in a hand-written loop", f"{np.median(by_hand):.2f} us"),
+        Finding("  npu's own cost", measured, "under 2 us", cost < 2),
+    ]
 
 
 def main() -> int:

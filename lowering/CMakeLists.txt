@@ -70,7 +70,7 @@ add_library(jax_aclnn_runtime STATIC ${runtime_sources})
 target_link_libraries(jax_aclnn_runtime PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 # The FFI handler and the PJRT plugin are one library, so that they share streams, memory and traces.
-file(GLOB entry_sources CONFIGURE_DEPENDS ffi/*.cc pjrt/*.cc)
+file(GLOB entry_sources CONFIGURE_DEPENDS executor/*.cc ffi/*.cc pjrt/*.cc)
 add_library(jax_aclnn_handler SHARED ${entry_sources})
 target_include_directories(jax_aclnn_handler SYSTEM PUBLIC "${XLA_INCLUDE_DIR}")
 target_link_libraries(jax_aclnn_handler PRIVATE jax_aclnn_runtime)

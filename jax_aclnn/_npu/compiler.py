@@ -2,7 +2,7 @@
 
 from jax_aclnn._npu.frontend.read import read
 from jax_aclnn._npu.ir.program import Program
-from jax_aclnn._npu.memory.liveness import plan_memory
+from jax_aclnn._npu.memory.buffer_assignment import assign_buffers
 from jax_aclnn._npu.passes import (
     all_reduces,
     argmax,
@@ -58,4 +58,4 @@ def compile_stablehlo(artifact: bytes, replicas: int = 1, partitions: int = 1) -
     module = read(artifact)
     run_passes(module, PASSES)
     device_counts = {"replica_id": replicas, "partition_id": partitions}
-    return plan_memory(select_kernels(module, device_counts))
+    return assign_buffers(select_kernels(module, device_counts))

@@ -43,6 +43,8 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "configuration": (ctypes.c_char_p,),
     "fail_call": (None, ctypes.c_uint64, ctypes.c_int),
     "fail_next": (None, ctypes.c_char_p, ctypes.c_int),
+    "fault_next": (None, ctypes.c_char_p, ctypes.c_int32),
+    "exhaust_memory": (None, ctypes.c_uint64, ctypes.c_int32),
     "cancel_failures": (ctypes.c_uint64,),
     "call_counts": (ctypes.c_char_p,),
     "calls": (ctypes.c_char_p,),
@@ -197,6 +199,24 @@ def fail_next(function: str, status: int = 561000) -> None:
     _control("fail_next")(function.encode(), status)
 
 
+def fault_next(kernel: str, device: int = 0) -> None:
+    """Make the next launch of ``kernel`` that runs on ``device`` fault there, replayed or not."""
+    _check_range("device", device, 0, 31)
+    if kernel not in kernels():
+        raise ValueError(f"the emulator has no kernel {kernel!r}")
+    _control("fault_next")(kernel.encode(), device)
+
+
+def exhaust_memory(n: int = 1, device: int = 0) -> None:
+    """Make the ``n``-th allocation from now on ``device`` fail, and all after it until cancelled.
+
+    Pinned host memory and HCCL's buffers count too.
+    """
+    _check_range("n", n, 1, 64)
+    _check_range("device", device, 0, 31)
+    _control("exhaust_memory")(n, device)
+
+
 def _kernel_functions() -> set[str]:
     return {name + phase for name in kernels() for phase in ("GetWorkspaceSize", "")}
 
@@ -246,7 +266,7 @@ def live_resources() -> dict[str, int]:
     """What is held now, by kind; kinds with nothing held are left out.
 
     The kinds are allocations, device_bytes, host_allocations, descriptors, executors, streams,
-    events, graphs, communicators, contexts and queued_tasks.
+    events, graphs, communicators, captured_collectives, contexts and queued_tasks.
     """
     return {kind: count for kind, count in _query("resources").items() if count}
 

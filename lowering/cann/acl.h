@@ -47,6 +47,7 @@ constexpr int kMallocHugeFirst = 0;
 constexpr int kOptionDeterministic = 0;
 constexpr int kEventComplete = 1;
 constexpr int kCaptureThreadLocal = 1;
+constexpr uint32_t kStreamFastLaunch = 1, kStreamFastSync = 2;
 
 constexpr int kSuccess = 0;
 constexpr int kRepeatedInit = 100002;
@@ -69,7 +70,7 @@ constexpr size_t kTensorAlignment = 32;
   X(aclrtGetDevice, int(int32_t*))                                         \
   X(aclrtSetCurrentContext, int(void*))                                    \
   X(aclrtGetCurrentContext, int(void**))                                   \
-  X(aclrtCreateStream, int(void**))                                        \
+  X(aclrtCreateStreamWithConfig, int(void**, uint32_t, uint32_t))          \
   X(aclrtDestroyStream, int(void*))                                        \
   X(aclrtSynchronizeStream, int(void*))                                    \
   X(aclrtMalloc, int(void**, size_t, int))                                 \

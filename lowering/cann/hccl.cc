@@ -5,6 +5,7 @@
 #include <memory>
 #include <string>
 
+#include "base/text.h"
 #include "cann/error.h"
 
 namespace jax_aclnn {
@@ -13,6 +14,11 @@ namespace {
 constexpr char kInstall[] =
     "A program on several NPUs needs HCCL. Install CANN's HCCL package, of release 8.5, 9.0 or "
     "9.1, or put the program's arguments on one device.";
+
+constexpr char kPorts[] =
+    "HCCL could not link the NPUs. Another process may hold its ports: on the host 60000 plus the "
+    "first NPU's physical number, which HCCL_IF_BASE_PORT moves, and 16666 on each NPU, which "
+    "HCCL_NPU_SOCKET_PORT_RANGE=auto avoids. If an NPU is only slow, raise HCCL_CONNECT_TIMEOUT.";
 
 struct Close {
   void operator()(void* handle) const { dlclose(handle); }
@@ -59,11 +65,18 @@ std::pair<const char*, const char*> Describe(int status) {
       return {"HCCL_E_INTERNAL", ""};
     case 5:
       return {"HCCL_E_NOT_SUPPORT", ""};
+    case 7:
+      return {"HCCL_E_UNAVAIL", kPorts};
     case hccl::kTimeout:
-      return {"HCCL_E_TIMEOUT",
-              "Another NPU did not join in time. If it is only slow, raise HCCL_CONNECT_TIMEOUT."};
+      return {"HCCL_E_TIMEOUT", kPorts};
+    case 11:
+      return {"HCCL_E_TCP_CONNECT", kPorts};
+    case 13:
+      return {"HCCL_E_TCP_TRANSFER", kPorts};
     case 15:
       return {"HCCL_E_RUNTIME", ""};
+    case 19:
+      return {"HCCL_E_NETWORK", kPorts};
     case hccl::kTryAgain:
       return {"HCCL_E_AGAIN", ""};
     case hccl::kOutOfMemory:
@@ -88,6 +101,11 @@ std::optional<hccl::DataType> hccl::TypeOf(acl::DataType type) {
   return std::nullopt;
 }
 
+size_t hccl::BufferBytes() {
+  const size_t megabytes = ParseInteger<uint32_t>(Environment("HCCL_BUFFSIZE")).value_or(200);
+  return (2 * megabytes + 1) << 20;
+}
+
 const hccl::Api& Hccl::api() {
   if (is_loaded_) return api_;
   std::lock_guard lock(mutex_);
@@ -99,7 +117,7 @@ void Hccl::Load() {
   const Path& root = loader_.root();
   const Path hccl_path = loader_.is_emulator() ? EmulatorLibrary() : root / "lib64" / "libhccl.so";
   const Path runtime_path =
-      LibraryContaining(reinterpret_cast<const void*>(loader_.api().aclrtCreateStream));
+      LibraryContaining(reinterpret_cast<const void*>(loader_.api().aclrtCreateStreamWithConfig));
   Library library = Open(hccl_path, root);
   const Library runtime = Open(runtime_path, root);  // which the loader keeps open
 #define JAX_ACLNN_RESOLVE(name, type) \
@@ -123,7 +141,7 @@ void Hccl::Check(const char* function, int status) const {
   Error error(Error::kRefused,
               std::string(function) + " returned " + (name ? name + (" (" + number + ")") : number),
               fix);
-  error.status = status;
+  error.status = status == hccl::kOutOfMemory ? acl::kOutOfMemory : status;
   if (const char* message = loader_.api().aclGetRecentErrMsg()) error.cann_message = message;
   throw error;
 }

@@ -36,8 +36,6 @@ constexpr int kSuccess = 0;
 constexpr int kTimeout = 9;
 constexpr int kTryAgain = 20;
 constexpr int kOutOfMemory = 24;
-// ACL's status for a wait on a stream that aclrtStreamAbort has emptied.
-constexpr int kStreamAborted = 107023;
 
 struct RootInfo {
   char bytes[4108];
@@ -54,13 +52,14 @@ struct Transfer {
 // HCCL has neither bool nor complex numbers.
 std::optional<DataType> TypeOf(acl::DataType type);
 
+// What a communicator takes of each of its devices, at its first collective.
+size_t BufferBytes();
+
 // X(name, function type)
 #define JAX_ACLNN_HCCL_FUNCTIONS(X)                                                            \
-  X(HcclCommInitAll, int(uint32_t, int32_t*, void**))                                          \
   X(HcclGetRootInfo, int(::jax_aclnn::hccl::RootInfo*))                                        \
   X(HcclCommInitRootInfo, int(uint32_t, const ::jax_aclnn::hccl::RootInfo*, uint32_t, void**)) \
   X(HcclCommDestroy, int(void*))                                                               \
-  X(HcclGetCommAsyncError, int(void*, int*))                                                   \
   X(HcclAllReduce, int(void*, void*, uint64_t, int, int, void*, void*))                        \
   X(HcclReduceScatter, int(void*, void*, uint64_t, int, int, void*, void*))                    \
   X(HcclAllGather, int(void*, void*, uint64_t, int, void*, void*))                             \

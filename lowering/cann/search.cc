@@ -72,12 +72,13 @@ std::vector<Path> BuiltInKernelLibraries(const Path& root) {
       AddIfPresent(libraries, file);
     }
   }
-  // The split layout keeps a deprecated libopapi.so, which must not be loaded beside it.
+  // The split layout keeps this too, deprecated. As in torch_npu, it is opened only for a kernel
+  // that the others lack.
+  AddIfPresent(libraries, root / "lib64" / "libopapi.so");
   if (split_layout) return libraries;
   for (const Path& library :
-       Present(root,
-               {"libopapi.so", "libaclnn_ops_infer.so", "libaclnn_ops_train.so", "libaclnn_math.so",
-                "libaclnn_sparse.so", "libaclnn_fft.so", "libaclnn_rand.so"})) {
+       Present(root, {"libaclnn_ops_infer.so", "libaclnn_ops_train.so", "libaclnn_math.so",
+                      "libaclnn_sparse.so", "libaclnn_fft.so", "libaclnn_rand.so"})) {
     libraries.push_back(library);
   }
   return libraries;

@@ -69,6 +69,9 @@ enum aclmdlRICaptureMode : int {
   ACL_MODEL_RI_CAPTURE_MODE_RELAXED = 2,
 };
 constexpr uint32_t ACL_EVENT_SYNC = 0x1;
+constexpr uint32_t ACL_STREAM_FAST_LAUNCH = 0x1;
+constexpr uint32_t ACL_STREAM_FAST_SYNC = 0x2;
+constexpr uint64_t ACL_STOP_ON_FAILURE = 1;
 
 namespace emulator {
 enum Status : int {
@@ -87,12 +90,14 @@ enum Status : int {
   kStreamNotCaptured = 107029,
   kCaptureModeForbids = 107030,
   kDefaultStreamInCapture = 107031,
+  kGraphRunning = 107037,
   kCaptureOfOtherThread = 107038,
   kParamNull = 161001,
   kParamInvalid = 161002,
   kUnsupported = 207000,
   kOutOfMemory = 207001,
   kNoStreamLeft = 207008,
+  kReplayFailed = 507011,
   kDeviceFault = 507015,
   kWaitTimedOut = 507048,
   kCaptureInvalidated = 507903,
@@ -147,6 +152,8 @@ aclError aclrtMemsetAsync(void* devPtr, size_t maxCount, int32_t value, size_t c
                           aclrtStream stream);
 
 aclError aclrtCreateStream(aclrtStream* stream);
+aclError aclrtCreateStreamWithConfig(aclrtStream* stream, uint32_t priority, uint32_t flag);
+aclError aclrtSetStreamFailureMode(aclrtStream stream, uint64_t mode);
 aclError aclrtDestroyStream(aclrtStream stream);
 aclError aclrtSynchronizeStream(aclrtStream stream);
 aclError aclrtStreamAbort(aclrtStream stream);

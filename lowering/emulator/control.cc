@@ -46,7 +46,8 @@ void jax_aclnn_emulator_reset() {
     entry = entry->second.references ? std::next(entry) : m->contexts.erase(entry);
   }
   m->start_release(kDefaultRelease);
-  m->planned_failures.clear();
+  jax_aclnn_emulator_cancel_failures();
+  m->abandoned.clear();
   m->records = {};
   m->configure_from_environment();
 }
@@ -95,10 +96,21 @@ void jax_aclnn_emulator_fail_next(const char* function, int status) {
   Locked()->planned_failures.push_back({function ? function : "", 1, status});
 }
 
+void jax_aclnn_emulator_fault_next(const char* kernel, int32_t device) {
+  Locked()->planned_faults.emplace(kernel ? kernel : "", device);
+}
+
+void jax_aclnn_emulator_exhaust_memory(uint64_t nth_from_now, int32_t device) {
+  Locked()->allocations_until_full[device] = nth_from_now;
+}
+
 uint64_t jax_aclnn_emulator_cancel_failures() {
   const Locked m;
-  const uint64_t unfired = m->planned_failures.size();
+  uint64_t unfired = m->planned_failures.size() + m->planned_faults.size();
+  for (const auto& [device, left] : m->allocations_until_full) unfired += left > 0;
   m->planned_failures.clear();
+  m->planned_faults.clear();
+  m->allocations_until_full.clear();
   return unfired;
 }
 

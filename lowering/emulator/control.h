@@ -8,7 +8,8 @@
 //  - Queued work runs only when something waits for it. A pending event or stream reads as not
 //    ready when first polled, and completes when polled again.
 //  - New memory, and a kernel's workspace and outputs just before it runs, are filled with 0xFF.
-//  - No thread may be between a kernel's two phases while another is: some kernels plan in globals.
+//  - Losses, norms, convolutions and poolings may plan in globals. While a thread is
+//    between the phases of one, or changes the deterministic mode, no other may be between phases.
 //  - Kernels on two streams of one device must be ordered by a wait: in 8.5 they can deadlock.
 #pragma once
 
@@ -39,10 +40,15 @@ const char* jax_aclnn_emulator_configuration(void);
 const char* jax_aclnn_emulator_check_environment(void);
 
 // Planned failures; each fires once. Creators then return NULL. Calls that free, destroy or wait
-// still do so, and phase 2 still frees its executor. aclGetRecentErrMsg never fails, and counts
-// only as a driver query.
+// still do so, except aclrtFreeWithDevSync, and phase 2 still frees its executor.
+// aclGetRecentErrMsg never fails, and counts only as a driver query.
 void jax_aclnn_emulator_fail_call(uint64_t nth_from_now /* 1 is the next */, int status);
 void jax_aclnn_emulator_fail_next(const char* function, int status);
+// The next launch of `kernel` on `device` that runs, replayed or not, faults there.
+void jax_aclnn_emulator_fault_next(const char* kernel, int32_t device);
+// From its nth allocation on, `device` has no memory left, nor pinned memory, until that is
+// cancelled. HCCL's buffers count as one.
+void jax_aclnn_emulator_exhaust_memory(uint64_t nth_from_now, int32_t device);
 // Returns how many had not fired.
 uint64_t jax_aclnn_emulator_cancel_failures(void);
 
@@ -68,7 +74,8 @@ const char* jax_aclnn_emulator_violations(void);
 void jax_aclnn_emulator_clear_records(void);
 
 // `kind` is one of allocations, device_bytes, host_allocations, descriptors, executors, streams,
-// events, graphs, communicators, contexts and queued_tasks. Any other gives -1.
+// events, graphs, communicators, captured_collectives, contexts and queued_tasks. Any other gives
+// -1.
 int64_t jax_aclnn_emulator_live(const char* kind);
 // JSON: {kind: count}
 const char* jax_aclnn_emulator_resources(void);

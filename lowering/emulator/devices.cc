@@ -1,5 +1,6 @@
 // Initialisation, devices, contexts and their options.
 #include <dlfcn.h>
+#include <pthread.h>
 
 #include <filesystem>
 
@@ -116,6 +117,7 @@ using namespace emulator;
 aclError aclInit(const char*) {
   return call(__func__, [] {
     machine().lacks_operator_package = lacks_operator_package();
+    pthread_atfork(nullptr, nullptr, [] { machine().is_forked = true; });
     require(++machine().init_count == 1, "ACL is already initialised", kRepeatedInit);
   });
 }
@@ -234,6 +236,7 @@ aclError aclrtGetCurrentContext(aclrtContext* context) {
 aclError aclrtSetSysParamOpt(aclSysParamOpt opt, int64_t value) {
   return call(__func__, [&] {
     check_option(opt, value);
+    check_no_other_thread_is_launching("aclrtSetSysParamOpt", std::this_thread::get_id(), true);
     machine().deterministic = value;
   });
 }

@@ -17,14 +17,6 @@ constexpr size_t kTasksPerStream = kQueueDepth - 32;
   violate("illegal_in_capture", status, message);
 }
 
-void take_stream(Graph& graph) {
-  if (!has_stream_left(graph.device)) {
-    graph.invalidated = true;
-    refuse("the device has no stream left for the graph", kNoStreamLeft);
-  }
-  ++graph.streams;
-}
-
 std::shared_ptr<Graph> find_graph(aclmdlRI handle, const char* if_stale) {
   const Handle context = current_context();
   const auto graph =
@@ -65,9 +57,17 @@ void replay(const Graph& graph, size_t first, size_t end) {
 
 }  // namespace
 
+void take_streams(Graph& graph, size_t count) {
+  if (!has_streams_left(graph.device, count)) {
+    graph.invalidated = true;
+    refuse("the device has no stream left for the graph", kNoStreamLeft);
+  }
+  graph.streams += count;
+}
+
 void capture(Graph& graph, Task task) {
   require(!graph.invalidated, "an earlier error invalidated the capture", kCaptureInvalidated);
-  if (graph.tasks.size() == graph.streams * kTasksPerStream) take_stream(graph);
+  if (!graph.tasks.empty() && graph.tasks.size() % kTasksPerStream == 0) take_streams(graph, 1);
   graph.ranges.insert(graph.ranges.end(), task.ranges.begin(), task.ranges.end());
   graph.tasks.push_back(std::move(task));
 }
@@ -124,7 +124,7 @@ aclError aclmdlRICaptureBegin(aclrtStream stream, aclmdlRICaptureMode mode) {
     graph->context = queue.context;
     graph->device = queue.device;
     graph->mode = mode;
-    take_stream(*graph);
+    take_streams(*graph, 1);
     graph->handle = new_handle(Kind::kGraph);
     machine().graphs.emplace(graph->handle, graph);
     queue.capture = graph;
@@ -165,6 +165,7 @@ aclError aclmdlRIExecuteAsync(aclmdlRI modelRI, aclrtStream stream) {
     if (!graph->lost_host_memory) poison_host_outputs(graph->ranges);
     make_room(*queue);
     // A collective may have to wait, so it divides the replay into tasks.
+    const size_t queued_before = queue->queue.size();
     size_t first = 0;
     for (size_t i = 0; i < graph->tasks.size(); ++i) {
       if (!graph->tasks[i].requeue) continue;
@@ -173,6 +174,8 @@ aclError aclmdlRIExecuteAsync(aclmdlRI modelRI, aclrtStream stream) {
       first = i + 1;
     }
     push(*queue, {function, graph->ranges, [=] { replay(*graph, first, graph->tasks.size()); }});
+    const auto run = std::make_shared<Replay>(Replay{graph});
+    for (size_t i = queued_before; i < queue->queue.size(); ++i) queue->queue[i].replay = run;
     graph->replayed_until[queue] = queue->queued;
     record_launches(function, *queue, graph->launches);
   });
@@ -182,6 +185,9 @@ aclError aclmdlRIDestroy(aclmdlRI modelRI) {
   const char* const function = __func__;
   return call_regardless(function, [&] {
     const auto graph = find_graph(modelRI, "double_destroy");
+    if (graph->is_abandoned) {
+      violate("use_after_abort", kGraphRunning, "the abort did not stop this graph's replay");
+    }
     machine().graphs.erase(modelRI);
     for (const auto& [replayed_on, position] : graph->replayed_until) {
       const auto stream = replayed_on.lock();

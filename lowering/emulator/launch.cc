@@ -67,17 +67,16 @@ void poison_outputs(const std::vector<Range>& ranges) {
   }
 }
 
-// The next two hazards give no error on a chip, so they are recorded and the launch goes on.
-
-// Some kernels, aclnnMseLoss among them, work out their plan in variables of the process.
-void check_no_other_thread_is_launching(const char* kernel, std::thread::id planned_by) {
-  for (const auto& [handle, other] : machine().executors) {
-    if (other.planned_by == planned_by) continue;
-    return record_violation("overlapping_launches", kernel,
-                            "another thread is between the phases of " + std::string(other.phase1));
+// Kernels of these families, aclnnMseLoss among them, work out their plans in variables of the
+// process.
+bool may_plan_in_globals(std::string_view function) {
+  for (const char* family : {"Loss", "Norm", "Conv", "Pool"}) {
+    if (function.find(family) != function.npos) return true;
   }
+  return false;
 }
 
+// The next hazard gives no error on a chip, so it is recorded and the launch goes on.
 // A reducing kernel holds some of the cores while it waits for the rest. So may another.
 void check_no_other_stream_runs_kernels(const char* kernel, const Stream& stream) {
   for (const auto& [handle, other] : machine().streams) {
@@ -105,6 +104,15 @@ bool runs_deterministically(const Executor& executor) {
   return m.release == Release::k8_5 ? at_first_use(launch.kernel) : launch.process_deterministic;
 }
 
+void fault_if_planned(const char* kernel) {
+  auto& planned = machine().planned_faults;
+  if (planned.empty()) return;
+  const auto fault = planned.find({kernel, *running_device()});
+  if (fault == planned.end()) return;
+  planned.erase(fault);
+  throw Error{kDeviceFault, "injected fault", nullptr, true};
+}
+
 void launch(const char* kernel, Executor executor, uintptr_t workspace, uint64_t size,
             aclrtStream stream) {
   Machine& m = machine();
@@ -122,17 +130,28 @@ void launch(const char* kernel, Executor executor, uintptr_t workspace, uint64_t
   std::vector<Range>& ranges = executor.ranges;
   if (size > 0) ranges.push_back({workspace, size, true});
   check_padding(ranges);
-  check_no_other_thread_is_launching(kernel, executor.planned_by);
-  enqueue(queue, {kernel, ranges, [ranges, steps = std::move(executor.steps)] {
+  check_no_other_thread_is_launching(kernel, executor.planned_by, may_plan_in_globals(kernel));
+  enqueue(queue, {kernel, ranges, [kernel, ranges, steps = std::move(executor.steps)] {
                     poison_outputs(ranges);
+                    fault_if_planned(kernel);
                     for (const auto& step : steps) step();
                   }});
   executor.launch.kernel = kernel;
   executor.launch.deterministic = runs_deterministically(executor);
   record_launches(kernel, queue, {executor.launch});
+  if (executor.synchronizes) synchronize(queue);
 }
 
 }  // namespace
+
+void check_no_other_thread_is_launching(const char* function, std::thread::id own,
+                                        bool disturbs_any) {
+  for (const auto& [handle, other] : machine().executors) {
+    if (other.planned_by == own || !(disturbs_any || may_plan_in_globals(other.phase1))) continue;
+    return record_violation("overlapping_launches", function,
+                            "another thread is between the phases of " + std::string(other.phase1));
+  }
+}
 
 void record_launches(const char* function, Stream& stream, const std::vector<Launch>& launches) {
   if (launches.empty()) return;

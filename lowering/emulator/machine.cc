@@ -56,22 +56,6 @@ void log_call(const char* function) {
   records.calls.push_back(function);
 }
 
-int take_planned_failure(const char* function) {
-  auto& planned = machine().planned_failures;
-  int status = 0;
-  for (auto failure = planned.begin(); failure != planned.end();) {
-    // Several failures planned for one name take its calls in turn.
-    const bool counts = failure->function.empty() || (status == 0 && failure->function == function);
-    if (counts && --failure->calls_left == 0) {
-      status = failure->status;
-      failure = planned.erase(failure);
-    } else {
-      ++failure;
-    }
-  }
-  return status;
-}
-
 int guarded(const char* function, const std::function<void()>& body) {
   try {
     body();
@@ -92,6 +76,10 @@ int guarded(const char* function, const std::function<void()>& body) {
 int dispatch(const char* function, const std::function<void()>& body, bool regardless) {
   const Lock lock(machine().mutex);
   log_call(function);
+  if (machine().is_forked) {
+    record_violation("forked", function, "CANN's threads and devices belong to the parent process");
+    return kInnerError;
+  }
   if (machine().lacks_operator_package && std::strstr(function, "GetWorkspaceSize")) {
     append_error_text(function, "no operator package was found");
     return kInnerNull;
@@ -104,6 +92,22 @@ int dispatch(const char* function, const std::function<void()>& body, bool regar
 }
 
 }  // namespace
+
+int take_planned_failure(const char* function) {
+  auto& planned = machine().planned_failures;
+  int status = 0;
+  for (auto failure = planned.begin(); failure != planned.end();) {
+    // Several failures planned for one name take its calls in turn.
+    const bool counts = failure->function.empty() || (status == 0 && failure->function == function);
+    if (counts && --failure->calls_left == 0) {
+      status = failure->status;
+      failure = planned.erase(failure);
+    } else {
+      ++failure;
+    }
+  }
+  return status;
+}
 
 void MachineMutex::lock() {
   mutex_.lock();
@@ -159,7 +163,7 @@ void Machine::set_soc(const std::string& name) {
 void Machine::start_release(Release next) {
   release = next;
   deterministic = 0;
-  for (auto& entry : contexts) entry.second.deterministic.reset();
+  for (auto& [handle, context] : contexts) context = {context.device, context.references};
   deterministic_at_first_use.clear();
 }
 
@@ -239,6 +243,7 @@ std::vector<std::pair<const char*, uint64_t>> live_resources() {
           {"events", m.events.size()},
           {"graphs", m.graphs.size()},
           {"communicators", m.communicators.size()},
+          {"captured_collectives", captured_collectives()},
           {"contexts", contexts},
           {"queued_tasks", tasks}};
 }

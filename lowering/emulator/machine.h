@@ -8,6 +8,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <string_view>
 #include <thread>
 
@@ -20,7 +21,7 @@ struct Error {
   int status;
   std::string message;
   const char* violation = nullptr;  // the kind, when the caller broke the protocol
-  bool follows_another = false;     // a task failed because of something already recorded
+  bool follows_another = false;     // a task failed for a reason that needs no record
 };
 [[noreturn]] void violate(const char* kind, int status, const std::string& message);
 void require_pointer(const void* pointer, const char* name, int status = kBadParameter);
@@ -66,6 +67,14 @@ inline bool overlap(const Range& a, const Range& b) {
 }
 
 struct Stream;
+struct Graph;
+struct Rank;
+
+// One run of a graph. It ends at its first fault.
+struct Replay {
+  std::shared_ptr<Graph> graph;
+  bool has_failed = false;
+};
 
 struct Task {
   const char* function;
@@ -75,9 +84,9 @@ struct Task {
   std::function<bool()> is_ready = nullptr;
   // For a captured collective, in place of `work`: queues it anew for each replay.
   std::function<void(Stream&)> requeue = nullptr;
+  std::shared_ptr<Replay> replay = nullptr;  // that it is a part of
+  bool is_collective = false;
 };
-
-struct Graph;
 
 struct Stream : std::enable_shared_from_this<Stream> {
   Handle context = nullptr;
@@ -105,7 +114,9 @@ struct Event {
 struct Context {
   int32_t device = 0;
   uint64_t references = 0;  // by aclrtSetDevice; a created context has none
-  std::optional<int64_t> deterministic;
+  std::optional<int64_t> deterministic = {};
+  bool stops_on_failure = false;
+  std::optional<Error> failure = {};  // once it has stopped
 };
 
 struct Allocation {
@@ -142,11 +153,13 @@ struct Graph {
   aclmdlRICaptureMode mode = ACL_MODEL_RI_CAPTURE_MODE_GLOBAL;
   std::thread::id thread = std::this_thread::get_id();
   bool capturing = true, invalidated = false;
+  bool is_abandoned = false;      // its stream was aborted during a replay, which goes on
   bool lost_host_memory = false;  // unlike a device address, a host address may be reused
   size_t streams = 0;             // how many of the device's it holds
   std::vector<Task> tasks;
   std::vector<Range> ranges;  // of all the tasks
   std::vector<Launch> launches;
+  std::map<std::shared_ptr<Rank>, uint64_t> collectives;  // how many, by communicator
   // For each stream, its `queued` just after the latest replay there.
   std::map<std::weak_ptr<Stream>, uint64_t, std::owner_less<>> replayed_until;
 };
@@ -155,7 +168,7 @@ struct Executor {
   Launch launch;
   std::string_view phase1;
   std::thread::id planned_by = std::this_thread::get_id();
-  bool generated = false, missing = false;
+  bool generated = false, missing = false, synchronizes = false;
   std::vector<std::pair<Handle, Kind>> descriptors;
   std::vector<Range> ranges;
   std::vector<std::function<void()>> steps;
@@ -207,7 +220,6 @@ class MachineMutex {
   int depth_ = 0;
 };
 
-struct Rank;
 struct Links;
 
 struct Machine {
@@ -217,6 +229,7 @@ struct Machine {
   void start_release(Release next);
 
   MachineMutex mutex;
+  bool is_forked = false;  // since aclInit
   const char* soc;
   Chip chip;
   uint32_t device_count;
@@ -236,12 +249,15 @@ struct Machine {
   std::map<uintptr_t, Allocation> allocations;
   std::map<int32_t, uint64_t> memory_in_use;
   std::map<uintptr_t, PinnedBlock> pinned;
+  std::vector<Range> abandoned;  // what aborted work that lives on may still touch
   std::map<Handle, Descriptor> descriptors;
   std::map<Handle, Executor> executors;
   std::map<Handle, std::shared_ptr<Rank>> communicators;
   std::shared_ptr<Links> links;
 
   std::vector<PlannedFailure> planned_failures;
+  std::multiset<std::pair<std::string, int32_t>> planned_faults;  // by kernel and device
+  std::map<int32_t, uint64_t> allocations_until_full;
   Records records;
   std::map<std::string, detail::Signature> signatures;
 };
@@ -253,6 +269,8 @@ int call(const char* function, const std::function<void()>& body);
 // The same for a function that must free or wait even when it is made to fail.
 int call_regardless(const char* function, const std::function<void()>& body);
 void record_violation(const char* kind, const char* function, const std::string& message);
+// The status of a failure that was planned for this call, or 0.
+int take_planned_failure(const char* function);
 std::vector<std::pair<const char*, uint64_t>> live_resources();
 uint64_t report_leaks(const char* function);
 
@@ -262,7 +280,7 @@ int32_t current_device();
 
 // A full queue makes the caller wait for its oldest task, which also bounds the emulator's memory.
 constexpr size_t kQueueDepth = 2048;
-bool has_stream_left(int32_t device);
+bool has_streams_left(int32_t device, size_t wanted = 1);
 // A stream of the current context; NULL is its default stream.
 const std::shared_ptr<Stream>& find_stream(aclrtStream handle);
 void enqueue(Stream& stream, Task task);
@@ -273,16 +291,26 @@ void push(Stream& stream, Task task);
 bool advance(Stream& stream, uint64_t position);
 // The same, but it waits for that rank, and other threads use the machine meanwhile.
 void run_until(Stream& stream, uint64_t position);
+// Waits for all that is queued. Throws the stream's fault, and then forgets it.
+void synchronize(Stream& stream);
+// Records a violation for a write to memory that work which an abort could not stop may use.
+void check_not_abandoned(const char* function, const Range& access);
 // Forgets every communicator, and fails the calls that wait in one.
 void drop_communicators();
+// How many captured collectives HCCL holds resources for.
+uint64_t captured_collectives();
 // The queued task, if any, that conflicts with this access.
 const Task* conflicting_task(const Range& access);
 // The device whose task this thread is running, if any.
 std::optional<int32_t> running_device();
+// Records a violation if another thread is between the phases of a kernel that could be disturbed.
+void check_no_other_thread_is_launching(const char* function, std::thread::id own,
+                                        bool disturbs_any);
 // Checks and logs the kernels of the task that was just queued or captured.
 void record_launches(const char* function, Stream& stream, const std::vector<Launch>& launches);
 
 void capture(Graph& graph, Task task);
+void take_streams(Graph& graph, size_t count);
 // These three invalidate the capture that forbids the action, and throw.
 void forbid_in_capture(const Stream& stream, int status, const char* action);
 void forbid_if_captured(const Event& event);
@@ -299,6 +327,8 @@ std::pair<const uintptr_t, Allocation>& find_allocation(uintptr_t address, uint6
 unsigned char* device_bytes(uintptr_t address, uint64_t bytes, int status);
 // The same from device work, which can reach only its own device.
 unsigned char* task_bytes(uintptr_t address, uint64_t bytes);
+// Counts an allocation on the device. False if a test has planned for it to fail.
+bool may_allocate(int32_t device);
 void free_allocation(uintptr_t address);
 std::string hex(uintptr_t address);
 

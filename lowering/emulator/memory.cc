@@ -13,6 +13,7 @@ namespace {
 constexpr uintptr_t kFirstAddress = uintptr_t{0x50} << 48;
 constexpr uintptr_t kLastAddress = uintptr_t{0x80} << 48;
 constexpr uint64_t kPage = 4096;
+constexpr uint64_t kHugePage = 2 << 20;
 constexpr uint64_t kAlignment = 64;
 uintptr_t next_page = kFirstAddress;
 
@@ -68,6 +69,7 @@ void check_copy(void* dst, size_t limit, const void* src, size_t count, aclrtMem
 void copy_now(void* dst, const void* src, size_t count) {
   require_no_conflict({address_of(dst), count, true});
   require_no_conflict({address_of(src), count, false});
+  check_not_abandoned("aclrtMemcpy", {address_of(dst), count, true});
   std::memmove(any_bytes(dst, count), any_bytes(src, count), count);
 }
 
@@ -93,7 +95,10 @@ void free_device_memory(void* pointer) {
   current_context();
   require_pointer(pointer, "devPtr");
   const uintptr_t address = address_of(pointer);
-  if (machine().allocations.count(address)) return free_allocation(address);
+  if (const auto live = machine().allocations.find(address); live != machine().allocations.end()) {
+    check_not_abandoned("aclrtFree", {address, live->second.bytes, true});
+    return free_allocation(address);
+  }
   const bool was_live = is_device_address(address) && address < next_page &&
                         address % kPage == kAlignment && !block_at(machine().allocations, address);
   if (was_live) violate("double_destroy", kBadRuntimeParameter, hex(address) + " is already free");
@@ -141,6 +146,12 @@ unsigned char* task_bytes(uintptr_t address, uint64_t bytes) {
   return device_bytes(address, bytes, kDeviceFault);
 }
 
+bool may_allocate(int32_t device) {
+  const auto planned = machine().allocations_until_full.find(device);
+  if (planned == machine().allocations_until_full.end()) return true;
+  return planned->second > 0 && --planned->second > 0;
+}
+
 void free_allocation(uintptr_t address) {
   const Allocation& allocation = machine().allocations.at(address);
   machine().memory_in_use[allocation.device] -= allocation.charged;
@@ -161,15 +172,22 @@ aclError aclrtMalloc(void** devPtr, size_t size, aclrtMemMallocPolicy policy) {
       violate("bad_argument", kBadParameter, "policy is no aclrtMemMallocPolicy");
     }
     uint64_t& in_use = m.memory_in_use[device];
-    if (size >= kLastAddress - next_page || in_use + padded_size(size) > m.memory_per_device) {
+    // Above half a huge page, whole huge pages are taken. The padding counts towards that.
+    uint64_t charged = padded_size(size);
+    if (policy == ACL_MEM_MALLOC_HUGE_ONLY ||
+        (policy == ACL_MEM_MALLOC_HUGE_FIRST && charged > kHugePage / 2)) {
+      charged = round_up(charged, kHugePage);
+    }
+    if (!may_allocate(device) || size >= kLastAddress - next_page ||
+        in_use + charged > m.memory_per_device) {
       refuse("out of device memory: " + std::to_string(size) + " bytes wanted, " +
                  std::to_string(in_use) + " of " + std::to_string(m.memory_per_device) + " in use",
              kOutOfMemory);
     }
     const uintptr_t address = next_page + kAlignment;
-    m.allocations.emplace(address, Allocation{device, size, padded_size(size), {}});
+    m.allocations.emplace(address, Allocation{device, size, charged, {}});
     next_page += round_up(size, kPage) + kPage;
-    in_use += padded_size(size);
+    in_use += charged;
     *devPtr = reinterpret_cast<void*>(address);
   });
 }
@@ -179,8 +197,9 @@ aclError aclrtFree(void* devPtr) {
   return call_regardless(__func__, [&] { free_device_memory(devPtr); });
 }
 
+// It reports a stream's fault in place of freeing, and that stream then forgets the fault.
 aclError aclrtFreeWithDevSync(void* devPtr) {
-  return call_regardless(__func__, [&] {
+  return call(__func__, [&] {
     const int32_t device = current_device();
     for (const auto& entry : machine().streams) {
       if (entry.second->device != device) continue;
@@ -188,7 +207,7 @@ aclError aclrtFreeWithDevSync(void* devPtr) {
     }
     const auto streams = machine().streams;  // which may change while this waits
     for (const auto& entry : streams) {
-      if (entry.second->device == device) run_until(*entry.second, entry.second->queued);
+      if (entry.second->device == device) synchronize(*entry.second);
     }
     free_device_memory(devPtr);
   });
@@ -207,9 +226,10 @@ aclError aclrtGetMemInfo(aclrtMemAttr attr, size_t* free, size_t* total) {
 
 aclError aclrtMallocHost(void** hostPtr, size_t size) {
   return call(__func__, [&] {
-    current_context();
+    const int32_t device = current_device();
     require_pointer(hostPtr, "hostPtr");
     require_bytes(size);
+    require(may_allocate(device), "out of pinned memory", kOutOfMemory);
     PinnedBlock block{size, {nullptr, std::free}};
     void* memory = nullptr;
     if (posix_memalign(&memory, kAlignment, size) != 0) throw std::bad_alloc();

@@ -22,12 +22,15 @@ std::optional<Error> run_task(const Task& task) {
   }
 }
 
-// A stream carries on after a fault, and keeps the first one for the next synchronisation.
+bool is_skipped(const Task& task) { return task.replay && task.replay->has_failed; }
+
+// A stream carries on after a fault, and keeps the first one for the next synchronisation. A replay
+// does not: the rest of it never runs.
 void run_next(Stream& stream) {
   const Task task = std::move(stream.queue.front());
   stream.queue.pop_front();
   running_stream = &stream;
-  const std::optional<Error> error = run_task(task);
+  const std::optional<Error> error = is_skipped(task) ? std::nullopt : run_task(task);
   running_stream = nullptr;
   ++stream.finished;
   if (!error) return;
@@ -35,13 +38,27 @@ void run_next(Stream& stream) {
     record_violation(error->violation ? error->violation : "device_fault", task.function,
                      error->message);
   }
+  if (task.replay) task.replay->has_failed = true;
   if (stream.fault) return;
-  stream.fault = Error{error->follows_another ? error->status : kDeviceFault,
+  const int status = error->follows_another ? error->status : kDeviceFault;
+  stream.fault = Error{task.replay ? kReplayFailed : status,
                        std::string(task.function) + " faulted: " + error->message};
 }
 
-void report_fault(Stream& stream) {
-  if (const auto fault = std::exchange(stream.fault, std::nullopt)) throw *fault;
+void check_not_stopped(const Stream& stream) {
+  const auto context = machine().contexts.find(stream.context);
+  if (context != machine().contexts.end() && context->second.failure)
+    throw *context->second.failure;
+}
+
+// An abort empties one queue. A graph runs in queues of its own, and so does HCCL on an A3.
+void abandon(const Task& task) {
+  if (task.replay && !task.replay->has_failed) {
+    task.replay->graph->is_abandoned = true;
+  } else if (task.replay || !task.is_collective || !on(kA3)) {
+    return;
+  }
+  machine().abandoned.insert(machine().abandoned.end(), task.ranges.begin(), task.ranges.end());
 }
 
 std::shared_ptr<Stream> new_stream() {
@@ -56,6 +73,14 @@ Event& find_event(aclrtEvent handle, const char* if_stale = "use_after_destroy")
   return find_live(machine().events, handle, Kind::kEvent, kBadRuntimeParameter, if_stale);
 }
 
+void create_stream(aclrtStream* stream) {
+  auto created = new_stream();
+  require_pointer(stream, "stream");
+  require(has_streams_left(created->device), "the device has no stream left", kOutOfMemory);
+  *stream = new_handle(Kind::kStream);
+  machine().streams.emplace(*stream, std::move(created));
+}
+
 void create_event(aclrtEvent* handle, bool can_be_waited_on) {
   current_context();
   require_pointer(handle, "event");
@@ -65,13 +90,13 @@ void create_event(aclrtEvent* handle, bool can_be_waited_on) {
 
 }  // namespace
 
-bool has_stream_left(int32_t device) {
-  size_t count = 0;
+bool has_streams_left(int32_t device, size_t wanted) {
+  size_t count = wanted;
   for (const auto& entry : machine().streams) count += entry.second->device == device;
   for (const auto& entry : machine().graphs) {
     if (entry.second->device == device) count += entry.second->streams;
   }
-  return count < kStreamsPerDevice;
+  return count <= kStreamsPerDevice;
 }
 
 const std::shared_ptr<Stream>& find_stream(aclrtStream handle) {
@@ -95,6 +120,7 @@ const std::shared_ptr<Stream>& find_stream(aclrtStream handle) {
 
 void enqueue(Stream& stream, Task task) {
   if (stream.capture) return capture(*stream.capture, std::move(task));
+  check_not_stopped(stream);
   make_room(stream);
   push(stream, std::move(task));
 }
@@ -104,6 +130,7 @@ void make_room(Stream& stream) {
 }
 
 void push(Stream& stream, Task task) {
+  for (const Range& range : task.ranges) check_not_abandoned(task.function, range);
   stream.queue.push_back(std::move(task));
   ++stream.queued;
 }
@@ -113,8 +140,8 @@ bool advance(Stream& stream, uint64_t position) {
   if (is_there()) return true;
   if (std::exchange(stream.is_advancing, true)) return false;
   while (!is_there()) {
-    const auto& is_ready = stream.queue.front().is_ready;
-    if (is_ready && !is_ready()) break;
+    const Task& next = stream.queue.front();
+    if (next.is_ready && !is_skipped(next) && !next.is_ready()) break;
     run_next(stream);
   }
   stream.is_advancing = false;
@@ -130,6 +157,25 @@ void run_until(Stream& stream, uint64_t position) {
       violate("use_after_destroy", kBadRuntimeParameter, "another thread destroyed the stream");
     }
     require(stream.aborts == aborts, "the stream was aborted", kStreamAborted);
+  }
+}
+
+void synchronize(Stream& stream) {
+  forbid_in_capture(stream, kStreamCaptured, "synchronising the stream");
+  run_until(stream, stream.queued);
+  check_not_stopped(stream);
+  const auto fault = std::exchange(stream.fault, std::nullopt);
+  if (!fault) return;
+  Context& context = machine().contexts.at(stream.context);
+  if (context.stops_on_failure) context.failure = fault;
+  throw *fault;
+}
+
+void check_not_abandoned(const char* function, const Range& access) {
+  for (const Range& range : machine().abandoned) {
+    if (!access.written || !overlap(range, access)) continue;
+    return record_violation("use_after_abort", function,
+                            "work that the abort did not stop may still use " + hex(access.begin));
   }
 }
 
@@ -154,12 +200,22 @@ std::optional<int32_t> running_device() {
 using namespace emulator;
 
 aclError aclrtCreateStream(aclrtStream* stream) {
+  return call(__func__, [&] { create_stream(stream); });
+}
+
+aclError aclrtCreateStreamWithConfig(aclrtStream* stream, uint32_t, uint32_t flag) {
   return call(__func__, [&] {
-    auto created = new_stream();
-    require_pointer(stream, "stream");
-    require(has_stream_left(created->device), "the device has no stream left", kOutOfMemory);
-    *stream = new_handle(Kind::kStream);
-    machine().streams.emplace(*stream, std::move(created));
+    require((flag & ~(ACL_STREAM_FAST_LAUNCH | ACL_STREAM_FAST_SYNC)) == 0,
+            "only the two flags for speed are emulated", kUnsupported);
+    create_stream(stream);
+  });
+}
+
+// torch_npu asks for this. It spreads to every stream of the context, and a fault is then for good.
+aclError aclrtSetStreamFailureMode(aclrtStream stream, uint64_t mode) {
+  return call(__func__, [&] {
+    machine().contexts.at(find_stream(stream)->context).stops_on_failure |=
+        mode == ACL_STOP_ON_FAILURE;
   });
 }
 
@@ -176,12 +232,7 @@ aclError aclrtDestroyStream(aclrtStream stream) {
 }
 
 aclError aclrtSynchronizeStream(aclrtStream stream) {
-  return call_regardless(__func__, [&] {
-    Stream& queue = *find_stream(stream);
-    forbid_in_capture(queue, kStreamCaptured, "synchronising the stream");
-    run_until(queue, queue.queued);
-    report_fault(queue);
-  });
+  return call_regardless(__func__, [&] { synchronize(*find_stream(stream)); });
 }
 
 // The only way to free a stream from a collective whose other ranks will never come.
@@ -190,6 +241,7 @@ aclError aclrtStreamAbort(aclrtStream stream) {
     require(on(kA2 | kA3 | k950), "this chip cannot abort a stream", kUnsupported);
     Stream& queue = *find_stream(stream);
     forbid_in_capture(queue, kStreamCaptured, "aborting the stream");
+    std::for_each(queue.queue.begin(), queue.queue.end(), abandon);
     queue.queue.clear();
     queue.finished = queue.queued;
     ++queue.aborts;
@@ -238,14 +290,13 @@ aclError aclrtQueryEventStatus(aclrtEvent event, aclrtEventRecordedStatus* statu
   });
 }
 
+// It leaves a fault for the stream's own synchronisation to report.
 aclError aclrtSynchronizeEvent(aclrtEvent event) {
   return call_regardless(__func__, [&] {
     const Event& awaited = find_event(event);
     forbid_if_captured(awaited);
     const std::shared_ptr<Stream> stream = awaited.stream;
-    if (!stream) return;
-    run_until(*stream, awaited.position);
-    report_fault(*stream);
+    if (stream) run_until(*stream, awaited.position);
   });
 }
 

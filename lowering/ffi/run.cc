@@ -7,7 +7,7 @@ Outcome RunFromHost(Runtime& runtime, const Call& call, int32_t xla_ordinal) {
   outcome.device = call.attributes.device >= 0
                        ? call.attributes.device
                        : static_cast<uint32_t>(xla_ordinal) % runtime.machine().device_count;
-  Stream& stream = runtime.DeviceStream(outcome.device);
+  Stream& stream = runtime.OpenDevice(outcome.device).stream;
   const auto copy_launch_and_copy_back = [&] {
     // After a failure too, so that no fault of this call is left for the next one to report.
     Cleanup wait([&] { stream.Synchronize(); });

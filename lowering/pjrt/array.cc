@@ -99,9 +99,10 @@ Array* Upload(Device& device, ArrayType type, const void* data) {
   Event ready{&device};
   Allocation memory;
   try {
-    device.Use(ready.turns, [&](Stream& stream) {
-      memory = device.Allocate(type.bytes());
-      stream.EnqueueCopyToDevice(*memory, data);
+    jax_aclnn::Device& npu = device.npu();
+    npu.Use(ready.turns, [&] {
+      memory = npu.Allocate(type.bytes());
+      npu.staging.Upload(*memory, data);
     });
   } catch (...) {
     throw CurrentStatus("copying to " + device.name,
@@ -146,7 +147,7 @@ void ToHost(Buffer_ToHostBuffer& call) {
       [ready = array.ready, memory = array.memory(), to = call.dst]() mutable {
         const Allocation held = std::move(memory);  // The future keeps this function alive.
         ready.Await();
-        ready.device->CopyFinishedToHost(to, *held);
+        ready.device->npu().stream.CopyFinishedToHost(to, *held);
       });
   Event copied{&array.device()};
   copied.copy = copy->get_future();
@@ -165,7 +166,7 @@ void CopyToMemory(Buffer_CopyToMemory& call) {
   // Through the host, because not every pair of NPUs can reach each other.
   std::vector<char> bytes(memory->bytes);
   array.ready.Await();
-  array.device().CopyFinishedToHost(bytes.data(), *memory);
+  array.device().npu().stream.CopyFinishedToHost(bytes.data(), *memory);
   call.dst_buffer = Upload(target, array.type, bytes.data());
 }
 

@@ -1,10 +1,12 @@
 #include "pjrt/client.h"
 
+#include <cstdio>
 #include <shared_mutex>
 
 #include "pjrt/exports.h"
 #include "pjrt/python.h"
 #include "pjrt/table.h"
+#include "runtime/fork.h"
 
 namespace jax_aclnn::pjrt {
 namespace {
@@ -40,17 +42,20 @@ Client::Client(std::string_view library) {
   runtime.KeepIdleMemory();
   version = runtime.loader.is_emulator() ? "jax_aclnn on its emulator" : "jax_aclnn on CANN";
   std::lock_guard lock(all_devices().mutex);
-  for (uint32_t id = 0; id < machine.device_count; ++id) {
+  for (int id = 0; id < static_cast<int>(machine.device_count); ++id) {
     auto& made = all_devices().made;
     Device& device =
-        made.try_emplace({&runtime, id, machine.soc}, runtime, id, machine.soc).first->second;
+        made.try_emplace({&runtime, id, machine.soc}, runtime, Device::Ids{id, id, id}, machine.soc)
+            .first->second;
     devices.push_back(&device);
     memories.push_back(&device.memory);
   }
 }
 
-Device& Client::Lookup(int64_t id) const {
-  if (id >= 0 && static_cast<size_t>(id) < devices.size()) return *devices[id];
+Device& Client::Lookup(int64_t id, int Device::Ids::* kind) const {
+  for (Device* device : devices) {
+    if (device->ids.*kind == id) return *device;
+  }
   throw Status(kInvalidArgument, "There is no NPU " + std::to_string(id) + '.');
 }
 
@@ -88,7 +93,8 @@ void AddClientFunctions(Table& table) {
   });
   table.Set(+[](Client_LookupDevice& call) { call.device = &call.client->Lookup(call.id); });
   table.Set(+[](Client_LookupAddressableDevice& call) {
-    call.addressable_device = &call.client->Lookup(call.local_hardware_id);
+    // Whatever the field's name, jaxlib passes the local number.
+    call.addressable_device = &call.client->Lookup(call.local_hardware_id, &Device::Ids::local);
   });
 }
 
@@ -98,4 +104,17 @@ void jax_aclnn_npu_drain(void) {
   auto& devices = jax_aclnn::pjrt::all_devices();
   std::lock_guard lock(devices.mutex);
   for (auto& [key, device] : devices.made) device.waiter.Drain();
+}
+
+void jax_aclnn_npu_shut_down(void) {
+  if (jax_aclnn::IsForkedChild()) return;
+  jax_aclnn_npu_drain();
+  for (const char* library : {"cann", "emulator"}) {
+    try {
+      if (auto* runtime = jax_aclnn::Runtime::IfLoaded(library)) runtime->ShutDown();
+    } catch (...) {
+      const std::string message = jax_aclnn::pjrt::CurrentStatus().message;
+      std::fprintf(stderr, "jax_aclnn: while shutting down: %s\n", message.c_str());
+    }
+  }
 }

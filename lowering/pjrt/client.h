@@ -9,7 +9,8 @@ namespace jax_aclnn::pjrt {
 
 struct Client {
   explicit Client(std::string_view library);
-  Device& Lookup(int64_t id) const;
+  // By one of its numbers.
+  Device& Lookup(int64_t id, int Device::Ids::* kind = &Device::Ids::global) const;
 
   std::string version;
   std::vector<Device*> devices;

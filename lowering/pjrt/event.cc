@@ -3,28 +3,26 @@
 #include <algorithm>
 
 #include "pjrt/table.h"
+#include "runtime/fork.h"
 
 namespace jax_aclnn::pjrt {
 
 bool Event::IsReady() const {
+  if (IsForkedChild()) return true;  // To be refused. No thread would wait there.
   if (copy.valid()) return copy.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
   if (failure) return true;
-  return device->HaveFinished(turns) &&
+  return (turns.last == 0 || device->npu().stream.turns().HaveFinished(turns)) &&
          (!partners ||
           std::all_of(partners->begin(), partners->end(), std::mem_fn(&Event::IsReady)));
 }
 
 void Event::Await() const {
+  RefuseInForkedChild();
   if (failure) throw *failure;
   if (copy.valid()) return copy.get();
-  device->Await(turns);
+  if (turns.last != 0) device->npu().Await(turns);
   if (!partners) return;
   for (const Event& partner : *partners) partner.Await();
-}
-
-void Event::CheckNotFailed() const {
-  if (failure) throw *failure;
-  device->CheckNoFault(turns);
 }
 
 void AddEventFunctions(Table& table) {

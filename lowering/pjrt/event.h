@@ -11,9 +11,8 @@ namespace jax_aclnn::pjrt {
 // The work that produces a value. It is a plain description, so making or copying one is free.
 struct Event {
   bool IsReady() const;
-  // These throw the work's failure. Only the first waits.
+  // Throws the work's failure.
   void Await() const;
-  void CheckNotFailed() const;
 
   Device* device;
   TurnRange turns = {};

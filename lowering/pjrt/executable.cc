@@ -1,133 +1,178 @@
 // A compiled program as JAX sees it: compiling, describing and executing.
-#include <algorithm>
-#include <shared_mutex>
+#include "executor/executable.h"
 
+#include <algorithm>
+
+#include "base/reader.h"
 #include "base/text.h"
+#include "pjrt/array.h"
 #include "pjrt/client.h"
-#include "pjrt/launcher.h"
+#include "pjrt/exports.h"
 #include "pjrt/python.h"
-#include "pjrt/shard.h"
 #include "pjrt/table.h"
-#include "pjrt/team_run.h"
-#include "runtime/explain.h"
+#include "runtime/fork.h"
 
 namespace jax_aclnn::pjrt {
 namespace {
 
+thread_local bool is_deterministic = false;
+
 class LoadedProgram {
  public:
-  LoadedProgram(const Client& client, std::string_view code, std::string_view options)
-      : code(code),
-        options(options),
-        program(ReadProgram(python::Compile(code, options))),
-        notice{program.number} {
-    for (const int64_t id : program.devices) {
-      const int position = devices.size();
-      logical_ids.push_back(program.are_replicas ? LogicalDeviceIds{position, 0}
-                                                 : LogicalDeviceIds{0, position});
-      devices.push_back(&client.Lookup(id));
-    }
-    FindKernels();
-    for (Device* device : devices) shards_.emplace_back(program, *device);
-    for (auto& [slot, bytes] : program.constants) std::string().swap(bytes);
-    for (const auto& [slot, type] : program.results) {
-      result_types.push_back(type.element);
-      result_ranks.push_back(type.dims.size());
-      result_dims.insert(result_dims.end(), type.dims.begin(), type.dims.end());
-      memory_kinds.push_back(MemorySpace::kKind.data());
-      memory_kind_sizes.push_back(MemorySpace::kKind.size());
-    }
-  }
+  LoadedProgram(const Client& client, std::string_view code, std::string_view options);
 
   void Execute(LoadedExecutable_Execute& call);
+  const std::string& name() const { return loaded_->program().name; }
 
   const std::string code, options;
-  Instructions program;
-  const struct NoticeOfDrop {
-    ~NoticeOfDrop() {
-      if (number != 0) python::NoteDropped(number);
-    }
-    int64_t number;
-  } notice;
-  std::vector<Device*> devices;
+  std::vector<Device*> devices;  // By position.
+  bool are_replicas;             // To JAX they are otherwise partitions.
   std::vector<LogicalDeviceIds> logical_ids;
+  std::string device_assignment;
+  std::string optimized_program;  // From which JAX reads the shardings. Empty for one device.
+  std::string fingerprint;
 
-  // The results again, in the forms that JAX asks for.
+  // The results, in the forms that JAX asks for.
   std::vector<ElementType> result_types;
   std::vector<int64_t> result_dims;
   std::vector<size_t> result_ranks, memory_kind_sizes;
   std::vector<const char*> memory_kinds;
 
  private:
-  void FindKernels();
-  // Fills the results of each device, and returns their events.
-  std::vector<Event> Run(const LoadedExecutable_Execute& call,
-                         std::vector<std::vector<Allocation>>& results);
+  void CheckArguments(const LoadedExecutable_Execute& call) const;
+  // The arrays that are donated let go of their memory, and get it back if the run leaves it whole.
+  std::vector<executor::Executable::Results> Run(const LoadedExecutable_Execute& call);
 
-  std::deque<Shard> shards_;
+  struct HostOperations {
+    ~HostOperations() {
+      if (number != 0 && !IsForkedChild()) python::NoteDropped(number);
+    }
+    int64_t number = 0;  // By which Python knows them; 0 if there are none.
+  } host_operations_;
+  std::vector<ArrayType> parameters_, results_;
+  std::shared_ptr<executor::Executable> loaded_;
 };
 
-void LoadedProgram::FindKernels() {
-  Runtime& runtime = devices[0]->runtime;
-  std::shared_lock lock(runtime.in_use);
-  for (Instruction& instruction : program.body) {
-    auto* kernel = std::get_if<LaunchKernel>(&instruction);
-    if (!kernel || kernel->collective) continue;
-    try {
-      runtime.Prepare(kernel->launch);
-    } catch (const Error& error) {
-      const bool emulated = runtime.loader.is_emulator();
-      throw Status(CurrentStatus().code, Explain(error, kernel->launch, devices[0]->soc, emulated));
+LoadedProgram::LoadedProgram(const Client& client, std::string_view code, std::string_view options)
+    : code(code), options(options) {
+  RefuseInForkedChild();
+  const std::string compiled = python::Compile(code, options);
+  Reader reader(compiled);
+  const int64_t number = host_operations_.number = reader.Word();
+  const auto handlers = reader.List([&] { return reader.Number<void*>(); });
+  devices = reader.List([&] { return &client.Lookup(reader.Word()); });
+  Reader::Require(!devices.empty());
+  are_replicas = reader.Flag();
+  for (std::string* text : {&device_assignment, &optimized_program, &fingerprint}) {
+    *text = reader.Text();
+  }
+  for (auto* types : {&parameters_, &results_}) {
+    *types = reader.List([&] { return ArrayType{ElementType(reader.Word()), reader.Words()}; });
+  }
+  executor::Program program = executor::ReadProgram(reader.rest(), devices.size(), handlers);
+  Reader::Require(program.parameter_count == parameters_.size() &&
+                  program.results.size() == results_.size());
+
+  std::vector<jax_aclnn::Device*> npus;
+  for (int position = 0; position < static_cast<int>(devices.size()); ++position) {
+    logical_ids.push_back(are_replicas ? LogicalDeviceIds{position, 0}
+                                       : LogicalDeviceIds{0, position});
+    npus.push_back(&devices[position]->npu());
+  }
+  const auto run_on_host = [number](int64_t operation, const std::vector<void*>& arrays) {
+    python::RunOnHost(number, operation, arrays);
+  };
+  loaded_ = std::make_shared<executor::Executable>(
+      std::move(program), npus, executor::Host{run_on_host, python::WasInterrupted});
+  for (const ArrayType& type : results_) {
+    result_types.push_back(type.element);
+    result_ranks.push_back(type.dims.size());
+    result_dims.insert(result_dims.end(), type.dims.begin(), type.dims.end());
+    memory_kinds.push_back(MemorySpace::kKind.data());
+    memory_kind_sizes.push_back(MemorySpace::kKind.size());
+  }
+}
+
+void LoadedProgram::CheckArguments(const LoadedExecutable_Execute& call) const {
+  const auto refuse = [&](const std::string& problem) {
+    throw Status(kInvalidArgument, name() + " was compiled for " + problem + '.');
+  };
+  if (call.num_devices != devices.size() ||
+      (call.execute_device && (devices.size() > 1 || call.execute_device != devices[0]))) {
+    refuse(Join(devices, ", ", std::mem_fn(&Device::name)) + " alone");
+  }
+  if (call.num_args != parameters_.size()) {
+    refuse(std::to_string(parameters_.size()) + " arguments, but got " +
+           std::to_string(call.num_args));
+  }
+  for (size_t position = 0; position < devices.size(); ++position) {
+    for (size_t i = 0; i < call.num_args; ++i) {
+      const Array& array = *call.argument_lists[position][i];
+      if (&array.device() != devices[position]) {
+        refuse(devices[position]->name + ", but an argument is on " + array.device().name);
+      }
+      if (array.type.bytes() != parameters_[i].bytes()) {
+        refuse(FormatShape(parameters_[i].dims) + " as argument " + std::to_string(i) +
+               ", but got " + FormatShape(array.type.dims) + " or another dtype");
+      }
     }
   }
 }
 
-std::vector<Event> LoadedProgram::Run(const LoadedExecutable_Execute& call,
-                                      std::vector<std::vector<Allocation>>& results) {
-  if (call.num_devices != devices.size() ||
-      (call.execute_device && (devices.size() > 1 || call.execute_device != devices[0]))) {
-    std::string names;
-    for (const Device* device : devices) names += (names.empty() ? "" : ", ") + device->name;
-    throw Status(kInvalidArgument, program.name + " was compiled for " + names + " alone.");
+std::vector<executor::Executable::Results> LoadedProgram::Run(
+    const LoadedExecutable_Execute& call) {
+  std::vector<executor::Arguments> arguments(devices.size());
+  for (size_t position = 0; position < devices.size(); ++position) {
+    for (size_t i = 0; i < call.num_args; ++i) {
+      const Array& array = *call.argument_lists[position][i];
+      arguments[position].memory.push_back(array.memory());
+      arguments[position].made_in.push_back(array.ready.turns);
+      if (array.ready.failure) throw *array.ready.failure;
+    }
   }
-  const auto arguments = [&](size_t i) { return call.num_args ? call.argument_lists[i] : nullptr; };
-  for (size_t i = 0; i < devices.size(); ++i)
-    shards_[i].CheckArguments(arguments(i), call.num_args);
-  const int64_t* first_kept = call.options->non_donatable_input_indices;
-  const std::vector<int64_t> kept(first_kept,
-                                  first_kept + call.options->num_non_donatable_input_indices);
-
-  std::vector<Event> events(devices.size(), Event{nullptr});
-  const auto enqueue = [&](const Rank& rank) {
-    const size_t i = rank.position;
-    events[i] = shards_[i].Run(rank, arguments(i), kept, results[i]);
+  const auto for_each_donation = [&](auto visit) {
+    const int64_t* const kept = call.options->non_donatable_input_indices;
+    for (const size_t i : loaded_->program().donated) {
+      if (std::count(kept, kept + call.options->num_non_donatable_input_indices, i)) continue;
+      for (size_t position = 0; position < devices.size(); ++position) {
+        visit(*call.argument_lists[position][i], arguments[position].memory.at(i));
+      }
+    }
   };
+  for_each_donation([](Array& array, const Allocation&) { array.Delete(); });
   try {
-    devices.size() == 1 ? enqueue({*devices[0], IsDeterministic()})
-                        : RunAsTeam(devices, program.groups, IsDeterministic(), enqueue);
-  } catch (const Status& status) {
-    // Python is about to raise KeyboardInterrupt, which a second error would hide.
-    if (status.code != kCancelled) throw;
-    for (size_t i = 0; i < events.size(); ++i)
-      events[i] = {devices[i], {}, std::make_shared<Status>(status)};
+    return loaded_->Run(arguments, is_deterministic);
+  } catch (...) {
+    for_each_donation([](Array& array, const Allocation& memory) { array.Restore(memory); });
+    throw;
   }
-  if (!program.groups.empty()) {
-    const auto partners = std::make_shared<const std::vector<Event>>(events);
-    for (Event& event : events) event.partners = partners;
-  }
-  return events;
 }
 
 void LoadedProgram::Execute(LoadedExecutable_Execute& call) {
-  static const Allocation kNothing = std::make_shared<Buffer>();
-  const size_t count = program.results.size();
-  std::vector memory(devices.size(), std::vector<Allocation>(count, kNothing));
-  const std::vector<Event> events = Run(call, memory);
+  RefuseInForkedChild();
+  CheckArguments(call);
+  std::vector<executor::Executable::Results> results;
+  std::shared_ptr<const Status> failure;
+  try {
+    results = Run(call);
+  } catch (...) {
+    // Python is about to raise KeyboardInterrupt, which a second error would hide.
+    failure = std::make_shared<Status>(CurrentStatus());
+    if (failure->code != kCancelled) throw;
+    results.assign(devices.size(), {{results_.size(), std::make_shared<Buffer>()}, {}});
+  }
+  std::vector<Event> events;
   for (size_t position = 0; position < devices.size(); ++position) {
-    const Event& done = events[position];
-    for (size_t i = 0; i < count; ++i) {
+    events.push_back({devices[position], results[position].made_in, failure});
+  }
+  const bool has_collectives = !loaded_->program().groups.empty();
+  const auto partners = has_collectives ? std::make_shared<std::vector<Event>>(events) : nullptr;
+  for (size_t position = 0; position < devices.size(); ++position) {
+    Event& done = events[position];
+    done.partners = partners;
+    for (size_t i = 0; i < results_.size(); ++i) {
       call.output_lists[position][i] =
-          new Array(program.results[i].second, std::move(memory[position][i]), done);
+          new Array(results_[i], std::move(results[position].memory[i]), done);
     }
     if (call.device_complete_events) call.device_complete_events[position] = new Event(done);
   }
@@ -173,8 +218,7 @@ void Deserialize(Executable_DeserializeAndLoad& call) {
 // JAX asks first for the size and then for the bytes. It reads the shardings from them.
 void OptimizedProgram(Executable_OptimizedProgram& call) {
   const LoadedProgram& loaded = **call.executable;
-  const std::string& code =
-      loaded.devices.size() == 1 ? loaded.code : loaded.program.optimized_program;
+  const std::string& code = loaded.devices.size() == 1 ? loaded.code : loaded.optimized_program;
   Program& program = *call.program;
   Lend(std::string_view("mlir"), program.format, program.format_size);
   if (program.code && program.code_size < code.size())
@@ -195,18 +239,18 @@ void AddExecutableFunctions(Table& table) {
   });
   table.Set(+[](Executable_Destroy& call) { delete call.executable; });
   table.Set(+[](Executable_Name& call) {
-    Lend((*call.executable)->program.name, call.executable_name, call.executable_name_size);
+    Lend((*call.executable)->name(), call.executable_name, call.executable_name_size);
   });
   table.Set(+[](Executable_Fingerprint& call) {
-    Lend((*call.executable)->program.fingerprint, call.executable_fingerprint,
+    Lend((*call.executable)->fingerprint, call.executable_fingerprint,
          call.executable_fingerprint_size);
   });
   table.Set(+[](Executable_NumReplicas& call) {
-    const Instructions& program = (*call.executable)->program;
+    const LoadedProgram& program = **call.executable;
     call.num_replicas = program.are_replicas ? program.devices.size() : 1;
   });
   table.Set(+[](Executable_NumPartitions& call) {
-    const Instructions& program = (*call.executable)->program;
+    const LoadedProgram& program = **call.executable;
     call.num_partitions = program.are_replicas ? 1 : program.devices.size();
   });
   table.Set(+[](Executable_SizeOfGeneratedCodeInBytes& call) { call.size_in_bytes = 0; });
@@ -238,11 +282,14 @@ void AddExecutableFunctions(Table& table) {
          call.num_addressable_device_logical_ids);
   });
   table.Set(+[](LoadedExecutable_GetDeviceAssignment& call) {
-    Lend((*call.executable)->program.device_assignment, call.serialized_bytes,
-         call.serialized_bytes_size);
+    Lend((*call.executable)->device_assignment, call.serialized_bytes, call.serialized_bytes_size);
     call.serialized_device_assignment = nullptr;
     call.serialized_device_assignment_deleter = [](void*) {};
   });
 }
 
 }  // namespace jax_aclnn::pjrt
+
+bool jax_aclnn_npu_set_deterministic(bool enabled) {
+  return std::exchange(jax_aclnn::pjrt::is_deterministic, enabled);
+}

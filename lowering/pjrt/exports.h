@@ -11,7 +11,7 @@ const void* GetPjrtApi(void);
 
 // Python answers a request by calling jax_aclnn_npu_reply on `reply` before it returns.
 
-// Compiles StableHLO. The reply is a program (see instructions.h).
+// Compiles StableHLO. The reply is a program (see executable.cc).
 typedef void JaxAclnnCompile(const char* code, size_t code_size, const char* options,
                              size_t options_size, void* reply);
 // Runs a host operation of a program. `arrays` are its operands and then its results.
@@ -27,8 +27,11 @@ void jax_aclnn_npu_connect(JaxAclnnCompile* compile, JaxAclnnRunOnHost* run_on_h
 int64_t jax_aclnn_npu_take_dropped_program(void);
 // Whether the programs that this thread runs use CANN's deterministic mode. Returns what it was.
 bool jax_aclnn_npu_set_deterministic(bool enabled);
-// Waits until no event is pending, so that no thread of ours calls into a process that is exiting.
+// Waits until no event is pending.
 void jax_aclnn_npu_drain(void);
+// For exit. It drains, so that no thread of ours calls into a process that is ending, and destroys
+// graphs, streams and communicators in the order that CANN needs. Programs can still run.
+void jax_aclnn_npu_shut_down(void);
 
 #pragma GCC visibility pop
 }

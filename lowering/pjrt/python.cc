@@ -6,8 +6,9 @@
 #include <algorithm>
 #include <mutex>
 
+#include "executor/failure.h"
+#include "pjrt/api.h"
 #include "pjrt/exports.h"
-#include "pjrt/status.h"
 
 // From Python's stable ABI. They are null in a process that has no Python.
 extern "C" {
@@ -45,7 +46,7 @@ struct Reply {
 
   std::string Take() {
     if (code == kCancelled && PyErr_SetInterrupt) PyErr_SetInterrupt();
-    if (code != 0) throw Status(static_cast<Code>(code), bytes);
+    if (code != 0) throw executor::Failure(static_cast<executor::Code>(code), bytes);
     return std::move(bytes);
   }
 };
@@ -56,9 +57,10 @@ const std::array<int64_t, 3>& StablehloVersion() { return connection().stablehlo
 
 std::string Compile(std::string_view code, std::string_view options) {
   if (!connection().compile) {
-    throw Status(kFailedPrecondition,
-                 "The plugin was loaded without its compiler. Use JAX_PLATFORMS=npu,cpu or "
-                 "jax_aclnn.use_npu().");
+    throw executor::Failure(
+        executor::kFailedPrecondition,
+        "The plugin was loaded without its compiler. Use JAX_PLATFORMS=npu,cpu or "
+        "jax_aclnn.use_npu().");
   }
   Reply reply;
   connection().compile(code.data(), code.size(), options.data(), options.size(), &reply);

@@ -1,14 +1,13 @@
 // How a failure reaches JAX.
 #pragma once
 
-#include <exception>
 #include <string>
 
 #include "pjrt/api.h"
 
 namespace jax_aclnn::pjrt {
 
-// A failure that is already worded. It is thrown inside the plugin, and is PJRT's error outside.
+// PJRT's error. It may also be thrown inside the plugin.
 struct Status {
   Status(Code code, std::string message) : code(code), message(std::move(message)) {}
 
@@ -17,10 +16,8 @@ struct Status {
   std::string message;
 };
 
-// Words any exception. Call it from a handler.
-Status CurrentStatus();
-// The same, with a line added, such as where the user called from.
-Status CurrentStatus(const std::string& heading, const std::string& text);
+// Words any exception, and adds a line if there is `text`. Call it from a handler.
+Status CurrentStatus(const std::string& heading = "", const std::string& text = "");
 
 // Null on success. The caller owns the result.
 template <typename Body>

@@ -3,29 +3,29 @@
 #include <chrono>
 #include <thread>
 
-#include "cann/error.h"
+#include "cann/context.h"
 
 namespace jax_aclnn {
 
-Communicators::Handles Communicators::Get(const Devices& devices) {
-  if (const auto known = made_.find(devices); known != made_.end()) return known->second;
-  Devices ids = devices;
-  Handles handles(devices.size());
-  JAX_ACLNN_CALL_HCCL(hccl, HcclCommInitAll, static_cast<uint32_t>(ids.size()), ids.data(),
-                      handles.data());
-  return made_[devices] = handles;
+Communicators::Handles& Communicators::Get(const Devices& devices) {
+  return made_.try_emplace(devices, devices.size()).first->second;
 }
 
 void Communicators::Destroy(const Devices& devices) {
   const auto node = made_.extract(devices);
   if (!node) return;
   FirstFailure failure;
-  for (const hccl::Communicator handle : node.mapped()) {
-    int status;
-    while ((status = hccl.api().HcclCommDestroy(handle)) == hccl::kTryAgain) {
-      std::this_thread::sleep_for(std::chrono::milliseconds(10));
-    }
-    failure.Try([&] { hccl.Check("HcclCommDestroy", status); });
+  for (Device* device : devices) failure.Try([&] { device->graphs.DestroyThoseWithCollectives(); });
+  for (size_t rank = 0; rank < devices.size(); ++rank) {
+    const auto destroy = [&] {
+      int status;
+      while ((status = hccl.api().HcclCommDestroy(node.mapped()[rank])) == hccl::kTryAgain) {
+        std::this_thread::sleep_for(std::chrono::milliseconds(10));
+      }
+      hccl.Check("HcclCommDestroy", status);
+    };
+    if (!node.mapped()[rank]) continue;
+    failure.Try([&] { InContext(api_, devices[rank]->stream.progress().context, destroy); });
   }
   failure.Rethrow();
 }

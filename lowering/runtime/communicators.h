@@ -5,28 +5,34 @@
 #include <vector>
 
 #include "cann/hccl.h"
+#include "runtime/device.h"
 
 namespace jax_aclnn {
 
 class Communicators {
  public:
   // Devices by rank, and the handle of each rank.
-  using Devices = std::vector<int32_t>;
+  using Devices = std::vector<Device*>;
   using Handles = std::vector<hccl::Communicator>;
 
-  explicit Communicators(const Loader& loader) : hccl(loader) {}
+  explicit Communicators(const Loader& loader) : hccl(loader), api_(loader.api()) {}
 
-  // Only while `in_use` is held. The thread must have a context.
-  Handles Get(const Devices& devices);
-  // No stream may have a call of theirs queued. It frees a thread that is stuck inside such a call.
+  // The rest may be called only while `in_use` is held.
+
+  bool Has(const Devices& devices) const { return made_.count(devices); }
+  // They are null at first, for each device's thread to fill in its own.
+  Handles& Get(const Devices& devices);
+  // With the graphs of these devices that have collectives. No stream may have one queued. It frees
+  // a thread that is stuck inside a call of HCCL.
   void Destroy(const Devices& devices);
   void DestroyAll();
 
   Hccl hccl;
   // Held while a program is enqueued on several devices, so that all see their calls in one order.
-  std::mutex in_use;
+  std::timed_mutex in_use;
 
  private:
+  const acl::Api& api_;
   std::map<Devices, Handles> made_;
 };
 

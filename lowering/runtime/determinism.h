@@ -18,6 +18,10 @@ class Determinism {
   // points share device kernels. There, the mode can only be asked for by the first launch, and
   // then stays on for all, so that no kernel is ever first used without it.
   void Run(bool wanted, const std::function<void()>& launch);
+  // Whether a launch that does not want the mode can do without Run. Such may overlap.
+  bool IsOptional() const {
+    return state_ == kLaunchedWithoutMode || state_ == kChosenForEachLaunch;
+  }
   // For the emulator, which can start afresh as another release.
   void ForgetLaunches() { state_ = kNoLaunchYet; }
 

@@ -2,48 +2,81 @@
 
 #include <algorithm>
 
+#include "cann/context.h"
+
 namespace jax_aclnn {
 
-bool Graphs::MakeRoom(size_t launches) {
-  if (launches > kMostLaunches) return false;
+bool Graphs::MakeRoom(GraphSize size) {
+  std::lock_guard lock(mutex_);
   DestroyUnused();
-  if (all_.size() >= 2 * kMostGraphs) return false;
+  if (size.streams() > kMostStreams || all_.size() >= 2 * kMostGraphs) return false;
   all_.sort([](const auto& a, const auto& b) { return a->last_task > b->last_task; });
-  size_t count = 1;
+  size_t count = 1, streams = size.streams();
   for (const auto& graph : all_) {
     if (graph->is_dropped) continue;
-    launches += graph->launches;
-    graph->is_dropped = ++count > kMostGraphs || launches > kMostLaunches;
+    streams += graph->size.streams();
+    graph->is_dropped = ++count > kMostGraphs || streams > kMostStreams;
   }
   DestroyUnused();
   return true;
 }
 
-std::shared_ptr<Graph> Graphs::Add(acl::Graph handle, size_t launches) {
-  return all_.emplace_back(std::make_shared<Graph>(Graph{handle, launches}));
+std::shared_ptr<Graph> Graphs::Capture(GraphSize size, std::vector<void*> frozen,
+                                       const std::function<void()>& body) {
+  const auto graph = std::make_shared<Graph>(size, std::move(frozen));
+  Cleanup keep([&] {
+    std::lock_guard lock(mutex_);
+    if (graph->handle) all_.push_back(graph);
+  });
+  stream_.Capture(graph->handle, body);
+  return graph;
 }
 
-void Graphs::DropAll() {
-  for (const auto& graph : all_) graph->is_dropped = true;
+void Graphs::Replay(Graph& graph) {
+  graph.last_task = stream_.progress().enqueued + 1;
+  stream_.EnqueueTask([&](acl::Stream handle) {
+    JAX_ACLNN_CALL(shared_.api, aclmdlRIExecuteAsync, graph.handle, handle);
+  });
 }
 
-void Graphs::DropUsersOf(std::vector<void*> freed) {
-  if (freed.empty()) return;
-  std::sort(freed.begin(), freed.end());
-  const auto is_freed = [&](void* block) {
-    return std::binary_search(freed.begin(), freed.end(), block);
-  };
+void Graphs::DropAll(const Graph* except) {
+  std::lock_guard lock(mutex_);
   for (const auto& graph : all_) {
-    graph->is_dropped |= std::any_of(graph->blocks.begin(), graph->blocks.end(), is_freed);
+    if (graph.get() != except) graph->is_dropped = true;
   }
+}
+
+void Graphs::Tidy() {
+  std::map<void*, size_t, std::greater<>> freed;
+  for (const Buffer& segment : shared_.pool.TakeFreed(stream_.progress())) {
+    freed[segment.data] = std::max(freed[segment.data], segment.bytes);
+  }
+  const auto is_freed = [&](void* data) {
+    const auto segment = freed.lower_bound(data);
+    return segment != freed.end() && data < static_cast<char*>(segment->first) + segment->second;
+  };
+  std::lock_guard lock(mutex_);
+  for (const auto& graph : all_) {
+    if (freed.empty()) break;
+    if (std::any_of(graph->frozen.begin(), graph->frozen.end(), is_freed)) graph->is_dropped = true;
+  }
+  DestroyUnused();
+}
+
+void Graphs::DestroyThoseWithCollectives() {
+  std::lock_guard lock(mutex_);
+  for (const auto& graph : all_) {
+    if (graph->size.communicators > 0) graph->is_dropped = true;
+  }
+  InContext(shared_.api, stream_.progress().context, [&] { DestroyUnused(); });
 }
 
 void Graphs::DestroyUnused() {
   FirstFailure failure;
   all_.remove_if([&](const std::shared_ptr<Graph>& graph) {
-    graph->is_dropped |= graph.use_count() == 1;
-    if (!graph->is_dropped || graph->last_task > stream_.finished) return false;
-    failure.Try([&] { JAX_ACLNN_CALL(api_, aclmdlRIDestroy, graph->handle); });
+    if (graph.use_count() == 1) graph->is_dropped = true;
+    if (!graph->is_dropped || graph->last_task > stream_.progress().finished) return false;
+    failure.Try([&] { JAX_ACLNN_CALL(shared_.api, aclmdlRIDestroy, graph->handle); });
     return true;
   });
   failure.Rethrow();

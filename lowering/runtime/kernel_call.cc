@@ -77,9 +77,7 @@ KernelCall::KernelCall(const acl::Api& api, const Launch& launch,
 }
 
 void KernelCall::Abandon() {
-  if (executor_ && api_.aclDestroyAclOpExecutor(std::exchange(executor_, nullptr))) {
-    ForgetCannMessage(api_);
-  }
+  if (executor_) JAX_ACLNN_CALL(api_, aclDestroyAclOpExecutor, std::exchange(executor_, nullptr));
 }
 
 uint64_t KernelCall::Plan() {

@@ -62,8 +62,10 @@ struct Launch {
   bool deterministic = false;
   // The chips that the vendor lists the kernel for, such as "A2 A3". It only explains a failure.
   std::string chips = {};
-  std::string source = {};  // The user's line, such as train.py:12, for the same purpose.
-  Kernel functions = {};    // Filled in by Runtime::Prepare.
+  std::string source = {};    // The user's line, such as train.py:12, for the same purpose.
+  bool synchronizes = false;  // Whether the kernel waits for the stream.
+  bool is_reentrant = false;  // Whether it is known to keep its plan in no global variable.
+  Kernel functions = {};      // Filled in by Runtime::Prepare.
 };
 
 // Calls `visit` on the argument's tensor, or on each tensor of its list.

@@ -1,18 +1,33 @@
 #include "runtime/pool.h"
 
+#include <algorithm>
+
 #include "base/text.h"
 #include "cann/context.h"
 
 namespace jax_aclnn {
 namespace {
 
+constexpr size_t kMiB = size_t{1} << 20;
+constexpr size_t kPage = 2 * kMiB, kMallocPadding = 32;
+
+size_t RoundUp(size_t bytes, size_t step) {
+  return std::max(bytes, (bytes + step - 1) / step * step);  // The sum may overflow.
+}
+
 // Multiples of 512, then eight classes to each power of two: changing shapes share blocks, and a
 // large block wastes at most an eighth.
 size_t SizeClass(size_t bytes) {
   size_t step = 512;
   while (step < bytes / 16) step *= 2;
-  const size_t rounded = (bytes + step - 1) / step * step;
-  return rounded < bytes ? bytes : rounded;
+  return RoundUp(bytes, step);
+}
+
+bool SharesSegment(size_t bytes) { return SizeClass(bytes) >= kMiB && bytes <= 16 * kMiB; }
+
+// The most that can be asked for at the cost of as many pages as `bytes`.
+size_t FillPages(size_t bytes) {
+  return std::max(bytes, RoundUp(bytes + kMallocPadding, kPage) - kMallocPadding);
 }
 
 }  // namespace
@@ -32,115 +47,164 @@ std::optional<size_t> PoolLimitFromEnvironment() {
 
 Memory Pool::Take(const Progress& stream, size_t bytes, Fit fit) {
   if (bytes == 0) return nullptr;
-  size_t capacity = fit == kExact ? bytes : SizeClass(bytes);
-  {
-    std::lock_guard lock(mutex_);
-    for (auto bin = idle_.lower_bound({&stream, bytes}); bin != idle_.end(); ++bin) {
-      const auto [owner, size] = bin->first;
-      if (owner != &stream || (size > capacity && fit != kAnyLarger)) break;
-      if (bin->second.empty()) continue;
-      void* data = bin->second.back().data;
-      bin->second.pop_back();
-      idle_bytes_ -= size;
-      return Memory(data, {this, &stream, size});
-    }
+  std::unique_lock lock(mutex_);
+  Heap& heap = heaps_[&stream];
+  if (char* data = Reuse(heap, bytes, fit)) return Memory(data, {this, &stream});
+  // A shared segment is the fewest blocks of this size that make up so much. A larger one wastes
+  // less of its last page, and more if it stays nearly empty.
+  const size_t ample = std::min(std::clamp(heap.held_bytes / 8, 16 * kMiB, 64 * kMiB), limit / 2);
+  lock.unlock();
+
+  const bool is_shared = SharesSegment(bytes);
+  size_t size = fit == kFullDevice ? bytes : SizeClass(bytes);
+  if (is_shared) {
+    size = FillPages(RoundUp(fit == kFullDevice ? 1 : std::max<size_t>(ample, 1), Padded(bytes)));
+  } else if (bytes > kMiB) {
+    size = FillPages(bytes);
   }
   void* data = nullptr;
-  int status = api_.aclrtMalloc(&data, capacity, acl::kMallocHugeFirst);
-  if (status == acl::kOutOfMemory) {
-    ForgetCannMessage(api_);
-    FreeIdle(stream);
-    Trim(0);
-    capacity = bytes;  // The rounding may be what does not fit.
-    status = api_.aclrtMalloc(&data, capacity, acl::kMallocHugeFirst);
-  }
-  if (status != acl::kSuccess) {
+  if (const int status = api_.aclrtMalloc(&data, size, acl::kMallocHugeFirst)) {
     ThrowCannError(api_, "aclrtMalloc of " + std::to_string(bytes) + " bytes", status);
   }
-  return Memory(data, {this, &stream, capacity});
+  lock.lock();
+  Adopt(stream, {{data, size}, size, is_shared});
+  return Memory(Reuse(heap, bytes, fit), {this, &stream});
 }
 
-void Pool::Keep(const Progress& stream, void* data, size_t capacity) {
-  std::lock_guard lock(mutex_);
-  idle_[{&stream, capacity}].push_back({&stream, data, capacity, stream.enqueued, clock_++});
-  idle_bytes_ += capacity;
-}
-
-template <typename Allowed>
-std::optional<Pool::Block> Pool::Evict(size_t limit, Allowed allowed) {
-  std::lock_guard lock(mutex_);
-  if (idle_bytes_ <= limit) return std::nullopt;
-  // A block too large ever to stay goes first, or it would push all the others out before it.
-  const auto order = [&](const auto& bin) {
-    return std::pair(bin->first.second <= limit, bin->second.front().idle_since);
-  };
-  auto first = idle_.end();
-  for (auto bin = idle_.begin(); bin != idle_.end();) {
-    if (bin->second.empty()) {
-      bin = idle_.erase(bin);
-      continue;
+// The smallest idle block that will do, or null.
+char* Pool::Reuse(Heap& heap, size_t bytes, Fit fit) {
+  const bool may_share = SharesSegment(bytes) || fit == kFullDevice;
+  size_t close = bytes > kMiB ? FillPages(SizeClass(bytes)) : SizeClass(bytes);
+  if (fit == kAnyLarger) close = SIZE_MAX;
+  for (auto idle = heap.idle.lower_bound({bytes, nullptr}); idle != heap.idle.end(); ++idle) {
+    const auto [size, data] = *idle;
+    if (size > close && !may_share) break;
+    const auto found = heap.blocks.find(data);
+    Block& block = found->second;
+    if (block.is_shared ? !may_share || size < Padded(bytes) : size > close) continue;
+    SetIdle(heap, found, false);
+    if (block.is_shared && size > Padded(bytes)) {
+      Block rest = block;
+      rest.bytes -= block.bytes = Padded(bytes);
+      SetIdle(heap, heap.blocks.emplace(data + block.bytes, rest).first, true);
     }
-    if (allowed(bin->second.front()) && (first == idle_.end() || order(bin) < order(first))) {
-      first = bin;
-    }
-    ++bin;
+    return data;
   }
-  if (first == idle_.end()) return std::nullopt;
-  const Block block = first->second.front();
-  first->second.pop_front();
-  idle_bytes_ -= block.capacity;
-  return block;
+  return nullptr;
 }
 
-// After a failed free the memory may or may not still be ours, so it is never offered again.
-void Pool::Free(const Block& block) {
-  bool context_entered = false;
-  Cleanup keep_if_untouched([&] {
-    if (!context_entered) Keep(*block.stream, block.data, block.capacity);
-  });
-  InContext(api_, block.stream->context, [&] {
-    context_entered = true;
-    {
-      std::lock_guard lock(mutex_);
-      freed_[block.stream].push_back(block.data);
+void Pool::SetIdle(Heap& heap, Blocks::iterator found, bool is_idle) {
+  auto& [data, block] = *found;
+  block.is_idle = is_idle;
+  is_idle ? void(heap.idle.emplace(block.bytes, data)) : void(heap.idle.erase({block.bytes, data}));
+  is_idle ? idle_bytes_ += block.bytes : idle_bytes_ -= block.bytes;
+}
+
+void Pool::Adopt(const Progress& stream, const Block& segment) {
+  Heap& heap = heaps_[&stream];
+  heap.held_bytes += segment.bytes;
+  SetIdle(heap, heap.blocks.emplace(static_cast<char*>(segment.segment.data), segment).first, true);
+}
+
+void Pool::Keep(const Progress& stream, char* data) {
+  std::lock_guard lock(mutex_);
+  Heap& heap = heaps_[&stream];
+  auto found = heap.blocks.find(data);
+  const auto joins = [&](Blocks::iterator other) {
+    return other->second.is_idle && other->second.segment.data == found->second.segment.data;
+  };
+  if (const auto next = std::next(found); next != heap.blocks.end() && joins(next)) {
+    SetIdle(heap, next, false);
+    found->second.bytes += next->second.bytes;
+    heap.blocks.erase(next);
+  }
+  if (found != heap.blocks.begin() && joins(std::prev(found))) {
+    const auto later = found--;
+    SetIdle(heap, found, false);
+    found->second.bytes += later->second.bytes;
+    heap.blocks.erase(later);
+  }
+  found->second.last_launch = stream.enqueued;
+  found->second.idle_since = clock_++;
+  SetIdle(heap, found, true);
+}
+
+template <typename Chosen>
+std::vector<Pool::IdleSegment> Pool::Evict(size_t bytes, Chosen chosen) {
+  std::lock_guard lock(mutex_);
+  std::vector<IdleSegment> all, evicted;
+  for (const auto& [stream, heap] : heaps_) {
+    for (const auto& [size, data] : heap.idle) {
+      const Block& block = heap.blocks.at(data);
+      if (size == block.segment.bytes) all.push_back({stream, block});
     }
-    if (block.MayBeInUse()) return JAX_ACLNN_CALL(api_, aclrtFreeWithDevSync, block.data);
-    JAX_ACLNN_CALL(api_, aclrtFree, block.data);
-  });
+  }
+  // A segment too large ever to stay goes first, or it would push all the others out before it.
+  const auto order = [&](const Block& block) {
+    return std::pair(block.bytes <= bytes, block.idle_since);
+  };
+  std::sort(all.begin(), all.end(),
+            [&](const auto& a, const auto& b) { return order(a.block) < order(b.block); });
+  for (const IdleSegment& segment : all) {
+    if (idle_bytes_ <= bytes || !chosen(segment)) continue;
+    Heap& heap = heaps_[segment.stream];
+    const auto found = heap.blocks.find(static_cast<char*>(segment.block.segment.data));
+    SetIdle(heap, found, false);
+    heap.blocks.erase(found);
+    heap.held_bytes -= segment.block.bytes;
+    if (heap.freed) heap.freed->push_back(segment.block.segment);
+    evicted.push_back(segment);
+  }
+  return evicted;
 }
 
-bool Pool::Trim(size_t limit) {
-  const auto unused = [](const Block& block) { return !block.MayBeInUse(); };
-  while (const auto block = Evict(limit, unused)) Free(*block);
-  return idle_bytes() <= limit;
-}
-
-void Pool::FreeIdle(const Progress& stream) {
-  std::vector<Block> blocks;
-  const auto on_stream = [&](const Block& block) { return block.stream == &stream; };
-  while (const auto block = Evict(0, on_stream)) blocks.push_back(*block);
+void Pool::Free(const std::vector<IdleSegment>& segments) {
   FirstFailure failure;
-  for (const Block& block : blocks) failure.Try([&] { Free(block); });
+  for (const IdleSegment& idle : segments) {
+    bool is_ours = true;
+    failure.Try([&] {
+      InContext(api_, idle.stream->context, [&] {
+        void* const data = idle.block.segment.data;
+        // This frees nothing if it meets a fault. After a failed aclrtFree there is no knowing.
+        if (idle.MayBeInUse()) {
+          JAX_ACLNN_CALL(api_, aclrtFreeWithDevSync, data);
+          is_ours = false;
+        } else {
+          is_ours = false;
+          JAX_ACLNN_CALL(api_, aclrtFree, data);
+        }
+      });
+    });
+    std::lock_guard lock(mutex_);
+    if (is_ours) Adopt(*idle.stream, idle.block);
+  }
   failure.Rethrow();
 }
 
-std::vector<void*> Pool::TakeFreed(const Progress& stream) {
-  std::lock_guard lock(mutex_);
-  auto freed = freed_.extract(&stream);
-  return freed ? std::move(freed.mapped()) : std::vector<void*>();
+bool Pool::Trim(size_t bytes) {
+  if (idle_bytes_ <= bytes) return true;
+  bool must_wait = false;
+  Free(Evict(bytes, [&](const IdleSegment& segment) {
+    const bool is_busy = segment.MayBeInUse();
+    must_wait |= is_busy;
+    return !is_busy;
+  }));
+  return !must_wait || idle_bytes_ <= bytes;
 }
 
-size_t Pool::idle_bytes(const Progress& stream) {
-  std::lock_guard lock(mutex_);
-  size_t bytes = 0;
-  for (const auto& [bin, blocks] : idle_)
-    bytes += bin.first == &stream ? bin.second * blocks.size() : 0;
-  return bytes;
+void Pool::FreeIdle(const Progress& stream) {
+  Free(Evict(0, [&](const IdleSegment& segment) { return segment.stream == &stream; }));
 }
 
-size_t Pool::idle_bytes() {
+std::vector<Buffer> Pool::TakeFreed(const Progress& stream) {
   std::lock_guard lock(mutex_);
-  return idle_bytes_;
+  return std::exchange(heaps_[&stream].freed, std::vector<Buffer>())
+      .value_or(std::vector<Buffer>());
+}
+
+size_t Pool::held_bytes(const Progress& stream) {
+  std::lock_guard lock(mutex_);
+  return heaps_[&stream].held_bytes;
 }
 
 }  // namespace jax_aclnn

@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "cann/context.h"
+#include "runtime/fork.h"
 
 namespace jax_aclnn {
 namespace {
@@ -17,9 +18,14 @@ std::atomic<Runtime*>& Slot(std::string_view library) {
 
 }  // namespace
 
-Runtime* Runtime::IfLoaded(std::string_view library) { return Slot(library); }
+Runtime::Runtime(bool emulator) : loader(emulator) { WatchForForks(); }
+
+Runtime* Runtime::IfLoaded(std::string_view library) {
+  return IsForkedChild() ? nullptr : Slot(library).load();
+}
 
 Runtime& Runtime::Get(std::string_view library) {
+  RefuseInForkedChild();
   static std::mutex loading;
   std::atomic<Runtime*>& slot = Slot(library);
   if (!slot) {
@@ -40,7 +46,7 @@ void Runtime::Initialize() {
 const Machine& Runtime::machine() {
   std::lock_guard lock(mutex_);
   if (machine_) return *machine_;
-  shared_.pool_limit = PoolLimitFromEnvironment().value_or(default_pool_limit_);
+  shared_.pool.limit = PoolLimitFromEnvironment().value_or(default_pool_limit_);
   loader.CheckEmulatorVariables();
   uint32_t device_count = 0;
   JAX_ACLNN_CALL(api(), aclrtGetDeviceCount, &device_count);
@@ -59,7 +65,7 @@ const Machine& Runtime::machine() {
 void Runtime::KeepIdleMemory() {
   std::lock_guard lock(mutex_);
   default_pool_limit_ = SIZE_MAX;
-  shared_.pool_limit = PoolLimitFromEnvironment().value_or(default_pool_limit_);
+  shared_.pool.limit = PoolLimitFromEnvironment().value_or(default_pool_limit_);
 }
 
 void Runtime::Prepare(Launch& launch) {
@@ -75,7 +81,7 @@ void Runtime::Prepare(Launch& launch) {
   }
 }
 
-Stream& Runtime::DeviceStream(int64_t device) {
+Device& Runtime::OpenDevice(int64_t device) {
   if (const uint32_t count = machine().device_count; device < 0 || device >= count) {
     throw Error(
         Error::kRefused,
@@ -87,7 +93,7 @@ Stream& Runtime::DeviceStream(int64_t device) {
                  : ". Those that ASCEND_RT_VISIBLE_DEVICES lets through are numbered from 0."));
   }
   std::lock_guard lock(mutex_);
-  return streams_.try_emplace(device, shared_, DefaultContext(device)).first->second;
+  return devices_.try_emplace(device, *this, shared_, device, DefaultContext(device)).first->second;
 }
 
 Stream& Runtime::BorrowStream(int32_t device, acl::Stream handle) {
@@ -115,14 +121,34 @@ acl::Context Runtime::DefaultContext(int32_t device) {
   return contexts_[device] = context;
 }
 
-// The Stream objects stay, because memory that is still held points to them.
 void Runtime::Release() {
   std::lock_guard no_team(communicators.in_use);
+  ReleaseDevices();
+}
+
+void Runtime::ShutDown() {
+  is_shut_down_ = true;
+  // A daemon thread may be inside a program that never ends.
+  const auto deadline = std::chrono::system_clock::now() + std::chrono::seconds(5);
+  if (std::unique_lock no_team{communicators.in_use, deadline}) ReleaseDevices();
+}
+
+// The objects stay, because memory that is still held points to them.
+void Runtime::ReleaseDevices() {
+  std::vector<Device*> opened;
+  {
+    std::lock_guard lock(mutex_);
+    for (auto& [id, device] : devices_) opened.push_back(&device);
+  }
+  for (Device* device : opened) device->FinishWatching();
+  for (Device* device : opened) {
+    if (device->stream.turns().lasting_fault()) return;
+  }
   std::lock_guard lock(in_use);
   machine_.reset();
   loader.ForgetKernels();
   FirstFailure failure;
-  for (auto& [device, stream] : streams_) stream.Release(failure);
+  for (auto& [id, device] : devices_) device.Release(failure);
   for (auto& [key, stream] : borrowed_streams_) stream.Release(failure);
   failure.Try([&] { communicators.DestroyAll(); });
   failure.Rethrow();

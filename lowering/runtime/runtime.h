@@ -9,8 +9,7 @@
 #include "cann/chip.h"
 #include "cann/loader.h"
 #include "runtime/communicators.h"
-#include "runtime/fair_mutex.h"
-#include "runtime/stream.h"
+#include "runtime/device.h"
 
 namespace jax_aclnn {
 
@@ -34,21 +33,26 @@ class Runtime {
   // Valid while `in_use` is held.
   const Machine& machine();
   size_t idle_bytes() { return shared_.pool.idle_bytes(); }
-  size_t pool_limit() const { return shared_.pool_limit; }
+  size_t pool_limit() const { return shared_.pool.limit; }
   // From now on idle memory is kept until the device is full, unless the user has set a limit.
   // A program's temporaries are all idle between two of its runs.
   void KeepIdleMemory();
 
   // Finds the launch's kernel, and refuses what the chip is known to lack before any memory moves.
   void Prepare(Launch& launch);
-  // Our one stream on this device. With two, kernels that each wait for all of their cores could
-  // deadlock on CANN 8.5. It lives as long as the process, and so may its memory.
-  Stream& DeviceStream(int64_t device);
+  // By CANN's number for it. Opening one takes seconds and memory. It lives as long as the process,
+  // and so may its memory.
+  Device& OpenDevice(int64_t hardware_id);
   // A stream that another plugin made on this device.
   Stream& BorrowStream(int32_t device, acl::Stream handle);
 
-  // Waits for calls in progress, then gives back the streams, the communicators and idle memory.
+  // Waits for calls in progress, then gives back the graphs, the streams, idle memory and the
+  // communicators. Once a device is lost it does nothing, since any of that might hang.
   void Release();
+  // The same at exit, where HCCL would otherwise destroy its communicators under running graphs.
+  // What runs afterwards is not captured.
+  void ShutDown();
+  bool is_shut_down() const { return is_shut_down_; }
   // For the emulator, which can start afresh as another release.
   void ForgetLaunches();
 
@@ -57,16 +61,19 @@ class Runtime {
   FairSharedMutex in_use;  // Shared by calls, and exclusive to Release.
 
  private:
-  explicit Runtime(bool emulator) : loader(emulator) {}
+  explicit Runtime(bool emulator);
+  // Only while no program for several devices can start.
+  void ReleaseDevices();
   acl::Context DefaultContext(int32_t device);
 
   SharedByStreams shared_{api()};
   std::mutex mutex_;
   bool initialized_ = false;
+  std::atomic<bool> is_shut_down_{false};
   size_t default_pool_limit_ = size_t{1} << 30;
   std::optional<Machine> machine_;
   std::map<int32_t, acl::Context> contexts_;
-  std::map<int32_t, Stream> streams_;
+  std::map<int32_t, Device> devices_;
   std::map<std::pair<acl::Context, acl::Stream>, Stream> borrowed_streams_;
 };
 

@@ -1,33 +1,52 @@
 #include "runtime/staging.h"
 
+#include <cstring>
+
+#include "runtime/trace.h"
+
 namespace jax_aclnn {
 
-void* Staging::Take(size_t bytes) {
+void Staging::Upload(const Buffer& to, const void* from) {
   size_t capacity = 4096;
-  while (capacity < bytes) capacity *= 2;
+  while (capacity < to.bytes) capacity *= 2;
+  void* const pinned = to.bytes == 0 || capacity > kLargestBlock ? nullptr : Take(capacity);
+  if (!pinned) return stream_.CopyToDevice(to, from);
   std::deque<Block>& blocks = blocks_[capacity];
+  blocks.push_back({pinned, stream_.progress().enqueued + 1});
+  stream_.EnqueueCopy(to, std::memcpy(pinned, from, to.bytes), acl::kHostToDevice);
+  RecordTransfer(to.bytes, 0);
+  // Uploads of this size have overlapped, so perhaps nobody waits for them.
+  if (blocks.size() > 1) stream_.MarkProgress();
+}
+
+void* Staging::Take(size_t capacity) {
   void* data = nullptr;
-  if (!blocks.empty() && blocks.front().last_task <= stream_.finished) {
+  if (auto& blocks = blocks_[capacity]; !blocks.empty() && IsFree(blocks.front())) {
     data = blocks.front().data;
     blocks.pop_front();
-  } else {
-    if (bytes_ + capacity > kMostBytes) return nullptr;
-    JAX_ACLNN_CALL(api_, aclrtMallocHost, &data, capacity);
-    bytes_ += capacity;
+    return data;
   }
-  blocks.push_back({data, stream_.enqueued + 1});
+  Trim(kMostBytes - capacity);
+  if (bytes_ + capacity > kMostBytes) return nullptr;
+  const int status = api_.aclrtMallocHost(&data, capacity);
+  if (status == acl::kOutOfMemory) {
+    ForgetCannMessage(api_);
+    return nullptr;
+  }
+  Check(api_, "aclrtMallocHost", status);
+  bytes_ += capacity;
   return data;
 }
 
-void Staging::FreeAll() {
-  FirstFailure failure;
-  for (const auto& [capacity, blocks] : std::exchange(blocks_, {})) {
-    for (const Block& block : blocks) {
-      failure.Try([&] { JAX_ACLNN_CALL(api_, aclrtFreeHost, block.data); });
+void Staging::Trim(size_t bytes) {
+  for (auto& [capacity, blocks] : blocks_) {
+    while (bytes_ > bytes && !blocks.empty() && IsFree(blocks.front())) {
+      void* const data = blocks.front().data;
+      blocks.pop_front();
+      bytes_ -= capacity;
+      JAX_ACLNN_CALL(api_, aclrtFreeHost, data);
     }
   }
-  bytes_ = 0;
-  failure.Rethrow();
 }
 
 }  // namespace jax_aclnn

@@ -4,7 +4,7 @@
 #include <deque>
 #include <map>
 
-#include "runtime/pool.h"
+#include "runtime/stream.h"
 
 namespace jax_aclnn {
 
@@ -15,12 +15,12 @@ class Staging {
   static constexpr size_t kLargestBlock = size_t{64} << 20;
   static constexpr size_t kMostBytes = 4 * kLargestBlock;
 
-  Staging(const acl::Api& api, const Progress& stream) : api_(api), stream_(stream) {}
+  Staging(const acl::Api& api, Stream& stream) : api_(api), stream_(stream) {}
 
-  // A block for the next task on the stream. Null if all that may be pinned is still in use.
-  void* Take(size_t bytes);
-  // The stream must be idle.
-  void FreeAll();
+  // `from` may change as soon as this returns. If no block can be had, it waits and copies.
+  void Upload(const Buffer& to, const void* from);
+  // Frees blocks that the stream is done with, until at most so many bytes are pinned.
+  void Trim(size_t bytes);
 
  private:
   struct Block {
@@ -28,8 +28,12 @@ class Staging {
     uint64_t last_task;
   };
 
+  // Null if there is none.
+  void* Take(size_t capacity);
+  bool IsFree(const Block& block) const { return block.last_task <= stream_.progress().finished; }
+
   const acl::Api& api_;
-  const Progress& stream_;
+  Stream& stream_;
   std::map<size_t, std::deque<Block>> blocks_;  // By capacity, oldest first.
   size_t bytes_ = 0;
 };

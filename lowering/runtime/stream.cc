@@ -1,9 +1,5 @@
 #include "runtime/stream.h"
 
-#include <algorithm>
-#include <cstdio>
-#include <cstring>
-
 #include "cann/context.h"
 #include "runtime/kernel_call.h"
 #include "runtime/trace.h"
@@ -12,21 +8,13 @@ namespace jax_aclnn {
 namespace {
 
 // Some kernels, aclnnMseLoss among them, keep their plan in global variables, and CANN takes no
-// lock. The deterministic mode is global too. So the phases of two launches must never overlap.
-std::mutex launch_mutex;
-
-size_t Capacity(const Memory& block) { return block ? block.get_deleter().capacity : 0; }
-
-// A small block doubles when it grows, since each growth costs the graphs.
-size_t ReservedSize(size_t bytes) {
-  size_t size = 4096;
-  while (size < bytes && size < size_t{1} << 20) size *= 2;
-  return std::max(size, bytes);
-}
+// lock. The deterministic mode is global too. So only reentrant launches without it may overlap.
+FairSharedMutex launch_mutex;
 
 }  // namespace
 
 void Stream::Use(const std::function<void()>& body) {
+  CheckNotLost();
   std::lock_guard lock(mutex_);
   turn_ = turns_.Begin();
   Cleanup end_turn([&] {
@@ -34,154 +22,162 @@ void Stream::Use(const std::function<void()>& body) {
     if (synchronized_ == progress_.enqueued) turns_.FinishUpTo(turn_);
   });
   InContext(api_, progress_.context, [&] {
-    if (!handle_ && !borrowed_) JAX_ACLNN_CALL(api_, aclrtCreateStream, &handle_);
-    Cleanup trim([&] {
-      held_bytes_ = 0;
-      TrimPool();
-    });
+    if (!handle_ && !borrowed_) {
+      JAX_ACLNN_CALL(api_, aclrtCreateStreamWithConfig, &handle_, /*priority=*/0,
+                     acl::kStreamFastLaunch | acl::kStreamFastSync);
+    }
+    PollMarks();
+    Cleanup trim([&] { TrimPool(shared_.pool.limit); });
     body();
   });
 }
 
-Memory Stream::Take(size_t bytes, Pool::Fit fit) {
-  while (true) {
+void Stream::MakingWay(const std::function<void(bool)>& allocate) {
+  for (bool is_full = false;; is_full = true) {
     try {
-      return shared_.pool.Take(progress_, bytes, fit);
+      return allocate(is_full);
     } catch (const Error& error) {
-      if (error.status != acl::kOutOfMemory || reserved_bytes_ == 0) throw;
-      if (graph_memory_) {
-        Drop(graph_memory_);
-        continue;
-      }
-      // If this turn holds the arena, it must fail. But the next then gets one no larger than
-      // needed.
-      const bool was_held = held_bytes_.exchange(0) > 0;
-      Drop(arena_);
-      if (was_held) throw;
+      if (error.status != acl::kOutOfMemory || (is_full && !give_way())) throw;
     }
+    // Left to wait by itself, the pool would be told of a fault, and the stream would forget it.
+    if (!borrowed_) Synchronize();
+    shared_.pool.FreeIdle(progress_);
+    shared_.pool.Trim(0);
   }
 }
 
-void* Stream::Reserve(Memory& block, size_t bytes) {
-  if (bytes == 0) return nullptr;
-  if (bytes <= Capacity(block)) return block.get();
-  Drop(block);
-  block = Take(ReservedSize(bytes), Pool::kExact);
-  reserved_bytes_ += Capacity(block);
-  return block.get();
+Memory Stream::Allocate(size_t bytes, Pool::Fit fit) {
+  Memory memory;
+  MakingWay([&](bool is_full) {
+    memory = shared_.pool.Take(progress_, bytes, is_full ? Pool::kFullDevice : fit);
+  });
+  return memory;
 }
 
-void Stream::Drop(Memory& block) {
-  if (!block) return;
-  graphs_.DropAll();
-  reserved_bytes_ -= Capacity(block);
-  block.reset();
+void Stream::MakeRoom(size_t bytes) {
+  void* data = nullptr;
+  MakingWay([&](bool) { JAX_ACLNN_CALL(api_, aclrtMalloc, &data, bytes, acl::kMallocHugeFirst); });
+  JAX_ACLNN_CALL(api_, aclrtFree, data);
 }
 
-void Stream::DropReserved() {
-  graphs_.DropAll();
-  Drop(arena_);
-  Drop(graph_memory_);
+// A mark is made only while the pool is over its limit, so a steady state pays for none.
+void Stream::TrimPool(size_t bytes) {
+  const bool must_wait = !shared_.pool.Trim(bytes);
+  if (must_wait && marks_.empty() && progress_.finished != progress_.enqueued) MarkProgress();
 }
 
-Buffer Stream::HoldArena(size_t bytes) {
-  const Buffer arena{Reserve(arena_, bytes), bytes};
-  held_bytes_ = bytes;
-  graphs_.DropUsersOf(shared_.pool.TakeFreed(progress_));
-  return arena;
+void Stream::MarkProgress() {
+  acl::Event event = nullptr;
+  JAX_ACLNN_CALL(api_, aclrtCreateEvent, &event);
+  marks_.push_back({event, 0});
+  JAX_ACLNN_CALL(api_, aclrtRecordEvent, event, handle_);
+  marks_.back().tasks = progress_.enqueued;
 }
 
-void Stream::EnqueueWithWorkspace(KernelCall& call, uint64_t bytes) {
-  Memory taken;
-  void* workspace = nullptr;
-  if (capture_) {
-    if (capture_->needs_larger_workspace |= bytes > capture_->workspace.bytes) return;
-    return call.Enqueue(bytes == 0 ? nullptr : capture_->workspace.data, handle_);
+void Stream::PollMarks() {
+  while (!marks_.empty()) {
+    const auto [event, tasks] = marks_.front();
+    int status = acl::kEventComplete;
+    if (tasks > progress_.finished) JAX_ACLNN_CALL(api_, aclrtQueryEventStatus, event, &status);
+    if (status != acl::kEventComplete) return;
+    CheckNotLost();
+    progress_.FinishUpTo(tasks);
+    marks_.pop_front();
+    JAX_ACLNN_CALL(api_, aclrtDestroyEvent, event);
   }
-  if (bytes > 0 && bytes <= Capacity(arena_) - held_bytes_) {
-    // What this turn does not use of the arena would otherwise lie idle.
-    workspace = static_cast<char*>(arena_.get()) + held_bytes_;
-  } else {
-    taken = Take(bytes, Pool::kAnyLarger);
-    workspace = taken.get();
-  }
-  Cleanup count([&] { ++progress_.enqueued; });
-  call.Enqueue(workspace, handle_);
 }
 
-uint64_t Stream::Enqueue(const Launch& launch, const std::vector<Buffer>& buffers) {
+void Stream::RunPhases(const Launch& launch, const std::function<void()>& phases) {
+  if (launch.is_reentrant && !launch.deterministic) {
+    std::shared_lock lock(launch_mutex);
+    if (shared_.determinism.IsOptional()) return phases();
+  }
+  std::lock_guard lock(launch_mutex);
+  shared_.determinism.Run(launch.deterministic, phases);
+}
+
+// CANN's cache of plans takes no entry from an executor that never reached phase 2.
+uint64_t Stream::Plan(const Launch& launch, const std::vector<Buffer>& buffers) {
   KernelCall call(api_, launch, buffers);
-  uint64_t workspace_bytes = 0;
-  const auto run_both_phases = [&] {
-    workspace_bytes = call.Plan();
-    Cleanup abandon([&] { call.Abandon(); });
-    EnqueueWithWorkspace(call, workspace_bytes);
-  };
-  {
-    std::lock_guard lock(launch_mutex);
-    shared_.determinism.Run(launch.deterministic, std::ref(run_both_phases));
-  }
+  uint64_t bytes = 0;
+  RunPhases(launch, [&] {
+    bytes = call.Plan();
+    call.Abandon();
+  });
   call.DestroyDescriptors();
-  return workspace_bytes;
+  return bytes;
 }
 
-bool Stream::MakeRoomForGraph(size_t launches, size_t bytes) {
-  const size_t kept = std::max(bytes == 0 ? 0 : ReservedSize(bytes), Capacity(graph_memory_));
-  return can_capture_ && Capacity(arena_) + kept <= shared_.pool_limit &&
-         graphs_.MakeRoom(launches);
-}
-
-bool Stream::BeginCapture() {
-  if (api_.has_capture()) {
-    const int status = api_.aclmdlRICaptureBegin(handle_, acl::kCaptureThreadLocal);
-    if (status != acl::kUnsupported) {
-      Check(api_, "aclmdlRICaptureBegin", status);
-      return true;
+uint64_t Stream::Enqueue(const Launch& launch, const std::vector<Buffer>& buffers,
+                         Buffer workspace) {
+  // The kernel's own wait would take an earlier fault for its own, and hold up all launches.
+  if (launch.synchronizes) Synchronize();
+  KernelCall call(api_, launch, buffers);
+  uint64_t bytes = 0;
+  const auto phases = [&] {
+    bytes = call.Plan();
+    Cleanup abandon([&] { call.Abandon(); });
+    Memory larger;
+    if (bytes > workspace.bytes) {
+      if (is_capturing_) throw Error(Error::kRefused, "it wants more workspace than it did before");
+      larger = Allocate(bytes, Pool::kAnyLarger);
+      workspace.data = larger.get();
     }
-    ForgetCannMessage(api_);
-  }
-  std::fprintf(stderr, "jax_aclnn: this chip or CANN cannot capture, so nothing is replayed.\n");
-  return can_capture_ = false;
+    Cleanup count([&] { progress_.enqueued += !is_capturing_; });
+    call.Enqueue(bytes == 0 ? nullptr : workspace.data, handle_);
+  };
+  RunPhases(launch, std::ref(phases));
+  call.DestroyDescriptors();
+  return bytes;
 }
 
-std::shared_ptr<Graph> Stream::Capture(size_t launches, Buffer workspace,
-                                       const std::function<void()>& body) {
+void Stream::EnqueueCopy(const Buffer& to, const void* from, int direction) {
+  if (to.bytes == 0) return;  // CANN 8.5 refuses an empty copy.
+  Cleanup count([&] { progress_.enqueued += !is_capturing_; });
+  JAX_ACLNN_CALL(api_, aclrtMemcpyAsync, to.data, to.bytes, from, to.bytes, direction, handle_);
+}
+
+void Stream::EnqueueTask(const std::function<void(acl::Stream)>& body) {
+  Cleanup count([&] { progress_.enqueued += !is_capturing_; });
+  body(handle_);
+}
+
+void Stream::EnqueueForeign(const std::function<void(acl::Stream)>& body) {
+  std::lock_guard lock(launch_mutex);
+  EnqueueTask(body);
+}
+
+void Stream::Capture(acl::Graph& graph, const std::function<void()>& body) {
+  if (!api_.has_capture()) throw Error(Error::kRefused, "This CANN cannot capture");
   std::lock_guard lock(capture_mutex_);
-  holds_capture_mutex_ = true;
-  Cleanup let_go([&] { holds_capture_mutex_ = false; });
-  if (!BeginCapture()) return nullptr;
-  capture_ = {workspace};
-  std::shared_ptr<Graph> graph;
-  bool is_whole = false;
   {
-    // Even after a failure, or the stream would go on capturing. What it gives is destroyed later.
-    Cleanup end([&] {
-      is_whole = !std::exchange(capture_, std::nullopt)->needs_larger_workspace;
-      acl::Graph handle = nullptr;
-      JAX_ACLNN_CALL(api_, aclmdlRICaptureEnd, handle_, &handle);
-      graph = graphs_.Add(handle, launches);
-    });
-    body();
+    std::lock_guard no_abort(abort_mutex_);
+    JAX_ACLNN_CALL(api_, aclmdlRICaptureBegin, handle_, acl::kCaptureThreadLocal);
+    is_capturing_ = true;
   }
-  return is_whole ? graph : nullptr;
-}
-
-void Stream::Replay(Graph& graph) {
-  Cleanup count([&] { graph.last_task = ++progress_.enqueued; });
-  JAX_ACLNN_CALL(api_, aclmdlRIExecuteAsync, graph.handle, handle_);
+  // Even after a failure, or the stream would go on capturing.
+  Cleanup end([&] {
+    std::lock_guard no_abort(abort_mutex_);
+    is_capturing_ = false;
+    JAX_ACLNN_CALL(api_, aclmdlRICaptureEnd, handle_, &graph);
+  });
+  body();
 }
 
 void Stream::WaitForDevice() {
   std::shared_lock no_capture(capture_mutex_);
   std::lock_guard lock(wait_mutex_);
+  CheckNotLost();
   const uint64_t ended = turns_.ended(), enqueued = progress_.enqueued;
   if (synchronized_ != enqueued) {
     try {
       JAX_ACLNN_CALL(api_, aclrtSynchronizeStream, handle_);
     } catch (const Error& error) {
+      CheckNotLost();
       turns_.FailUnfinished(error);
       throw;
     }
+    CheckNotLost();
     synchronized_ = enqueued;
     progress_.FinishUpTo(enqueued);
   }
@@ -207,7 +203,7 @@ void Stream::Await(TurnRange turns) {
 }
 
 void Stream::CopyToDevice(const Buffer& to, const void* from) {
-  if (to.bytes == 0) return;  // CANN 8.5 refuses an empty copy.
+  if (to.bytes == 0) return;
   Synchronize();
   JAX_ACLNN_CALL(api_, aclrtMemcpy, to.data, to.bytes, from, to.bytes, acl::kHostToDevice);
   RecordTransfer(to.bytes, 0);
@@ -229,102 +225,33 @@ void Stream::CopyFinishedToHost(void* to, const Buffer& from) {
   RecordTransfer(0, from.bytes);
 }
 
-void Stream::EnqueueCopy(const Buffer& to, const void* from, int direction) {
-  Cleanup count([&] { ++progress_.enqueued; });
-  JAX_ACLNN_CALL(api_, aclrtMemcpyAsync, to.data, to.bytes, from, to.bytes, direction, handle_);
-}
-
-void Stream::EnqueueCopyToDevice(const Buffer& to, const void* from) {
-  if (to.bytes == 0 || to.bytes > Staging::kLargestBlock) return CopyToDevice(to, from);
-  void* pinned = staging_.Take(to.bytes);
-  if (!pinned) {
-    Synchronize();
-    staging_.FreeAll();
-    pinned = staging_.Take(to.bytes);
-  }
-  EnqueueCopy(to, std::memcpy(pinned, from, to.bytes), acl::kHostToDevice);
-  RecordTransfer(to.bytes, 0);
-}
-
-void Stream::EnqueueCopyOnDevice(const Buffer& to, const Buffer& from) {
-  if (to.bytes != 0) EnqueueCopy(to, from.data, acl::kDeviceToDevice);
-}
-
-void Stream::EnqueueForeign(const std::function<void(acl::Stream)>& body) {
-  std::lock_guard lock(launch_mutex);
-  Cleanup count([&] { ++progress_.enqueued; });
-  body(handle_);
-}
-
-void Stream::EnqueueCollective(const std::function<void(acl::Stream)>& body) {
-  Cleanup count([&] { ++progress_.enqueued; });
-  body(handle_);
-}
-
-void Stream::DropGraphs() {
-  graphs_.DropAll();
-  graphs_.DestroyUnused();
-}
-
-void Stream::Abort(acl::Pointer<int(void*)> abort, const Error& reason) {
-  if (holds_capture_mutex_) return;
-  std::shared_lock no_capture(capture_mutex_);
-  turns_.FailUnfinished(reason);
+void Stream::Abort(acl::Pointer<int(void*)> abort) {
+  std::lock_guard lock(abort_mutex_);
+  if (is_capturing_) return;  // Then nobody is waiting.
   InContext(api_, progress_.context, [&] { Check(api_, "aclrtStreamAbort", abort(handle_)); });
 }
 
-size_t Stream::DeviceMemoryBytes() {
-  size_t free = 0, total = 0;
-  InContext(api_, progress_.context, [&] {
-    JAX_ACLNN_CALL(api_, aclrtGetMemInfo, acl::kHighBandwidthMemory, &free, &total);
-  });
-  return total;
+void Stream::CheckNotLost() const {
+  if (const auto reason = turns_.lasting_fault()) throw *reason;
 }
 
-// Events are used only while the pool is over its limit, so a steady state pays for none.
-void Stream::TrimPool() {
-  if (event_) {
-    int status = 0;
-    JAX_ACLNN_CALL(api_, aclrtQueryEventStatus, event_, &status);
-    if (status == acl::kEventComplete) {
-      progress_.FinishUpTo(launches_before_event_);
-      JAX_ACLNN_CALL(api_, aclrtDestroyEvent, std::exchange(event_, nullptr));
-    }
-  }
-  const size_t limit = shared_.pool_limit;
-  if (reserved_bytes_ > limit) DropReserved();
-  graphs_.DropUsersOf(shared_.pool.TakeFreed(progress_));
-  graphs_.DestroyUnused();
-  const bool within_limit = shared_.pool.Trim(limit - reserved_bytes_);
-  if (within_limit || event_ || progress_.finished == progress_.enqueued) return;
-
-  acl::Event event = nullptr;
-  JAX_ACLNN_CALL(api_, aclrtCreateEvent, &event);
-  Cleanup destroy_unless_recorded([&] {
-    if (event) JAX_ACLNN_CALL(api_, aclrtDestroyEvent, event);
-  });
-  JAX_ACLNN_CALL(api_, aclrtRecordEvent, event, handle_);
-  event_ = std::exchange(event, nullptr);
-  launches_before_event_ = progress_.enqueued;
-}
-
-void Stream::Release(FirstFailure& failure) {
+void Stream::Release(FirstFailure& failure, const std::function<void()>& when_idle) {
   std::lock_guard lock(mutex_);
   const auto attempt = [&](auto step) {
     failure.Try([&] { InContext(api_, progress_.context, step); });
   };
-  DropReserved();
   if (handle_ && !borrowed_) {
+    // A fault is reported once, so after one the second wait shows that the stream is idle.
+    attempt([&] { WaitForDevice(); });
     attempt([&] {
       WaitForDevice();
-      Cleanup unpin([&] { staging_.FreeAll(); });
       Cleanup destroy(
           [&] { JAX_ACLNN_CALL(api_, aclrtDestroyStream, std::exchange(handle_, nullptr)); });
-      graphs_.DestroyUnused();
+      when_idle();
     });
   }
-  if (event_) {
-    attempt([&] { JAX_ACLNN_CALL(api_, aclrtDestroyEvent, std::exchange(event_, nullptr)); });
+  for (const Mark& mark : std::exchange(marks_, {})) {
+    attempt([&] { JAX_ACLNN_CALL(api_, aclrtDestroyEvent, mark.event); });
   }
   // The pool waits for the device, not the stream, which a plugin may have destroyed by now.
   failure.Try([&] { shared_.pool.FreeIdle(progress_); });

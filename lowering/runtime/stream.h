@@ -1,15 +1,14 @@
-// A stream of a device: the launches on it, and the memory that they use.
+// A stream of a device: putting work on it, waiting for that, and memory in its order.
 #pragma once
 
+#include <deque>
 #include <functional>
 #include <mutex>
 
+#include "base/fair_mutex.h"
 #include "runtime/determinism.h"
-#include "runtime/fair_mutex.h"
-#include "runtime/graphs.h"
 #include "runtime/launch.h"
 #include "runtime/pool.h"
-#include "runtime/staging.h"
 #include "runtime/turns.h"
 
 namespace jax_aclnn {
@@ -18,11 +17,8 @@ namespace jax_aclnn {
 struct SharedByStreams {
   const acl::Api& api;
   Pool pool{api};
-  std::atomic<size_t> pool_limit{0};
   Determinism determinism{api};
 };
-
-class KernelCall;
 
 class Stream {
  public:
@@ -36,81 +32,78 @@ class Stream {
   // within its limit. That is one turn.
   void Use(const std::function<void()>& body);
 
+  // When the device is full even without idle memory: gives more to the pool, or returns false.
+  std::function<bool()> give_way = [] { return false; };
+
   // These may be called only from within Use.
 
   uint64_t turn() const { return turn_; }
   // The memory may still be in use by launches already enqueued on this stream.
-  Memory Allocate(size_t bytes) { return Take(bytes, Pool::kCloseFit); }
-  // Memory for temporaries, until the turn ends. Turns run in order, so all programs share it. It
-  // keeps its address, unless it must grow or the device is full; then the graphs are dropped.
-  Buffer HoldArena(size_t bytes);
-  // Enqueues a prepared launch, without waiting. Returns the size of its workspace.
-  uint64_t Enqueue(const Launch& launch, const std::vector<Buffer>& buffers);
+  Memory Allocate(size_t bytes, Pool::Fit fit = Pool::kCloseFit);
+  // Frees what is idle until someone else could allocate so much, or throws.
+  void MakeRoom(size_t bytes);
+  // Frees idle memory above this much, now or as soon as the device is done with it.
+  void TrimPool(size_t bytes);
+
+  // Runs only phase 1 of a prepared launch, and returns the size of its workspace.
+  uint64_t Plan(const Launch& launch, const std::vector<Buffer>& buffers);
+  // Enqueues it, without waiting. Its workspace comes from the pool if this one is too small.
+  uint64_t Enqueue(const Launch& launch, const std::vector<Buffer>& buffers, Buffer workspace = {});
+  void EnqueueCopy(const Buffer& to, const void* from, int direction = acl::kDeviceToDevice);
+  // Gives `body` the stream's handle, to enqueue a collective or a replay.
+  void EnqueueTask(const std::function<void(acl::Stream)>& body);
+  // The same for code that may launch kernels of its own.
+  void EnqueueForeign(const std::function<void(acl::Stream)>& body);
+  // Lets later turns see that all that is enqueued now has run, even if nobody waits for it.
+  void MarkProgress();
+
   // Waits for all launches, if any may be running. Throws a fault that may have hit this turn.
   void Synchronize();
   // These wait for all launches first, which CANN's own copy does not.
   void CopyToDevice(const Buffer& to, const void* from);
   void CopyToHost(void* to, const Buffer& from);
-  // These are enqueued. `from` may change as soon as the call returns.
-  void EnqueueCopyToDevice(const Buffer& to, const void* from);
-  void EnqueueCopyOnDevice(const Buffer& to, const Buffer& from);
-  // Gives `body` the stream's handle, to enqueue work of its own.
-  void EnqueueForeign(const std::function<void(acl::Stream)>& body);
-  // The same for a call of HCCL, which may wait for other devices and so must hold no common lock.
-  void EnqueueCollective(const std::function<void(acl::Stream)>& body);
-  // Call it when a communicator is about to go.
-  void DropGraphs();
 
-  // False if a graph of this size cannot be kept now, with `bytes` of GraphMemory.
-  bool MakeRoomForGraph(size_t launches, size_t bytes);
-  // Like the arena, for what only graphs need: a workspace, and slots for arrays that move.
-  void* GraphMemory(size_t bytes) { return Reserve(graph_memory_, bytes); }
-  // Records what `body` enqueues, and runs none of it. `body` may neither wait nor allocate. Null
-  // if the chip cannot capture, or a kernel wants a larger workspace.
-  std::shared_ptr<Graph> Capture(size_t launches, Buffer workspace,
-                                 const std::function<void()>& body);
-  bool is_capturing() const { return capture_.has_value(); }
-  void Replay(Graph& graph);
+  // Records what `body` enqueues, and runs none of it. `body` may neither wait nor allocate. Even
+  // after a failure there may be a `graph` to destroy.
+  void Capture(acl::Graph& graph, const std::function<void()>& body);
+  bool is_capturing() const { return is_capturing_; }
 
   // Any thread may call the rest at any time. They hold up no turn that only enqueues, unless it
   // captures.
 
   const Turns& turns() const { return turns_; }
+  const Progress& progress() const { return progress_; }
   // Waits until turns that have ended have finished, and throws a fault that may have hit them.
   void Await(TurnRange turns);
   // Copies memory that no unfinished turn writes.
   void CopyFinishedToHost(void* to, const Buffer& from);
-  // Drops all queued work, and holds `reason` against it. That frees whoever waits for it.
-  // During a capture it does nothing, since that capture may itself be what is stuck.
-  void Abort(acl::Pointer<int(void*)> abort, const Error& reason);
-  size_t DeviceMemoryBytes();
-  size_t idle_bytes() { return shared_.pool.idle_bytes(progress_) + reserved_bytes_ - held_bytes_; }
+  // Fails all unfinished and later turns for this reason. Their work may live on in queues that an
+  // abort does not reach, so their memory is never used or freed again.
+  void Lose(const Error& reason) { turns_.FailForever(reason); }
+  // Ends all waits for a stream that is lost.
+  void Abort(acl::Pointer<int(void*)> abort);
+  void CheckNotLost() const;
 
   // Frees the idle memory and what else CANN made for the stream, which can still be used again.
-  void Release(FirstFailure& failure);
+  // `when_idle` runs first, in the stream's context, once all work is done.
+  void Release(FirstFailure& failure, const std::function<void()>& when_idle = [] {});
 
  private:
-  struct CaptureInProgress {
-    Buffer workspace;
-    bool needs_larger_workspace = false;
+  struct Mark {
+    acl::Event event;
+    uint64_t tasks;  // So many come before it.
   };
 
-  // When the device is full, the graphs' memory and then the arena make way.
-  Memory Take(size_t bytes, Pool::Fit fit);
-  void* Reserve(Memory& block, size_t bytes);
-  void Drop(Memory& block);
-  void DropReserved();
-  void EnqueueWithWorkspace(KernelCall& call, uint64_t bytes);
-  bool BeginCapture();
-  void TrimPool();
+  // Calls `allocate`, and again after freeing more and more for as long as the device is full.
+  void MakingWay(const std::function<void(bool is_full)>& allocate);
+  void RunPhases(const Launch& launch, const std::function<void()>& phases);
+  void PollMarks();
   void WaitForDevice();
-  void EnqueueCopy(const Buffer& to, const void* from, int direction);
 
   SharedByStreams& shared_;
   const acl::Api& api_ = shared_.api;
   std::mutex mutex_;
   Progress progress_;
-  Staging staging_{api_, progress_};
   Turns turns_;
   uint64_t turn_ = 0;
   // One thread waits at a time, so that none takes for success what another was told had failed.
@@ -118,19 +111,13 @@ class Stream {
   std::atomic<uint64_t> synchronized_{0};  // So many tasks are known to have run without a fault.
   acl::Stream handle_ = nullptr;
   const bool borrowed_ = false;
-  // Shows the stream's progress when nobody waits for it: the event follows this many launches.
-  acl::Event event_ = nullptr;
-  uint64_t launches_before_event_ = 0;
+  std::deque<Mark> marks_;
 
-  Memory arena_, graph_memory_;
-  std::atomic<size_t> reserved_bytes_{0},
-      held_bytes_{0};  // Of both, and of the arena in this turn.
-  Graphs graphs_{api_, progress_};
-  std::optional<CaptureInProgress> capture_;
   // A wait or a synchronous copy on another thread would break a capture, so they share this.
   FairSharedMutex capture_mutex_;
-  std::atomic<bool> holds_capture_mutex_{false};
-  bool can_capture_ = true;
+  // So would an abort, which cannot queue behind the waits that it is to end.
+  std::mutex abort_mutex_;
+  bool is_capturing_ = false;
 };
 
 }  // namespace jax_aclnn

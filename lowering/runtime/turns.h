@@ -40,8 +40,15 @@ class Turns {
   }
   void FailUnfinished(const Error& error) {
     std::lock_guard lock(mutex_);
+    if (finished_ == kNever) return;
     faults_.push_back({{finished_ + 1, begun_}, error});
     finished_ = ended_;
+  }
+  // Also those that have yet to begin. Only the first such error is kept.
+  void FailForever(const Error& error) {
+    std::lock_guard lock(mutex_);
+    if (finished_ != kNever) faults_.push_back({{finished_ + 1, kNever}, error});
+    finished_ = kNever;
   }
 
   bool HaveFinished(TurnRange turns) const {
@@ -56,8 +63,11 @@ class Turns {
     }
     return std::nullopt;
   }
+  std::optional<Error> lasting_fault() const { return FaultIn({kNever, kNever}); }
 
  private:
+  static constexpr uint64_t kNever = UINT64_MAX;
+
   struct Fault {
     TurnRange turns;
     Error error;

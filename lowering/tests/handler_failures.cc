@@ -65,8 +65,9 @@ TEST(EachCallFailsWithNoPoolUnderDeterminismBesideTorchNpu) {
 }
 
 TEST(EachCallOfTheFirstUseFails) {
-  for (const char* function : {"aclInit", "aclrtGetDeviceCount", "aclrtGetSocName",
-                               "aclrtGetCurrentContext", "aclrtSetDevice", "aclrtCreateStream"}) {
+  for (const char* function :
+       {"aclInit", "aclrtGetDeviceCount", "aclrtGetSocName", "aclrtGetCurrentContext",
+        "aclrtSetDevice", "aclrtCreateStreamWithConfig"}) {
     jax_aclnn_emulator_fail_next(function, kInjected);
     CHECK_CONTAINS(SumOfSquares().RunFromHost(), std::string(function) + " returned");
   }

@@ -1,5 +1,9 @@
 // The PJRT plugin, called as JAX calls it. A program written by hand stands in for the compiler.
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include <future>
+#include <map>
 #include <memory>
 
 #include "pjrt/api.h"
@@ -59,7 +63,9 @@ void Await(pjrt::Event* event) {
   if (const std::string text = message.get(); !text.empty()) throw Failure{text};
 }
 
-// In the format of pjrt/instructions.cc.
+enum Slots { kArgument, kConstant, kTemporary, kResult };
+
+// In the format of pjrt/executable.cc and executor/program.cc.
 struct Bytes {
   Bytes& Words(std::initializer_list<int64_t> words) {
     data.append(reinterpret_cast<const char*>(words.begin()), 8 * words.size());
@@ -69,9 +75,26 @@ struct Bytes {
     Words({static_cast<int64_t>(text.size())}).data += text;
     return *this;
   }
-  Bytes& Placement(std::initializer_list<int64_t> devices) {
-    Words({static_cast<int64_t>(devices.size())}).Words(devices).Words({/*are replicas*/ 0});
-    return Text("").Text("").Text("");
+  // Up to the groups, for a program from one vector of two floats to another.
+  Bytes& Header(const char* name, std::initializer_list<int64_t> devices, int64_t number = 0) {
+    Words({number, /*handlers*/ 0, static_cast<int64_t>(devices.size())}).Words(devices);
+    Words({/*are replicas*/ 0}).Text("").Text("").Text("");
+    return Words({1, pjrt::kF32, 1, 2, 1, pjrt::kF32, 1, 2}).Text(name);
+  }
+  // From the parameters to the results. Slots and allocations have the same numbers.
+  Bytes& Memory(const Floats& factors, bool donates = false) {
+    donates ? Words({1, 8, /*donated*/ 1, kArgument}) : Words({1, 8, /*donated*/ 0});
+    Words({/*constants*/ 1, kConstant}).Text({reinterpret_cast<const char*>(factors.data()), 8});
+    return Words({2, 512}).Text("the arena").Words({8}).Text("the result").Words({1, kResult});
+  }
+  Bytes& Assign(int64_t slot, int64_t offset = 0, bool keeps_contents = false) {
+    return Words({0, slot, 8, /*slices*/ 1, slot, offset, /*live*/ 0, keeps_contents});
+  }
+  Bytes& Multiply(int64_t from, int64_t to) {
+    Words({/*launch*/ 2}).Text("aclnnMul").Words({3});
+    Vector("self", from, false).Vector("other", kConstant, false).Vector("out", to, true);
+    Words({/*deterministic*/ 0}).Text("").Text("train.py:12");
+    return Words({/*synchronizes*/ 0, /*is reentrant*/ 1, /*patches*/ 0});
   }
   Bytes& Vector(const char* name, int64_t slot, bool is_output) {
     return Text(name).Words({/*a tensor*/ 6, slot, is_output, ACL_FLOAT, 1, 2, /*strides*/ 0, 0});
@@ -81,69 +104,46 @@ struct Bytes {
 
 // Multiplies a copy of its argument by a constant three times, and then adds 1 on the host.
 std::string EveryInstruction() {
-  enum Slots { kArgument, kConstant, kCopy, kResult };
   enum Registers { kCounter, kOne, kThree, kFetched };
-  const float factors[] = {2, 3};
   Bytes bytes;
-  bytes.Words({1}).Text("program").Placement({0}).Words({/*groups*/ 0, 4, 4, 0, 1, 3, 0});
-  bytes.Words({1, pjrt::kF32, 1, 2, /*donated*/ 0, 1, kConstant});
-  bytes.Text({reinterpret_cast<const char*>(factors), sizeof factors});
-  bytes.Words({1, kResult, pjrt::kF32, 1, 2, /*instructions*/ 10});
-  bytes.Words({/*share*/ 2, kCopy, kArgument, /*make unique*/ 3, kCopy}).Text("the copy");
-  bytes.Words({/*jump*/ 7, kCounter, kThree, 6, /*launch*/ 4}).Text("aclnnMul").Words({3});
-  bytes.Vector("self", kCopy, false).Vector("other", kConstant, false).Vector("out", kCopy, true);
-  bytes.Words({0}).Text("").Text("train.py:12").Words({/*patches*/ 0, /*collectives*/ 0});
-  bytes.Words({/*compute*/ 5, kCounter, /*add*/ 1, kCounter, kOne, kOne, 32, 1});
-  bytes.Words({/*jump*/ 7, kOne, kOne, 2, /*fetch*/ 6, kFetched, kCopy, 1}).Text("train.py:13");
-  bytes.Words({/*allocate*/ 0, kResult, 8}).Text("the result").Words({0});
-  bytes.Words({/*host operation*/ 8, 0, 1, kCopy, 1, kResult}).Text("train.py:14");
-  return bytes.Words({/*free*/ 1, kCopy, /*layouts*/ 0}).data;
+  bytes.Header("program", {0}, 1).Words({/*groups*/ 0, /*slots*/ 4, /*registers*/ 4, 0, 1, 3, 0});
+  bytes.Memory({2, 3}).Words({/*is replayable*/ 0, /*instructions*/ 9});
+  bytes.Words({/*share*/ 1, kTemporary, kArgument}).Assign(kTemporary, 0, true);
+  bytes.Words({/*jump*/ 6, kCounter, kThree, 6}).Multiply(kTemporary, kTemporary);
+  bytes.Words({/*compute*/ 4, kCounter, /*add*/ 1, kCounter, kOne, kOne, 32, 1});
+  bytes.Words({/*jump*/ 6, kOne, kOne, 2, /*fetch*/ 5, kFetched, kTemporary, 1})
+      .Text("train.py:13");
+  bytes.Assign(kResult).Words({/*host operation*/ 7, 0, 1, kTemporary, 1, kResult});
+  return bytes.Text("train.py:14").data;
 }
 
 // Multiplies by {2, 1} eight times, in the arena. It may be replayed.
 std::string Planned(int64_t arena_offset = 0) {
-  enum SlotsAndHomes { kArgument, kConstant, kTemporary, kResult };
-  const float factors[] = {2, 1};
   Bytes bytes;
-  bytes.Words({0}).Text("planned").Placement({0}).Words({/*groups*/ 0, 4, /*registers*/ 0});
-  bytes.Words({1, pjrt::kF32, 1, 2, /*donated*/ 0, 1, kConstant});
-  bytes.Text({reinterpret_cast<const char*>(factors), sizeof factors});
-  bytes.Words({1, kResult, pjrt::kF32, 1, 2, /*instructions*/ 10});
-  for (const int64_t slot : {kTemporary, kResult}) bytes.Words({0, slot, 8}).Text("").Words({0});
+  bytes.Header("planned", {0}).Words({/*groups*/ 0, /*slots*/ 4, /*registers*/ 0});
+  bytes.Memory({2, 1}).Words({/*is replayable*/ 1, /*instructions*/ 10});
+  bytes.Assign(kTemporary, arena_offset).Assign(kResult);
   for (int i = 0; i < 8; ++i) {
-    bytes.Words({/*launch*/ 4}).Text("aclnnMul").Words({3});
-    bytes.Vector("self", i == 0 ? kArgument : kTemporary, false).Vector("other", kConstant, false);
-    bytes.Vector("out", i == 7 ? kResult : kTemporary, true);
-    bytes.Words({0}).Text("").Text("train.py:12").Words({/*patches*/ 0, /*collectives*/ 0});
+    bytes.Multiply(i == 0 ? kArgument : kTemporary, i == 7 ? kResult : kTemporary);
   }
-  bytes.Words({/*layouts*/ 1, 512}).Text("the arena").Words({1, 8}).Text("the result");
-  bytes.Words({/*places*/ 2, kTemporary, arena_offset, kResult, 0, /*copies*/ 0});
-  return bytes.Words({/*results*/ 1, kResult, /*launches*/ 8, /*is replayed*/ 1}).data;
+  return bytes.data;
 }
 
 // Four times over, multiplies by {2, 1} and sums over two devices. It may be replayed.
 std::string Summed(int64_t first_device, int64_t second_device) {
-  enum SlotsAndHomes { kArgument, kConstant, kTemporary, kResult };
-  const float factors[] = {2, 1};
   Bytes bytes;
-  bytes.Words({0}).Text("summed").Placement({first_device, second_device});
+  bytes.Header("summed", {first_device, second_device});
   bytes.Words({/*groups*/ 1, 2, 0, 1, /*slots*/ 4, /*registers*/ 0});
-  bytes.Words({1, pjrt::kF32, 1, 2, /*donated*/ 0, 1, kConstant});
-  bytes.Text({reinterpret_cast<const char*>(factors), sizeof factors});
-  bytes.Words({1, kResult, pjrt::kF32, 1, 2, /*instructions*/ 10});
-  for (const int64_t slot : {kTemporary, kResult}) bytes.Words({0, slot, 8}).Text("").Words({0});
+  bytes.Memory({2, 1}, /*donates=*/true).Words({/*is replayable*/ 1, /*instructions*/ 10});
+  bytes.Assign(kTemporary).Assign(kResult);
   for (int i = 0; i < 4; ++i) {
-    bytes.Words({/*launch*/ 4}).Text("aclnnMul").Words({3});
-    bytes.Vector("self", i == 0 ? kArgument : kResult, false).Vector("other", kConstant, false);
-    bytes.Vector("out", kTemporary, true).Words({0}).Text("").Text("").Words({0, 0});
-    bytes.Words({/*launch*/ 4}).Text("HcclAllReduce").Words({2});
+    bytes.Multiply(i == 0 ? kArgument : kResult, kTemporary);
+    bytes.Words({/*collective*/ 3}).Text("HcclAllReduce").Words({2});
     bytes.Vector("send", kTemporary, false).Vector("receive", kResult, true);
-    bytes.Words({0}).Text("").Text("").Words({0, /*collectives*/ 1, /*all-reduce*/ 0, /*sum*/ 0});
+    bytes.Words({0}).Text("").Text("").Words({0, 0, /*all-reduce*/ 0, /*sum*/ 0});
     bytes.Words({/*groups*/ 2, 0, 0, /*targets*/ 2, -1, -1, /*sources*/ 2, -1, -1});
   }
-  bytes.Words({/*layouts*/ 1, 512}).Text("the arena").Words({1, 8}).Text("the result");
-  bytes.Words({/*places*/ 2, kTemporary, 0, kResult, 0, /*copies*/ 0});
-  return bytes.Words({/*results*/ 1, kResult, /*launches*/ 8, /*is replayed*/ 1}).data;
+  return bytes.data;
 }
 
 void CompileToItself(const char* code, size_t size, const char*, size_t, void* reply) {
@@ -284,7 +284,7 @@ TEST(EachCallOfACaptureAndAReplayFails) {
     for (float x : {1, 2, 3}) results.push_back(Jax::Run(program, jax.Put({x, x})));
     for (int i : {0, 1, 2}) CHECK_EQ(Jax::Get(results[i]), Floats{256.f * (i + 1), i + 1.f});
   };
-  int failures_in_capture = 0;
+  int survived = 0;
   for (uint64_t nth = 1;; ++nth) {
     {
       const Jax jax;
@@ -292,14 +292,14 @@ TEST(EachCallOfACaptureAndAReplayFails) {
       jax_aclnn_emulator_fail_call(nth, 507899);
       const std::string message = MessageOf([&] { run_thrice(jax, program); });
       if (jax_aclnn_emulator_cancel_failures() == 1) break;
-      CHECK_CONTAINS(message, "injected failure", "fix: ");
-      failures_in_capture += message.find("while capturing: planned") != message.npos;
+      if (!message.empty()) CHECK_CONTAINS(message, "injected failure", "fix: ");
+      survived += message.empty();
       CHECK_EQ(Live("descriptors") + Live("executors"), 0);
       run_thrice(jax, program);
     }
     CheckNothingIsLeft();
   }
-  CHECK(failures_in_capture > 50);
+  CHECK(survived > 50);  // Those of the capture and the first replay.
 }
 
 TEST(ThreadsCaptureWhileOthersWaitAndCopy) {
@@ -360,27 +360,25 @@ TEST(AChipThatCannotCaptureRunsEachLaunch) {
   CHECK_EQ(Calls("aclnnMul"), 32);
 }
 
-TEST(APlaceOutsideItsHomeIsRefused) {
+TEST(ASliceOutsideItsAllocationIsRefused) {
   const Jax jax;
   const auto run = [&](int64_t offset) { Jax::Run(jax.Compile(Planned(offset)), jax.Put({1, 1})); };
   CHECK_EQ(MessageOf([&] { run(448); }), "");
-  CHECK_CONTAINS(MessageOf([&] { run(512); }), "does not follow its memory plan");
+  CHECK_CONTAINS(MessageOf([&] { run(512); }), "do not match");
 }
 
 TEST(RunningAProgramOnlyEnqueuesIt) {
-  Bytes square;
-  square.Words({0}).Text("square").Placement({0}).Words({/*groups*/ 0, 2, 0, 1, pjrt::kF32, 1, 2});
-  square.Words({0, 0, 1, 1, pjrt::kF32, 1, 2, /*instructions*/ 2, /*allocate*/ 0, 1, 8}).Text("");
-  square.Words({/*reusable*/ 0, /*launch*/ 4}).Text("aclnnMul").Words({3});
-  square.Vector("self", 0, false).Vector("other", 0, false).Vector("out", 1, true);
-  square.Words({0}).Text("").Text("").Words({/*patches*/ 0, /*collectives*/ 0, /*layouts*/ 0});
+  Bytes bytes;
+  bytes.Header("product", {0}).Words({/*groups*/ 0, /*slots*/ 4, /*registers*/ 0}).Memory({2, 3});
+  bytes.Words({/*is replayable*/ 0, /*instructions*/ 2}).Assign(kResult);
   const Jax jax;
-  const Jax::Executable program = jax.Compile(square.data);
+  const Jax::Executable program = jax.Compile(bytes.Multiply(kArgument, kResult).data);
   const Jax::Buffer result = Jax::Run(program, Jax::Run(program, jax.Put({2, 3})));
   CHECK_EQ(Live("queued_tasks"), 3);
   CHECK_EQ(Calls("aclrtSynchronizeStream"), 0);
-  CHECK_EQ(Calls("aclrtMalloc"), 3);
-  CHECK_EQ(Jax::Get(result), Floats{16, 81});
+  CHECK_EQ(Calls("aclrtMalloc"), 5);               // Three arrays, the constant and the arena.
+  CHECK_EQ(Calls("aclnnMulGetWorkspaceSize"), 3);  // Only the first run is rehearsed.
+  CHECK_EQ(Jax::Get(result), Floats{8, 27});
 }
 
 TEST(ADeletedOrMisfittingArgumentIsRefused) {
@@ -409,10 +407,12 @@ TEST(NoSlotOfThePluginIsNull) {
   CHECK_CONTAINS(TakeMessage(CallSlot(arguments, pjrt::kSlotCount - 1)), "does not support");
 }
 
+// A device that is lost stays so, and each attempt therefore has a process of its own.
 TEST(EachCallOnTwoDevicesFails) {
-  jax_aclnn_emulator_set_device_count(2);
-  int dropped = 0;
-  for (uint64_t nth = 1;; ++nth) {
+  enum Outcome { kNoCallLeft = 10, kUnnoticed, kRaised, kLost };
+  const auto attempt = [](uint64_t nth) {
+    jax_aclnn_emulator_set_device_count(2);
+    std::string message;
     {
       const Jax jax;
       const Jax::Executable program = jax.Compile(Summed(1, 0));
@@ -420,15 +420,31 @@ TEST(EachCallOnTwoDevicesFails) {
         for (float x : {1, 2, 3}) jax.CheckSum(program, 1, 0, x);
       };
       jax_aclnn_emulator_fail_call(nth, 507899);
-      const std::string message = MessageOf(run_thrice);
-      if (jax_aclnn_emulator_cancel_failures() == 1) break;
-      CHECK_CONTAINS(message, "injected failure");
-      dropped += message.find("has been dropped") != message.npos;
-      run_thrice();
+      message = MessageOf(run_thrice);
+      jax_aclnn_npu_drain();
+      if (jax_aclnn_emulator_cancel_failures() == 1) return kNoCallLeft;
+      if (!message.empty()) CHECK_CONTAINS(message, "injected failure");
+      if (const std::string next = MessageOf(run_thrice); !next.empty()) {
+        CHECK_CONTAINS(next, "injected failure", "restart the process");
+        CHECK_EQ(std::string(jax_aclnn_emulator_violations()), "[]");
+        return kLost;
+      }
     }
     CheckNothingIsLeft();
+    return message.empty() ? kUnnoticed : kRaised;
+  };
+  std::map<int, int> counts;
+  for (uint64_t nth = 1; counts[kNoCallLeft] == 0;) {
+    // Several at once, since some only wait for a thread that is stuck.
+    for (const uint64_t end = nth + 16; nth < end; ++nth) {
+      if (fork() == 0) _exit(attempt(nth));
+    }
+    for (int status = 0; wait(&status) > 0; ++counts[WEXITSTATUS(status)]) {
+      CHECK(WIFEXITED(status) && WEXITSTATUS(status) >= kNoCallLeft &&
+            WEXITSTATUS(status) <= kLost);
+    }
   }
-  CHECK(dropped >= 16);
+  CHECK(counts[kUnnoticed] > 50 && counts[kRaised] > 100 && counts[kLost] >= 8);
 }
 
 TEST(ThreadsRunCollectivesOnOverlappingDevices) {
@@ -439,5 +455,5 @@ TEST(ThreadsRunCollectivesOnOverlappingDevices) {
     const Jax::Executable program = jax.Compile(Summed(first, second));
     for (float x = 0; x < 10; ++x) jax.CheckSum(program, first, second, x);
   });
-  CHECK_EQ(Calls("HcclCommInitAll"), 6);
+  CHECK_EQ(Calls("HcclGetRootInfo"), 6);
 }

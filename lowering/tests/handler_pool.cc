@@ -30,11 +30,11 @@ TEST(ThePoolEvictsWhatIsOldestOrTooLarge) {
 }
 
 TEST(SimilarSizesShareABlock) {
-  RunWithWorkspace(kMiB + 100000);
+  RunWithWorkspace(kMiB / 2 + 50000);
   const int64_t allocations = Calls("aclrtMalloc");
-  RunWithWorkspace(kMiB + 1000);
+  RunWithWorkspace(kMiB / 2 + 1000);
   CHECK_EQ(Calls("aclrtMalloc"), allocations);
-  CHECK_EQ(Live("device_bytes"), kMiB + kMiB / 8 + 2 * 512);
+  CHECK_EQ(Live("device_bytes"), kMiB / 2 + kMiB / 16 + 2 * 512);
 }
 
 TEST(APoolOfZeroKeepsNothing) {
@@ -54,11 +54,11 @@ TEST(ABadPoolLimitIsAnErrorUntilItIsMended) {
 }
 
 TEST(OutOfMemoryEmptiesThePoolAndTriesOnceMore) {
-  jax_aclnn_emulator_set_memory(kMiB + 8192);
+  jax_aclnn_emulator_set_memory(kMiB / 2 + 8192);
+  RunWithWorkspace(kMiB / 4);
   RunWithWorkspace(kMiB / 2);
-  RunWithWorkspace(kMiB);
   CHECK_EQ(Calls("aclrtFree"), 1);
-  RunWithWorkspace(kMiB + 512);  // Fits only if it is not rounded up to its size class.
+  RunWithWorkspace(kMiB / 2 + 512);  // Fits only if it is not rounded up to its size class.
 
   const int64_t attempts = Calls("aclrtMalloc");
   CustomCall call = Copy({1, 2}, 2 * kMiB);
@@ -67,7 +67,7 @@ TEST(OutOfMemoryEmptiesThePoolAndTriesOnceMore) {
   CHECK_EQ(call.code, XLA_FFI_Error_Code_RESOURCE_EXHAUSTED);
   CHECK_EQ(Calls("aclrtMalloc"), attempts + 2);
   CHECK_EQ(Live("executors"), 0);
-  RunWithWorkspace(kMiB);
+  RunWithWorkspace(kMiB / 2);
 }
 
 TEST(AnAbsurdWorkspaceIsOutOfMemory) {

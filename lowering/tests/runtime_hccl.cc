@@ -26,11 +26,13 @@ Error Failure(Action action) {
 }
 
 // Rank 0 and rank 1 sum their numbers, and then swap the two that they began with.
-void RunRank(const acl::Api& api, Hccl& library, int rank, hccl::Communicator communicator) {
+void RunRank(const acl::Api& api, Hccl& library, int rank, const hccl::RootInfo& root) {
   acl::Stream stream;
   void* memory;
   JAX_ACLNN_CALL(api, aclrtSetDevice, rank);
-  JAX_ACLNN_CALL(api, aclrtCreateStream, &stream);
+  hccl::Communicator communicator;
+  JAX_ACLNN_CALL_HCCL(library, HcclCommInitRootInfo, 2, &root, rank, &communicator);
+  JAX_ACLNN_CALL(api, aclrtCreateStreamWithConfig, &stream, 0, 0);
   JAX_ACLNN_CALL(api, aclrtMalloc, &memory, 3 * sizeof(float), 0);
   float* const device = static_cast<float*>(memory);
   std::vector<float> host = {rank ? 0.5f : 4.f, 0, 0};
@@ -61,15 +63,14 @@ TEST(TwoRanksSumAndSwapThroughTheLoadedHccl) {
   CHECK(!library.is_loaded());
   JAX_ACLNN_CALL(loader.api(), aclInit, nullptr);
   JAX_ACLNN_CALL(loader.api(), aclrtSetDevice, 0);
-  int32_t devices[] = {0, 1}, twice[] = {1, 1};
-  hccl::Communicator communicators[2];
+  hccl::RootInfo root;
+  JAX_ACLNN_CALL_HCCL(library, HcclGetRootInfo, &root);
   const Error error =
-      Failure([&] { JAX_ACLNN_CALL_HCCL(library, HcclCommInitAll, 2, twice, communicators); });
-  CHECK_EQ(error.problem, "HcclCommInitAll returned HCCL_E_PARA (1)");
-  CHECK_CONTAINS(error.cann_message, "listed twice");
-  JAX_ACLNN_CALL_HCCL(library, HcclCommInitAll, 2, devices, communicators);
-  std::thread other([&] { RunRank(loader.api(), library, 1, communicators[1]); });
-  RunRank(loader.api(), library, 0, communicators[0]);
+      Failure([&] { JAX_ACLNN_CALL_HCCL(library, HcclCommInitRootInfo, 2, &root, 2, nullptr); });
+  CHECK_EQ(error.problem, "HcclCommInitRootInfo returned HCCL_E_PARA (1)");
+  CHECK_CONTAINS(error.cann_message, "less than nRanks");
+  std::thread other([&] { RunRank(loader.api(), library, 1, root); });
+  RunRank(loader.api(), library, 0, root);
   other.join();
   CHECK(!hccl::TypeOf(acl::kBool));
 }
@@ -94,7 +95,7 @@ TEST(AnAbsentOrBrokenHcclIsNamedAndFoundOnceInstalled) {
   CHECK_CONTAINS(problem(), "link-time stubs");
   fs::remove(path);
   fs::create_symlink(UNRELATED_PATH, path);
-  CHECK_CONTAINS(problem(), "has no function HcclCommInitAll");
+  CHECK_CONTAINS(problem(), "has no function HcclGetRootInfo");
   CHECK(!library.is_loaded());
   fs::remove_all(root);
 

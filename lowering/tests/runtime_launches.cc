@@ -1,6 +1,7 @@
 // The runtime on its own: records that are built once, views, results in place, and memory.
 #include <thread>
 
+#include "emulator/acl.h"
 #include "emulator/control.h"
 #include "runtime/explain.h"
 #include "runtime/runtime.h"
@@ -22,7 +23,13 @@ Runtime& Emulator() {
   return runtime;
 }
 
-Stream& TheStream() { return Emulator().DeviceStream(0); }
+Device& TheDevice() { return Emulator().OpenDevice(0); }
+Stream& TheStream() { return TheDevice().stream; }
+
+void UseDevice(const std::function<void()>& body) {
+  TurnRange turns;
+  TheDevice().Use(turns, body);
+}
 
 Tensor In(size_t buffer, Ints shape, Ints strides = {}, int64_t offset = 0) {
   return {buffer, Tensor::kRead, &kFloat32, shape, strides, offset};
@@ -81,6 +88,16 @@ Floats Run(const Launch& launch, const std::vector<Floats>& contents) {
     result = Download(arrays.back());
   });
   return result;
+}
+
+template <typename Action>
+int StatusOf(Action action) {
+  try {
+    action();
+  } catch (const Error& error) {
+    return error.status;
+  }
+  return 0;
 }
 
 std::string Refusal(const Launch& launch) {
@@ -200,9 +217,50 @@ TEST(AFullDeviceWaitsForDroppedMemory) {
     TheStream().Enqueue(Copy(In(0, {1}), Out(1, {1})), {x.buffer, y.buffer});
     x.memory.reset();
     const DeviceArray larger(200'000);
-    CHECK_EQ(Calls("aclrtFreeWithDevSync"), 1);
+    CHECK_EQ(Calls("aclrtSynchronizeStream"), 1);
     CHECK_EQ(Download(y), Floats{5});
   });
+}
+
+TEST(AFaultThatAFullDeviceWaitsForIsHeldAgainstItsTurn) {
+  jax_aclnn_emulator_set_memory(1 << 20);
+  jax_aclnn_emulator_fault_next("aclnnCopyForTest", 0);
+  TurnRange faulty;
+  TheDevice().Use(faulty, [&] {
+    const DeviceArray x = Upload(Floats(150'000, 5)), y(1);
+    TheStream().Enqueue(Copy(In(0, {1}), Out(1, {1})), {x.buffer, y.buffer});
+  });
+  CHECK_EQ(StatusOf([] { UseDevice([] { DeviceArray(200'000); }); }), 507015);
+  CHECK_EQ(StatusOf([&] { TheDevice().Await(faulty); }), 507015);
+  UseDevice([] { DeviceArray(200'000); });
+}
+
+TEST(AKernelThatWaitsForTheStreamDoesNotSwallowAnEarlierFault) {
+  Launch waits = Prepared({"aclnnWaitForTest", {{"out", Out(0, {1})}}});
+  waits.synchronizes = true;
+  jax_aclnn_emulator_fault_next("aclnnCopyForTest", 0);
+  TurnRange faulty;
+  std::optional<DeviceArray> x, y;
+  TheDevice().Use(faulty, [&] {
+    TheStream().Enqueue(Copy(In(0, {1}), Out(1, {1})), {x.emplace(1).buffer, y.emplace(1).buffer});
+  });
+  const auto launch = [&] { UseDevice([&] { TheStream().Enqueue(waits, {x->buffer}); }); };
+  CHECK_EQ(StatusOf(launch), 507015);
+  CHECK_EQ(StatusOf([&] { TheDevice().Await(faulty); }), 507015);
+  CHECK_EQ(StatusOf(launch), 0);
+}
+
+TEST(BesideTorchNpuAFaultIsForGoodAndTheErrorSaysSo) {
+  TheStream().Use([] {
+    TheStream().EnqueueTask([](acl::Stream stream) { aclrtSetStreamFailureMode(stream, 1); });
+  });
+  jax_aclnn_emulator_fault_next("aclnnCopyForTest", 0);
+  for (int call = 0; call < 2; ++call) {
+    CHECK_CONTAINS(Refusal(Copy(In(0, {1}), Out(1, {1}))), "507015", "restart the process");
+  }
+  CHECK_EQ(Calls("aclrtCreateStreamWithConfig"), 1);
+  std::fflush(nullptr);
+  std::_Exit(0);  // Nothing can be released.
 }
 
 TEST(HeldMemoryOutlivesAReleaseAndAnyThreadMayDropIt) {
@@ -230,87 +288,137 @@ TEST(ThreadsShareOneRecord) {
   CHECK_EQ(Live("streams"), 1);
 }
 
-TEST(ACaptureIsGivenUpIfAKernelWantsMoreWorkspace) {
-  Stream& stream = TheStream();
-  stream.Use([&] {
-    const DeviceArray from = Upload({1, 2}), to = Upload({0, 0});
+TEST(ACaptureFailsIfAKernelWantsMoreWorkspace) {
+  Device& device = TheDevice();
+  UseDevice([&] {
+    const DeviceArray from = Upload({1, 2}), to = Upload({0, 0}), workspace(128);
+    std::shared_ptr<Graph> graph;
     const auto capture = [&](uint64_t wanted) {
-      CHECK(stream.MakeRoomForGraph(1, 512));
-      return stream.Capture(1, {stream.GraphMemory(512), 512}, [&] {
-        stream.Enqueue(Copy(In(0, {2}), Out(1, {2}), wanted), {from.buffer, to.buffer});
+      graph = device.graphs.Capture({1}, {}, [&] {
+        device.stream.Enqueue(Copy(In(0, {2}), Out(1, {2}), wanted), {from.buffer, to.buffer},
+                              workspace.buffer);
       });
     };
-    CHECK(capture(513) == nullptr);
-    CHECK_EQ(Live("executors"), 0);
-    const std::shared_ptr<Graph> graph = capture(512);
+    StatusOf([&] { capture(513); });
+    CHECK(graph == nullptr && Live("executors") == 0);
+    capture(512);
     CHECK_EQ(Download(to), Floats{0, 0});
-    stream.Replay(*graph);
+    device.graphs.Replay(*graph);
     CHECK_EQ(Download(to), Floats{1, 2});
   });
 }
 
-TEST(GraphsAreBoundedByTheirLaunchesAndByThoseStillRunning) {
-  Stream& stream = TheStream();
-  stream.Use([&] {
-    const auto replay_new = [&](size_t launches) {
-      CHECK(stream.MakeRoomForGraph(launches, 0));
-      const std::shared_ptr<Graph> graph = stream.Capture(launches, {}, [] {});
-      stream.Replay(*graph);
+TEST(GraphsAreBoundedByTheirStreamsAndByThoseStillRunning) {
+  Graphs& graphs = TheDevice().graphs;
+  UseDevice([&] {
+    const auto replay_new = [&](GraphSize size) {
+      CHECK(graphs.MakeRoom(size));
+      const std::shared_ptr<Graph> graph = graphs.Capture(size, {}, [] {});
+      graphs.Replay(*graph);
       return graph;
     };
-    CHECK(!stream.MakeRoomForGraph(Graphs::kMostLaunches + 1, 0));
-    const auto large = replay_new(Graphs::kMostLaunches - 1), small = replay_new(1);
+    CHECK(!graphs.MakeRoom({256'000}) && !graphs.MakeRoom({1, 35}));
+    const auto large = replay_new({247'500, 1}), small = replay_new({1});
     CHECK(!large->is_dropped);
-    replay_new(1);
+    replay_new({1});
     CHECK(large->is_dropped && !small->is_dropped);
-    while (Live("graphs") < int64_t{2 * Graphs::kMostGraphs}) replay_new(1);
-    CHECK(!stream.MakeRoomForGraph(1, 0));
-    stream.Synchronize();
-    CHECK(stream.MakeRoomForGraph(1, 0));
+    while (Live("graphs") < int64_t{2 * Graphs::kMostGraphs}) replay_new({1});
+    CHECK(!graphs.MakeRoom({1}));
+    TheStream().Synchronize();
+    CHECK(graphs.MakeRoom({1}));
     CHECK_EQ(Live("graphs"), 1);
   });
 }
 
-TEST(AGraphIsDroppedWithTheMemoryThatItFroze) {
-  setenv("JAX_ACLNN_POOL_MB", "0", 1);
-  Stream& stream = TheStream();
+TEST(AGraphIsDroppedWithTheSegmentThatItFroze) {
+  setenv("JAX_ACLNN_POOL_MB", "8", 1);
   std::shared_ptr<Graph> graphs[2];
-  Memory blocks[2];
-  stream.Use([&] {
-    for (int i : {0, 1}) {
-      blocks[i] = stream.Allocate(8);
-      graphs[i] = stream.Capture(1, {}, [] {});
-      graphs[i]->blocks = {blocks[i].get()};
-    }
+  Memory first, second, small;
+  UseDevice([&] {
+    first = TheStream().Allocate(1 << 20), second = TheStream().Allocate(1 << 20);
+    small = TheStream().Allocate(8);
+    graphs[0] = TheDevice().graphs.Capture({1}, {second.get()}, [] {});
+    graphs[1] = TheDevice().graphs.Capture({1}, {small.get()}, [] {});
   });
-  stream.Use([&] { blocks[0].reset(); });
-  stream.Use([] {});
+  CHECK_EQ(Live("allocations"), 2);
+  for (Memory* block : {&second, &first}) {
+    CHECK(!graphs[0]->is_dropped);
+    block->reset();
+    UseDevice([] { TheStream().TrimPool(0); });
+  }
   CHECK(graphs[0]->is_dropped && !graphs[1]->is_dropped);
   CHECK_EQ(Live("graphs"), 1);
 }
 
-TEST(AWorkspaceTakesWhatTheArenaAndTheGraphsCanSpare) {
+TEST(ScratchMakesWayUnlessARunHoldsIt) {
   constexpr size_t kMiB = size_t{1} << 20;
-  jax_aclnn_emulator_set_memory(9 * kMiB);
-  Stream& stream = TheStream();
-  const auto fits = [&](size_t arena_bytes, uint64_t workspace_bytes) {
-    try {
-      stream.Use([&] {
-        const DeviceArray from = Upload({1, 2}), to = Upload({0, 0});
-        stream.HoldArena(arena_bytes);
-        stream.Enqueue(Copy(In(0, {2}), Out(1, {2}), workspace_bytes), {from.buffer, to.buffer});
-        CHECK_EQ(Download(to), Floats{1, 2});
-      });
-    } catch (const Error& error) {
-      CHECK_EQ(error.status, acl::kOutOfMemory);
-      return false;
-    }
-    return true;
+  jax_aclnn_emulator_set_memory(100 * kMiB);
+  Device& device = TheDevice();
+  UseDevice([&] {
+    device.TakeScratch(Device::kReplaySlots, 30 * kMiB);
+    const Allocation arena = device.TakeScratch(Device::kArena, 50 * kMiB);
+    CHECK(device.TakeScratch(Device::kArena, kMiB)->data != arena->data);
+    CHECK_EQ(StatusOf([&] { device.TakeScratch(Device::kWorkspace, 40 * kMiB); }), 0);
+    CHECK_EQ(StatusOf([&] { device.Allocate(60 * kMiB); }), acl::kOutOfMemory);
+  });
+  UseDevice([&] { device.Allocate(90 * kMiB); });
+}
+
+TEST(ASmallArrayTakesWhatASegmentHasLeftOnlyOnAFullDevice) {
+  jax_aclnn_emulator_set_memory((18 << 20) + 1024);
+  UseDevice([] {
+    const DeviceArray large(1 << 18), first(1);
+    CHECK_EQ(Live("allocations"), 2);
+    const DeviceArray second(1000);
+    CHECK_EQ(Live("allocations"), 2);
+  });
+}
+
+TEST(PinnedBlocksOfOneSizeMakeWayForAnother) {
+  const std::vector<char> data(Staging::kLargestBlock);
+  UseDevice([&] {
+    const Memory memory = TheStream().Allocate(data.size());
+    const auto upload = [&](size_t bytes) {
+      TheDevice().staging.Upload({memory.get(), bytes}, data.data());
+    };
+    for (int i = 0; i < 5; ++i) upload(data.size());
+    CHECK(Calls("aclrtMallocHost") == 4 && Calls("aclrtMemcpy") == 1);
+    upload(data.size());
+    upload(8);
+    CHECK(Calls("aclrtMallocHost") == 5 && Calls("aclrtFreeHost") == 1);
+  });
+}
+
+// The first device's queue is full behind a collective, so its phase 2 cannot return.
+TEST(ADeviceWhoseQueueIsFullHoldsUpNoReentrantLaunchOnAnother) {
+  jax_aclnn_emulator_set_device_count(2);
+  jax_aclnn_emulator_set_patience(20'000);
+  Launch launch = LeakyRelu(In(0, {1}), Out(0, {1}));
+  launch.is_reentrant = true;
+  Hccl& hccl = Emulator().communicators.hccl;
+  hccl::RootInfo root;
+  TheStream().Use([&] { JAX_ACLNN_CALL_HCCL(hccl, HcclGetRootInfo, &root); });
+  const auto take_part = [&](int rank) {
+    Stream& stream = Emulator().OpenDevice(rank).stream;
+    stream.Use([&] {
+      hccl::Communicator communicator;
+      JAX_ACLNN_CALL_HCCL(hccl, HcclCommInitRootInfo, 2, &root, rank, &communicator);
+      const Memory x = stream.Allocate(4);
+      const auto sum = [&](acl::Stream on) {
+        JAX_ACLNN_CALL_HCCL(hccl, HcclAllReduce, x.get(), x.get(), 1, hccl::kFloat, hccl::kSum,
+                            communicator, on);
+      };
+      stream.EnqueueTask(sum);
+      stream.Synchronize();
+      if (rank == 0) stream.EnqueueTask(sum);
+      while (rank == 1 && Calls("aclnnLeakyRelu") < 2048) std::this_thread::yield();
+      for (int i = 0; i < (rank == 0 ? 2048 : 1); ++i) stream.Enqueue(launch, {{x.get(), 4}});
+      if (rank == 1) stream.EnqueueTask(sum);
+      stream.Synchronize();
+      JAX_ACLNN_CALL_HCCL(hccl, HcclCommDestroy, communicator);
+    });
   };
-  stream.Use([&] { stream.GraphMemory(3 * kMiB); });
-  CHECK(fits(5 * kMiB, 3 * kMiB));
-  CHECK(fits(kMiB, 4 * kMiB));
-  CHECK(!fits(kMiB, 6 * kMiB));
-  CHECK(fits(kMiB, 6 * kMiB));
-  CHECK(!fits(5 * kMiB, 6 * kMiB));
+  std::thread other(take_part, 1);
+  take_part(0);
+  other.join();
 }

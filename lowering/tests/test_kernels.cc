@@ -103,3 +103,9 @@ ACLNN_EXPORT aclnnThrowForTestGetWorkspaceSize(bool standard, aclTensor*, uint64
 }
 
 ACLNN_EXPORT aclnnThrowForTest(void*, uint64_t, aclOpExecutor*, aclrtStream) { return kInnerError; }
+
+// Its phase 2 waits for the stream, as aclnnNonzero's does.
+ACLNN_KERNEL(aclnnWaitForTest, Out out) {
+  Receive(out);
+  mark_synchronizing();
+}

@@ -91,7 +91,6 @@ EQUAL(ours::kSuccess, HCCL_SUCCESS)
 EQUAL(ours::kTimeout, HCCL_E_TIMEOUT)
 EQUAL(ours::kTryAgain, HCCL_E_AGAIN)
 EQUAL(ours::kOutOfMemory, HCCL_E_OOM)
-EQUAL(ours::kStreamAborted, ACL_ERROR_RT_STREAM_ABORT)
 
 #define EMULATOR_FUNCTION(name) FUNCTION(name, decltype(emulated::name))
 #define EMULATOR_CONSTANT(name) EQUAL(emulated::name, name)

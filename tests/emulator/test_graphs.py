@@ -115,10 +115,36 @@ def test_replay_of_freed_memory(c, where):
     cann(f"aclrtFree{where}", memory)
     graph = c.end()
     c.replay(graph)
-    with fails_with(507015):
+    with fails_with(507011):
         c.wait()
     assert violations() == ["use_after_free"]
     cann("aclmdlRIDestroy", graph)
+
+
+def test_only_a_wait_for_the_stream_or_the_device_reports_a_fault_and_only_once(c):
+    event, spare = create("aclrtCreateEvent"), create("aclrtMalloc", FOUR, 0)
+    emulator.fault_next("aclnnLeakyRelu")
+    c.launch("aclnnLeakyRelu", f32(1), 0.5, Out((1,)))
+    cann("aclrtRecordEvent", event, c.stream)
+    cann("aclrtSynchronizeEvent", event)
+    with fails_with(507015):
+        cann("aclrtFreeWithDevSync", spare)
+    c.wait()
+    cann("aclrtFree", spare)
+    cann("aclrtDestroyEvent", event)
+
+
+@pytest.mark.parametrize(
+    ("asked", "taken"), [(2**20 - 32, 2**20), (2**20, 2**21), (2**22, 6 * 2**20)]
+)
+def test_large_allocations_take_whole_pages(c, asked, taken):
+    def free():
+        cann("aclrtGetMemInfo", 1, ctypes.byref(left := SIZE()), ctypes.byref(SIZE()))
+        return left.value
+
+    before = free()
+    c.allocate(asked)
+    assert before - free() == taken
 
 
 def memset(c):

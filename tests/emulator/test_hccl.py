@@ -28,7 +28,7 @@ PARAMETER, NULL, INTERNAL, UNSUPPORTED, TIMEOUT, RUNTIME, AGAIN, NO_MEMORY = (
     20,
     24,
 )
-ABORTED, STREAM_TIMEOUT, FAULT = 107023, 507048, 507015
+ABORTED, STREAM_TIMEOUT, FAULT, REPLAY_FAILED = 107023, 507048, 507015, 507011
 FLOAT32, ONE = TYPES["float32"], SIZE(1)
 
 
@@ -128,6 +128,8 @@ class Device:
 
 
 class Server:
+    is_beyond_repair = False
+
     def __init__(self):
         self.devices, self.comms = [Device(number) for number in range(3)], []
         for device, comm in zip(self.devices, self.connect(0, 1, 2), strict=True):
@@ -163,9 +165,13 @@ def server(device):
     cann("jax_aclnn_emulator_set_device_count", 3, returns=None)
     yield (server := Server())
     assert violations() == []
-    server.each(Device.close)
-    for comm in server.comms:
-        cann("HcclCommDestroy", comm)
+    if server.is_beyond_repair:
+        emulator.reset()
+        cann("jax_aclnn_emulator_set_device_count", 3, returns=None)
+    else:
+        server.each(Device.close)
+        for comm in server.comms:
+            cann("HcclCommDestroy", comm)
     for each in server.devices:
         each.do(lambda d: cann("aclrtResetDevice", d.number))
         each.thread.shutdown()
@@ -548,16 +554,24 @@ def test_making_communicators_for_a_list_of_devices(server, monkeypatch):
             server.connect(*devices)
     before = free()
     [alone] = server.connect(0)
-    assert before - free() == 400 * 2**20
+    assert before == free()
     assert server.devices[0].do(lambda d: d.all_reduce(f32(7), comm=alone)) == 7
+    assert (before - free()) // 2**20 == 401
     monkeypatch.setenv("HCCL_BUFFSIZE", "1")
-    cann("jax_aclnn_emulator_set_memory", SIZE(2**35 - free() + 2**21), returns=None)
-    server.connect(0)
-    assert free() == 0
-    with fails_with(INTERNAL):
-        server.connect(0)
+    cann("jax_aclnn_emulator_set_memory", SIZE(2**35 - free() + 2**22), returns=None)
+    for expected, comm in [(0, *server.connect(0)), (NO_MEMORY, *server.connect(0))]:
+        assert server.statuses(lambda d, comm=comm: d.all_reduce(f32(7), comm=comm), (0,)) == [
+            expected
+        ]
     server.destroy(alone)
-    assert free() == 400 * 2**20
+    assert free() // 2**20 == 401
+
+
+def test_a_rank_that_fails_inside_the_call_for_all_devices_tells_nothing(server):
+    cann("aclGetRecentErrMsg", returns=ctypes.c_char_p)
+    emulator.fail_next("HcclCommInitRootInfo", 11)
+    with pytest.raises(StatusError, match=f"^{INTERNAL}: None"):
+        server.connect(0, 1)
 
 
 def root_info():
@@ -595,14 +609,11 @@ def test_joining_with_the_same_rank_or_another_count(server, place):
     assert violations() == ["collective_mismatch"]
 
 
-def test_joining_alone_or_without_memory(server):
+def test_joining_alone(server):
     lose_patience()
     with fails_with(TIMEOUT):
         join(server, root_info(), 2, 0)
     assert violations() == ["missing_rank"]
-    cann("jax_aclnn_emulator_set_memory", SIZE(2**29), returns=None)
-    with fails_with(NO_MEMORY):
-        join(server, root_info(), 1, 0)
 
 
 def capture_two_sums(d):
@@ -637,9 +648,50 @@ def test_captured_collectives_run_at_each_replay(server):
     assert server.each(lambda d: replay(d, captured)) == [39] * 3
     assert len(emulator.collectives()) == 3 * 5
     server.destroy(server.comms[0])
-    assert server.statuses(lambda d: replay(d, captured), (0,)) == [FAULT]
+    assert violations() == ["graph_outlives_communicator"]
+    assert server.statuses(lambda d: replay(d, captured), (0,)) == [REPLAY_FAILED]
     assert set(violations()) == {"use_after_destroy"}
     destroy_graphs(server, captured)
+
+
+@pytest.mark.parametrize(("release", "left"), [(b"8.5.0", 6), (b"9.0.0", 0)])
+def test_what_a_captured_collective_takes_goes_with_its_graph_from_cann_9(server, release, left):
+    cann("jax_aclnn_emulator_set_release", release)
+    captured = server.each(capture_two_sums)
+    assert emulator.live_resources()["captured_collectives"] == 6
+    destroy_graphs(server, captured)
+    assert emulator.live_resources().get("captured_collectives", 0) == left
+
+
+def test_a_fault_ends_a_replay_and_an_abort_does_not_end_those_that_wait_for_it(server):
+    def capture(d):
+        gone = create("aclrtMalloc", SIZE(4), 0)
+        x = d.put(f32(1))
+
+        def work():
+            cann("aclrtMemsetAsync", x if d.number else gone, SIZE(4), 0, SIZE(4), d.stream)
+            d.call("HcclAllReduce", x, x, ONE, FLOAT32, SUM)
+
+        graph = d.capture(work)
+        cann("aclrtFree", gone)
+        return graph, x
+
+    captured = server.each(capture)
+    server.each(lambda d: cann("aclmdlRIExecuteAsync", captured[d.number][0], d.stream))
+    assert server.statuses(Device.wait, (0,)) == [REPLAY_FAILED]
+    assert violations() == ["use_after_free"]
+    stuck = server.devices[1].start(Device.wait)
+    until_called("aclrtSynchronizeStream")
+    assert not stuck.done()
+    cann("aclrtSetCurrentContext", default_context(1))
+    cann("aclrtStreamAbort", server.devices[1].stream)
+    assert status(stuck) == ABORTED
+    cann("aclrtMemcpy", captured[1][1], SIZE(4), b"abcd", SIZE(4), 1)
+    with fails_with(107037):
+        cann("aclmdlRIDestroy", captured[1][0])
+    assert violations() == ["use_after_abort"] * 2
+    cann("aclrtSetCurrentContext", default_context(0))
+    server.is_beyond_repair = True
 
 
 @pytest.mark.parametrize("other", ["another capture", "no graph"])

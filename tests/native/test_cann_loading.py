@@ -96,14 +96,21 @@ def test_split_layout_leaves_the_deprecated_libraries_alone(describe, root, trip
     math = build(lib64 / "libopapi_math.so", "aclnnAcos")
     nn = build(lib64 / "libopapi_nn.so", "aclnnMseLoss", links=[math])
     cv = build(lib64 / "libopapi_cv.so", "aclnnResize", links=[math])
-    build(lib64 / "libopapi.so", "aclnnMseLoss", "aclnnOld", source=tripwire)
+    build(lib64 / "libopapi.so", "aclnnMseLoss", source=tripwire)
     build(lib64 / "libascendcl.so", source=tripwire)
-    found = describe("aclnnAcos aclnnMseLoss aclnnResize aclnnOld", {"ASCEND_HOME_PATH": root})
+    found = describe("aclnnAcos aclnnMseLoss aclnnResize", {"ASCEND_HOME_PATH": root})
     assert found["error"] is None
     assert found["root"] == str(root)
-    expected = {"aclnnAcos": math, "aclnnMseLoss": nn, "aclnnResize": cv, "aclnnOld": None}
+    expected = {"aclnnAcos": math, "aclnnMseLoss": nn, "aclnnResize": cv}
     assert found["kernels"] == expected
     assert (found["soc"], found["chip"], found["devices"]) == ("Ascend910B1", "A2", 1)
+
+
+def test_a_kernel_that_the_split_libraries_lack_comes_from_the_deprecated_one(describe, root):
+    nn = build(root / "lib64/libopapi_nn.so", "aclnnMseLoss")
+    whole = build(root / "lib64/libopapi.so", "aclnnMseLoss", "aclnnOld")
+    found = describe("aclnnOld aclnnMseLoss aclnnNone", {"ASCEND_HOME_PATH": root})
+    assert found["kernels"] == {"aclnnOld": whole, "aclnnMseLoss": nn, "aclnnNone": None}
 
 
 def test_the_older_layout(describe, tmp_path):

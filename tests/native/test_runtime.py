@@ -248,7 +248,9 @@ def test_the_steady_state_allocates_nothing_and_waits_once_a_call():
         shrink()
     counts = emulator.call_counts()
     assert counts["aclrtSynchronizeStream"] == counts["aclnnHardshrink"] == 10
-    assert counts["aclrtMalloc"] == counts["aclrtFree"] == counts["aclrtCreateStream"] == 0
+    assert (
+        counts["aclrtMalloc"] == counts["aclrtFree"] == counts["aclrtCreateStreamWithConfig"] == 0
+    )
     assert emulator.driver_queries() == 0
 
 

@@ -1,4 +1,4 @@
-"""A failure raises in Python, says where it came from, and leaves the platform usable."""
+"""A failure raises in Python, says where it came from, and leaves one device usable."""
 
 import gc
 import itertools
@@ -107,3 +107,28 @@ def test_a_fault_on_the_device_spoils_only_what_was_in_flight():
         with pytest.raises(FAILURES, match="507015"):
             use(hit)
     assert double(before).tolist() == [0, 2, 4]
+
+
+def test_a_fault_in_a_replay_on_one_device_spoils_only_that_call():
+    function, x = jax.jit(lambda x: lax.fori_loop(0, 8, lambda _, x: x + x, x)), jnp.ones(2)
+    for _ in range(2):
+        function(x).block_until_ready()
+    emulator.fault_next("aclnnAdd")
+    with pytest.raises(FAILURES, match=r"(?s)MODEL_EXECUTE \(507011\).*JAX_ACLNN_REPLAY=0"):
+        np.asarray(function(x))
+    assert function(x).tolist() == [256, 256]
+
+
+@pytest.mark.parametrize(
+    ("statuses", "advice"),
+    [
+        ((507034, 507017, 507048, 107020, 107037, 507057, 507011, 507015), "restart the process"),
+        ((207005, 207009, 107025, 107027, 107030, 507903), "JAX_ACLNN_REPLAY=0"),
+    ],
+)
+def test_the_usual_failures_have_names_and_advice(statuses, advice):
+    x = jnp.ones(2)
+    for status in statuses:
+        emulator.fail_next("aclnnMul", status)
+        with pytest.raises(FAILURES, match=rf"(?s)ACL_ERROR_RT_\w+ \({status}\).*fix: .*{advice}"):
+            x * x

@@ -1,6 +1,5 @@
 """Results in place, donated memory and the arena."""
 
-import itertools
 import random
 
 import jax
@@ -12,20 +11,7 @@ from jax import lax
 
 import jax_aclnn
 from jax_aclnn._native import library
-from jax_aclnn._npu.ir.program import (
-    Allocate,
-    Argument,
-    ArrayType,
-    Compute,
-    Launch,
-    Place,
-    Program,
-    Register,
-    Tensor,
-    While,
-)
-from jax_aclnn._npu.memory import arena, buffer_assignment as layout, unroll
-from jax_aclnn._npu.memory.liveness import plan_memory
+from jax_aclnn._npu.memory.replayable import FEWEST_REPLAYED
 from jax_aclnn.testing import emulator
 
 FAILURES = (jax.errors.JaxRuntimeError, ValueError)
@@ -43,11 +29,11 @@ def addresses(tree):
 
 
 def behind_a_branch(function):
-    """The same, as a program that has no layout."""
+    """The same, as a program that waits for the device."""
     return lambda x: function(lax.cond(x.ravel()[0] < 99, lambda: x, lambda: x))
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, behind_a_branch], ids=["planned", "unplanned"])
+@pytest.mark.parametrize("wrap", [lambda f: f, behind_a_branch], ids=["straight", "waiting"])
 @pytest.mark.parametrize(
     ("function", "donating", "keeping"),
     [
@@ -56,7 +42,8 @@ def behind_a_branch(function):
         (lambda x: (x + 1) * x, 2, 2),  # x is still needed after the sum
         (lambda x: x + x.T, 2, 2),
         (lambda x: x - x[0], 2, 2),
-        (lambda x: lax.optimization_barrier(x) * 2 + x, 2, 2),  # two slots with one allocation
+        (lambda x: lax.optimization_barrier(x) * 2 + x, 1, 2),  # two slots, one buffer, one launch
+        (lambda x: jnp.abs(lax.optimization_barrier(x)) + x, 2, 2),
         (lambda x: lax.bitcast_convert_type(lax.bitcast_convert_type(x, INT) ^ 1, FLOAT), 1, 2),
     ],
 )
@@ -86,30 +73,6 @@ def test_a_sum_goes_into_the_parameter_that_it_replaces():
     assert_same(jax.device_get(results), step(*values))
 
 
-def test_the_pieces_of_a_flat_update_land_in_their_parameters():
-    """The leaves are joined, updated as one array, and split by one launch."""
-    count, leaf, flat = 200, ArrayType((3,), FLOAT), 400
-    leaves = tuple(Tensor(i, FLOAT, leaf.shape) for i in range(count))
-    pieces = tuple(Tensor(count + i, FLOAT, leaf.shape) for i in range(count))
-    whole = Tensor(flat, FLOAT, (3 * count,))
-
-    def launch(kernel, source, target):
-        kinds = ["tensors" if isinstance(x, tuple) else "tensor" for x in (source, target)]
-        arguments = Argument("self", kinds[0], source), Argument("out", kinds[1], target, True)
-        return Launch(kernel, arguments, "")
-
-    body = [
-        Allocate(flat, count * leaf.nbytes, ""),
-        launch("aclnnCat", leaves, whole),
-        *(Allocate(piece.slot, leaf.nbytes, "") for piece in pieces),
-        launch("aclnnSplitWithSize", whole, pieces),
-    ]
-    results = [(piece.slot, leaf) for piece in pieces]
-    planned = plan_memory(Program("", [leaf] * count, range(count), {}, body, results, 401, 0))
-    assert planned.layout.places[1:] == [Place(i, 0) for i in range(count)]
-    assert planned.layout.copies == planned.layout.new_results == []
-
-
 def random_step(seed):
     """Five square matrices to five, by arithmetic, products, updates, swaps and repeats."""
 
@@ -127,7 +90,7 @@ def random_step(seed):
             ]
             values.append(choose.choice(operations)(a, b))
         padding = batch
-        for _ in range(layout.FEWEST_REPLAYED):
+        for _ in range(FEWEST_REPLAYED):
             padding = padding * batch
         extra = choose.choice([*values, jnp.ones_like(batch)])
         return choose.sample([*values[:5], *values[-4:], jnp.zeros_like(batch)], 5), extra, padding
@@ -172,40 +135,8 @@ def test_only_a_program_that_is_replayed_copies_a_result_back(launches, stays):
     assert x.tolist() == [[1, launches + 1], [0, 1]] and (addresses(x) == before) == stays
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_buffers_that_live_together_lie_apart(seed):
-    choose = random.Random(seed)
-    sizes = [1, 479, 480, 481, 512, 992, 993, 5000, 70_000]
-    births = [choose.randrange(99) for _ in range(150)]
-    lifetimes = [arena.Lifetime(choose.choice(sizes), t, t + choose.randrange(30)) for t in births]
-    offsets, total = arena.pack(lifetimes)
-    placed = sorted(zip(offsets, lifetimes, strict=True))
-    for (start, first), (later_start, second) in itertools.combinations(placed, 2):
-        if first.born <= second.dies and second.born <= first.dies:
-            assert start + -(-first.nbytes // 32) * 32 + 32 <= later_start
-    assert all(start % 64 == 0 and start + x.nbytes + 32 <= total for start, x in placed)
-    needed = max(sum(x.nbytes + 512 for x in lifetimes if x.born <= t <= x.dies) for t in births)
-    assert total < 1.25 * needed
-
-
-@pytest.mark.parametrize(("launches", "steps"), [(0, 100), (1, 100), (4, 25)])
-def test_a_loop_that_is_too_long_gets_no_layout(launches, steps, monkeypatch):
-    monkeypatch.setattr(unroll, "MOST_REPEATED", 100)
-    counter, is_less = Register(0), Register(1)
-
-    def unrolled(steps):
-        test = [Compute(is_less, "less", (counter, steps), np.dtype(bool))]
-        body = [Compute(counter, "add", (counter, 1), INT), *[Launch("", (), "")] * launches]
-        return unroll.unroll(Program("", [], [], {}, [While(test, is_less, body)], [], 0, 2))
-
-    assert len(unrolled(steps)) == launches * steps
-    assert unrolled(steps + 1) is None
-
-
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "uint32"])
-def test_the_plan_follows_the_hosts_arithmetic(dtype):
-    """A wrong guess at a branch would leave the plan with too few or too many places."""
-
+def test_branches_on_the_hosts_arithmetic_do_not_wait(dtype):
     def function(x):
         def step(_, state):
             k, x = state
@@ -219,6 +150,42 @@ def test_the_plan_follows_the_hosts_arithmetic(dtype):
     x = array((3,), INT)
     assert jax_aclnn.explain(function, x).synchronisations == []
     assert_same(np.asarray(jax.jit(function)(x)), on_cpu(function, x))
+
+
+def best_so_far(state, x):
+    x = x @ x
+    return lax.cond(x[0, 0] > state[0, 0], lambda: x, lambda: state), x
+
+
+CARRIES = {
+    "product": (lambda c, w: [c[0] @ w, c[1]], 1),
+    "swap": (lambda c, w: c[::-1], 0),
+    "recurrence": (lambda c, w: [c[1], c[0] + c[1]], 0),
+    "product and update": (lambda c, w: [(c[0] @ w).at[0].set(1), c[0]], 0),
+    "update in a branch": (
+        lambda c, w: [lax.cond(c[1][0, 0] > 0, lambda: c[0].at[0].add(1), lambda: c[0]), c[1]],
+        0,
+    ),
+    "best so far": (lambda c, w: list(best_so_far(*c)), 1),
+}
+
+
+@pytest.mark.parametrize("name", CARRIES)
+def test_no_step_of_a_loop_copies_a_carry(name):
+    body, spare = CARRIES[name]
+
+    def loop(carries, w, steps):
+        return lax.fori_loop(0, steps, lambda _, carries: body(carries, w), carries)
+
+    jitted, w = jax.jit(loop, donate_argnums=0), np.eye(3, k=1, dtype=np.float32) + np.eye(3)
+    values = [np.float32(np.eye(3)), np.float32(np.eye(3)[::-1])]
+    for steps in (0, 1, 4, 7):
+        arguments = jax.block_until_ready(jax.device_put((values, np.float32(w), np.int32(steps))))
+        emulator.clear_records()
+        assert_same(jax.device_get(jitted(*arguments)), on_cpu(loop, values, np.float32(w), steps))
+        assert emulator.call_counts()["aclrtMemcpyAsync"] == 0
+    held = mebibytes(loop, [SQUARE] * 2, SQUARE, np.int32(1), donate_argnums=0, keep_unused=True)
+    assert held == 3 + spare
 
 
 def outer_sum(size):
@@ -235,20 +202,20 @@ def test_all_programs_share_one_arena_which_is_idle_between_runs():
     device = jax.devices()[0]
     emulator.release()
     before, stats = device_bytes(), device.memory_stats()
-    for size in (512, 500, 400, 300):
+    for size in (350, 340, 300, 200):
         function, x = outer_sum(size)
         assert function(x)[0] == size
-    assert MIB < device_bytes() - before < 1.2 * MIB
+    assert MIB / 2 < device_bytes() - before < 0.6 * MIB
     after = device.memory_stats()
     assert after["bytes_in_use"] - stats["bytes_in_use"] < 512  # the last program's constants
-    assert after["pool_bytes"] - after["bytes_in_use"] > MIB
+    assert after["pool_bytes"] - after["bytes_in_use"] > MIB / 2
 
 
 def test_the_arena_makes_way_when_the_device_is_full():
     function, x = outer_sum(768)
     function(x)
     emulator.release()
-    with emulator.configured(memory=device_bytes() + 3 * MIB):
+    with emulator.configured(memory=device_bytes() + 5 * MIB):
         for _ in range(2):
             assert function(x)[0] == 768
             large = jax.device_put(np.zeros(MIB // 2, np.float32))
@@ -257,3 +224,42 @@ def test_the_arena_makes_way_when_the_device_is_full():
                 function(state)
             large.delete()
             assert function(state)[0] == 768  # the call that failed did not use it up
+
+
+@pytest.mark.parametrize("nbytes", [MIB - 16, MIB, 2 * MIB, 3 * MIB, 8 * MIB, 16 * MIB, 33 * MIB])
+def test_arrays_take_little_more_than_their_size(nbytes):
+    device, x = jax.devices()[5], np.zeros(nbytes, np.int8)
+    count = max(2, 60 * MIB // nbytes)
+    with emulator.configured(memory=(before := device_bytes()) + int(1.25 * count * nbytes)):
+        held = [jax.device_put(x, device) for _ in range(count)]
+        stats = device.memory_stats()
+        assert count * nbytes <= stats["bytes_in_use"] <= stats["pool_bytes"]
+        assert device_bytes() - before <= stats["pool_bytes"]
+        for each in held:
+            each.delete()
+    assert device_bytes() <= before
+
+
+def test_arrays_that_share_a_segment_keep_their_values_and_give_it_back_whole():
+    choose, device, held = random.Random(0), jax.devices()[5], []
+    emulator.release()
+    for i in range(40):
+        size = choose.choice([MIB, MIB + 1, 3 * MIB - 63, 5 * MIB])
+        held.append((jax.device_put(np.full(size, i, np.int8), device), i))
+        if len(held) > 6:
+            x, value = held.pop(choose.randrange(len(held)))
+            assert (np.asarray(x) == value).all()
+            x.delete()
+    assert (segments := emulator.call_counts()["aclrtMalloc"]) <= 3
+    for x, _ in held:
+        x.delete()
+    large = jax.device_put(np.zeros(16 * MIB, np.int8), device)
+    assert emulator.call_counts()["aclrtMalloc"] == segments and large.nbytes
+
+
+def test_uploads_that_nobody_waits_for_reuse_their_pinned_memory():
+    emulator.release()
+    held = [jax.device_put(np.full(100, i, np.int32)) for i in range(200)]
+    counts = emulator.call_counts()
+    assert counts["aclrtMallocHost"] <= 5 and counts["aclrtSynchronizeStream"] <= 8
+    assert [int(np.asarray(x)[-1]) for x in held] == list(range(200))

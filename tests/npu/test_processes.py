@@ -67,6 +67,87 @@ def test_a_temporary_setting_does_not_choose_the_platform(run_python, first_call
     assert run_python(program, **ASKED) == "NpuDevice(id=0, emulated)\n"
 
 
+SHARDED_STEPS = """
+import jax, jax.numpy as jnp, numpy as np
+mesh = jax.sharding.Mesh(jax.devices(), ("i",))
+x = jax.device_put(np.ones(4, "f"), jax.NamedSharding(mesh, jax.P("i")))
+step = jax.jit(lambda x: jax.lax.fori_loop(0, 4, lambda _, x: x * 4 / x.sum(), x))
+for _ in range(5):
+    x = step(x)
+"""
+
+
+def test_exit_destroys_graphs_and_then_communicators_and_later_hooks_can_still_run(run_python):
+    program = f"""
+import atexit
+from jax_aclnn.testing import emulator
+
+@atexit.register
+def last():
+    counts, live = emulator.call_counts(), emulator.live_resources()
+    print(counts["aclmdlRIDestroy"], counts["HcclCommDestroy"], counts["aclrtDestroyStream"])
+    print({{"graphs", "communicators", "queued_tasks"}} & set(live))
+    print(np.asarray(step(step(step(x)))), "graphs" in emulator.live_resources())
+    print(emulator.violations())
+{SHARDED_STEPS}"""
+    output = run_python(program, JAX_ACLNN_EMULATOR_DEVICES="2", **ASKED)
+    assert output.splitlines() == ["2 2 2", "set()", "[1. 1. 1. 1.] False", "[]"]
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_exit_beside_torch_npu(run_python, is_first):
+    """This does what torch_npu does with CANN, whether it is started before us or after."""
+    torch_npu = """
+stream, finalises = ctypes.c_void_p(), cann.aclInit(None) == 0
+cann.aclrtSetDevice(0), cann.aclrtCreateStream(ctypes.byref(stream))
+
+@atexit.register
+def shut_down():
+    assert not any([cann.aclrtSetDevice(0), cann.aclrtSynchronizeStream(stream)])
+    assert not any([cann.aclrtDestroyStream(stream), cann.aclrtResetDevice(0)])
+    if finalises:
+        cann.aclFinalize()
+"""
+    program = f"""
+import atexit, ctypes
+from jax_aclnn._native import library
+from jax_aclnn.testing import emulator
+cann = library.load("emulator")
+
+@atexit.register
+def last():
+    held = [each.message for each in emulator.violations() if "allocations" not in each.message]
+    print(held, "aclFinalize" in emulator.calls(), "graphs" in emulator.live_resources())
+{torch_npu + SHARDED_STEPS if is_first else SHARDED_STEPS + torch_npu}"""
+    output = run_python(program, JAX_ACLNN_EMULATOR_DEVICES="2", **ASKED)
+    assert output == f"[] {is_first} False\n"
+
+
+def test_a_forked_child_is_refused_and_can_exit(run_python):
+    program = f"""
+import os, sys, warnings, jax_aclnn
+{SHARDED_STEPS}
+warnings.simplefilter("ignore")
+one = jnp.ones(2) * 2
+if os.fork() == 0:
+    for action in (
+        lambda: step(x), lambda: one * 2, lambda: np.asarray(one), x.block_until_ready,
+        lambda: jax.device_put(np.ones(3, "f")), jax.devices()[0].memory_stats,
+    ):
+        try:
+            jax.block_until_ready(action())
+        except (RuntimeError, ValueError) as error:
+            print("was forked" in str(error) and "spawn" in str(error), flush=True)
+    del one
+    import atexit
+    atexit._run_exitfuncs()
+    os._exit(0)
+print(os.wait()[1], np.asarray(step(x)))
+"""
+    output = run_python(program, JAX_ACLNN_EMULATOR_DEVICES="2", **ASKED)
+    assert output.splitlines() == ["True"] * 6 + ["0 [1. 1. 1. 1.]"]
+
+
 def test_what_stops_the_platform_is_named(run_python, tmp_path):
     program = f"""{ATTEMPT}
 import json, os, jax, jax_aclnn

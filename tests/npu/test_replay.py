@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -278,21 +279,54 @@ def test_a_kernels_workspace_is_kept_for_the_graph():
 @pytest.mark.parametrize(
     ("function", "status", "message"),
     [
-        ("aclmdlRICaptureBegin", 207008, "NO_STREAM_RESOURCE.*no stream left"),
+        ("aclmdlRICaptureBegin", 207008, "NO_STREAM_RESOURCE.*no stream, queue or notify left"),
         ("aclnnMul", 561000, r"aclnnMul: phase 2.*called from: \S*test_replay.py"),
         ("aclnnAddGetWorkspaceSize", 161002, "aclnnAdd: phase 1"),
-        ("aclmdlRICaptureEnd", 507903, "aclmdlRICaptureEnd"),
+        ("aclmdlRICaptureEnd", 107025, "STREAM_UNJOINED.*could not capture"),
+        ("aclmdlRIExecuteAsync", 207005, "RESOURCE_ALLOC_FAIL.*while starting a graph"),
+        ("aclmdlRIExecuteAsync", 507899, "DRV_INTERNAL_ERROR.*while starting a graph"),
     ],
 )
-def test_a_failed_capture_says_so_and_leaves_the_donated_state(function, status, message):
+def test_a_failed_capture_or_first_replay_costs_only_a_warning(function, status, message, capfd):
     training = Training().run()
     emulator.fail_next(function, status)
-    with pytest.raises(FAILURES, match=f"(?s){message}.*while capturing.*JAX_ACLNN_REPLAY=0"):
-        training.run()
-    training.run(3).check()
-    assert (captures(), replays()) == (1, 0)
+    with jax_aclnn.trace() as trace:
+        training.run(4).check()
+    assert captures() == 1 and not any(call.replayed for call in trace)
+    warning = capfd.readouterr().err
+    assert warning.count("runs without replay") == 1 and re.search(message, warning, re.DOTALL)
+    emulator.clear_records()
     Training().run(2).check()
     assert replays() == 1
+
+
+def test_a_graph_whose_queues_were_taken_back_is_launched_one_by_one(capfd):
+    training = Training().run(3)
+    emulator.fail_next("aclmdlRIExecuteAsync", 207009)
+    training.run(2).check()
+    assert "NO_NOTIFY_RESOURCE" in capfd.readouterr().err
+
+
+def test_a_program_whose_slots_do_not_fit_is_captured_later():
+    function, x = fresh(mix), jax.device_put(numbers(0))
+    emulator.release()
+    function(x, x).delete()
+    emulator.exhaust_memory()
+    assert_same(np.asarray(function(x, x)), mix(numbers(0), numbers(0)))
+    assert captures() == emulator.cancel_failures() == 0
+    function(x, x)
+    assert replays() == 1
+
+
+@pytest.mark.parametrize(("steps", "expected"), [(20_000, 1), (20_001, 0)])
+def test_a_loop_of_too_many_steps_is_not_captured(steps, expected):
+    def step(i, x):
+        return lax.cond(i % 2000 == 0, lambda x: x + x, lambda x: x, x)
+
+    function, x = fresh(lambda x: lax.fori_loop(0, steps, step, x)), numbers(0)
+    for _ in range(2):
+        assert_same(np.asarray(function(x)), x << len(range(0, steps, 2000)))
+    assert captures() == expected
 
 
 def test_a_failed_replay_and_a_fault_in_one_spoil_only_that_call():

@@ -141,25 +141,107 @@ def is_right(function=chain, mesh=MESH):
 def test_communicators_are_made_once_and_only_when_needed():
     mesh = Mesh([DEVICES[6], DEVICES[1]], ("i",))
     (put(X, "i", mesh=mesh) * 2).block_until_ready()
-    assert "HcclCommInitAll" not in emulator.calls()
+    assert "HcclGetRootInfo" not in emulator.calls()
     assert is_right(mesh=mesh) and is_right(lambda x: chain(x), mesh)
-    assert emulator.calls().count("HcclCommInitAll") == 1
+    assert emulator.calls().count("HcclGetRootInfo") == 1
 
 
-@pytest.mark.parametrize("warm_runs", [0, 1, 3])
-@pytest.mark.parametrize("failing", ["aclnnAbs", "HcclAllReduce", "aclrtSynchronizeStream"])
-def test_a_failure_on_one_device_raises_and_the_next_call_works(failing, warm_runs):
-    """After one run the failure hits a capture, and after three a replay."""
-    function, x = jax.jit(lambda x: chain(x)), put(X, "i")
-    for _ in range(warm_runs):
-        function(x).block_until_ready()
-    if warm_runs == 3 and not failing.startswith("aclrt"):
-        failing = "aclmdlRIExecuteAsync"
-    x.block_until_ready()
-    emulator.fail_next(failing, 4 if failing.startswith("Hccl") else 507015)
-    with pytest.raises(FAILURES, match=failing):
-        function(x).block_until_ready()
+@pytest.mark.parametrize(
+    "plan",
+    [
+        lambda: emulator.fail_next("aclnnAbs", 507015),
+        lambda: emulator.fault_next("aclnnAbs", device=2),
+    ],
+    ids=["launch", "fault"],
+)
+def test_a_failure_outside_a_graph_raises_and_the_next_call_works(plan):
+    function, x = jax.jit(lambda x: chain(x)), put(X, "i").block_until_ready()
+    plan()
+    with pytest.raises(FAILURES, match=r"(?s)507015.*aclnnAbs"):
+        np.asarray(function(x).addressable_shards[0].data)
     assert all(is_right(function) for _ in range(3))
+
+
+def train(steps, before_step):
+    """Runs `chain` on a donated state, and returns whether each step was replayed."""
+    step, replayed = jax.jit(lambda x: chain(x), donate_argnums=0), []
+    x, expected = put(X, "i"), X
+    for i in range(steps):
+        before_step(i)
+        with jax_aclnn.trace() as calls:
+            x, expected = step(x), on_cpu(chain, expected)
+        np.testing.assert_allclose(x, expected, 1e-5)
+        replayed += {call.replayed for call in calls}
+    return replayed
+
+
+@pytest.mark.parametrize(
+    ("failing", "status"),
+    [
+        ("aclmdlRICaptureBegin", 207008),
+        ("aclnnAbs", 107030),
+        ("HcclAllReduce", 15),
+        ("aclmdlRICaptureEnd", 107025),
+        ("aclmdlRIExecuteAsync", 207005),
+    ],
+)
+def test_a_capture_or_first_replay_that_fails_on_one_device_costs_a_warning(failing, status, capfd):
+    for _ in range(2):
+        assert is_right()  # so that another graph holds the same communicators
+    assert train(3, lambda i: i == 1 and emulator.fail_next(failing, status)) == [False] * 3
+    warning = capfd.readouterr().err
+    assert warning.count("runs without replay") == 1 and f"({status})" in warning
+    assert is_right()
+
+
+def test_a_device_that_cannot_start_a_graph_which_the_others_have_makes_room_and_tries_again():
+    replayed = train(4, lambda i: i == 2 and emulator.fail_next("aclmdlRIExecuteAsync", 207005))
+    assert replayed == [False, True, True, True]
+
+
+@pytest.mark.parametrize(
+    ("failing", "status", "words"),
+    [
+        ("HcclGetRootInfo", 7, "HCCL_E_UNAVAIL.*HCCL_IF_BASE_PORT"),
+        ("HcclCommInitRootInfo", 11, "HCCL_E_TCP_CONNECT.*injected failure.*16666"),
+        ("HcclAllReduce", 24, "HCCL_E_OOM.*HCCL_BUFFSIZE"),
+    ],
+)
+def test_a_failure_to_connect_names_its_cause_and_costs_nothing(failing, status, words):
+    step, x = jax.jit(chain, donate_argnums=0), put(X, "i")
+    emulator.release()
+    emulator.fail_next(failing, status)
+    with pytest.raises(FAILURES, match=f"(?s){words}"):
+        step(x)
+    assert "communicators" not in emulator.live_resources()
+    np.testing.assert_allclose(step(x), on_cpu(chain, X), 1e-6)
+
+
+def test_idle_memory_makes_way_for_hccl():
+    large = jax.jit(lambda x: (x[:, None] * x).sum(0))
+    with emulator.configured(memory=2**30):
+        x = jax.device_put(np.ones(14_000, np.float32), DEVICES[1])
+        emulator.fail_next("aclnnMul")  # so that the arena, of 750 MiB, is taken but never filled
+        with pytest.raises(FAILURES, match="injected"):
+            large(x)
+        assert is_right()
+
+
+def test_collectives_are_not_captured_again_and_again():
+    """CANN 8.5 keeps what each capture takes. Here an argument that cannot be copied moves."""
+
+    def function(*xs):
+        x = jnp.stack(xs).sum(0)
+        for _ in range(4):
+            x *= lax.psum(x, "i")
+        return x
+
+    mesh = Mesh(DEVICES[:2], ("i",))
+    step = jax.jit(jax.shard_map(function, mesh=mesh, in_specs=P("i"), out_specs=P("i")))
+    arguments = [[put(np.float32([0, 1]), "i", mesh=mesh) for _ in range(12)] for _ in range(6)]
+    for i in range(20 * 20):
+        step(*arguments[i // 20 % 6])
+    assert 4 < emulator.call_counts()["aclmdlRICaptureBegin"] / 2 <= 4 + 8
 
 
 def test_devices_that_disagree_on_their_collectives_raise():

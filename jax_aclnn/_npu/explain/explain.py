@@ -25,7 +25,6 @@ from jax_aclnn._npu.ir.program import (
     Tensor,
     walk,
 )
-from jax_aclnn._npu.memory.liveness import peak_bytes
 from jax_aclnn._npu.plugin import private_jax
 from jax_aclnn._trace import TensorInfo
 
@@ -97,4 +96,4 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
             case Fetch(_, _, _, source):
                 waits.append(Wait("predicate", source, in_loop))
     sharding = collectives, len(placement.devices)
-    return Report(program.name, launches, host_operations, waits, peak_bytes(program), *sharding)
+    return Report(program.name, launches, host_operations, waits, program.peak_bytes, *sharding)

@@ -1,9 +1,10 @@
 """A compiled program: what the compiler gives and the plugin's executor runs.
 
-Device memory lives in numbered *slots*. A slot holds a counted reference to one allocation, so
-several slots, constants and JAX arrays may share it. Only `Allocate` and `MakeUnique` give a slot
-that may be written. Integers that the host knows, such as a loop's counter, live in numbered 64-bit
-*registers*, so that using them never waits for the device.
+Device memory is reached through numbered *slots*. A slot refers to one buffer, which other slots,
+constants and JAX arrays may share. Only `Allocate` and `MakeUnique` give a slot that may be
+written. Buffer assignment turns both into `Assign`, so that a run allocates nothing. Integers that
+the host knows, such as a loop's counter, live in numbered 64-bit *registers*, so that using them
+never waits for the device.
 """
 
 import dataclasses
@@ -65,7 +66,7 @@ class Tensor:
 class Allocate(NamedTuple):
     """Give the slot new, uninitialised memory. ``purpose`` is for the error if there is none.
 
-    It may instead get the memory of one of the ``reusable`` slots, if that has the same size and
+    It may instead get the buffer of one of the ``reusable`` slots, if that has the same size and
     nothing else refers to it. The next launch then works in place.
     """
 
@@ -76,23 +77,44 @@ class Allocate(NamedTuple):
 
 
 class Free(NamedTuple):
-    """Drop the slot's reference. The allocator reuses the memory in stream order."""
+    """Nothing reads the slot any more. Only buffer assignment writes and reads these."""
 
     slot: Slot
 
 
 class Share(NamedTuple):
-    """Make ``slot`` refer to the allocation of ``source``, in place of any that it had."""
+    """Make ``slot`` refer to the buffer of ``source``, in place of any that it had."""
 
     slot: Slot
     source: Slot
 
 
 class MakeUnique(NamedTuple):
-    """Before an update in place: copy the slot's allocation if anything else refers to it."""
+    """Before an update in place: copy the slot's buffer if anything else refers to it."""
 
     slot: Slot
     purpose: str
+
+
+class Slice(NamedTuple):
+    """Allocations are numbered in this order: parameters, constants, the arena, new results."""
+
+    allocation: int
+    offset: int
+
+
+class Assign(NamedTuple):
+    """Point the slot at the first of ``slices`` that none of the ``live`` slots points at.
+
+    There are several where a step of a loop needs what this instruction gave in an earlier step.
+    If it ``keeps_contents``, a slot that is in such a slice stays there, and any other is copied.
+    """
+
+    slot: Slot
+    nbytes: int
+    slices: tuple[Slice, ...]
+    live: tuple[Slot, ...] = ()
+    keeps_contents: bool = False
 
 
 class Argument(NamedTuple):
@@ -184,6 +206,7 @@ class While(NamedTuple):
     condition: "Block"
     predicate: Register | int
     body: "Block"
+    trip_count: int | None = None
 
 
 class Case(NamedTuple):
@@ -224,53 +247,17 @@ class ForeignCall(NamedTuple):
 
 
 Instruction = (
-    Allocate | Free | Share | MakeUnique | Launch | Compute | Fetch | While | Case
+    Allocate | Free | Share | MakeUnique | Assign | Launch | Compute | Fetch | While | Case
     | HostOperation | ForeignCall
 )  # fmt: skip
 Block = Sequence[Instruction]
 
 
-class Home(NamedTuple):
-    """Memory that a run needs from its start to its end."""
+class Allocation(NamedTuple):
+    """Memory that a run holds from its start to its end."""
 
     nbytes: int
     purpose: str
-
-
-class Place(NamedTuple):
-    """Homes are numbered in this order: parameters, constants, the arena, new results."""
-
-    home: int
-    offset: int
-
-
-class Copy(NamedTuple):
-    to: Place
-    source: Place
-    nbytes: int
-
-
-class Layout(NamedTuple):
-    """Where everything lies during a run, which then allocates nothing and counts no references.
-
-    Attributes:
-        arena: The memory of the temporaries.
-        new_results: That of the results which no parameter or constant holds.
-        places: One for each `Allocate` and `MakeUnique` that runs, in order. The latter copies
-            unless the slot is already there.
-        copies: What to copy after the last instruction, in order.
-        results: The home of each.
-        launches: How many a run makes.
-        is_replayed: Whether a warm run should be captured as a graph.
-    """
-
-    arena: Home
-    new_results: Sequence[Home]
-    places: Sequence[Place]
-    copies: Sequence[Copy]
-    results: Sequence[int]
-    launches: int
-    is_replayed: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -281,7 +268,9 @@ class Program:
         donated: The parameters that the caller gives up, so that their memory can be reused.
         constants: The bytes that some slots start with. They are uploaded when it is loaded.
         results: Each result's slot, which it fills from the start, and its type.
-        layout: None if the steps of a run are not known beforehand.
+        allocations: What buffer assignment found a run to need: the arena, which holds the
+            temporaries, and then those in which results may end up.
+        is_replayable: Whether a warm run is worth capturing as a graph, and can be.
     """
 
     name: str
@@ -292,7 +281,14 @@ class Program:
     results: Sequence[tuple[Slot, ArrayType]]
     slot_count: int
     register_count: int
-    layout: Layout | None = None
+    allocations: Sequence[Allocation] = ()
+    is_replayable: bool = False
+
+    @property
+    def peak_bytes(self) -> int:
+        """What the arguments, the constants, the temporaries and the results take."""
+        arrays: tuple[ArrayType | Allocation, ...] = (*self.parameters, *self.allocations)
+        return sum(each.nbytes for each in arrays) + sum(map(len, self.constants.values()))
 
 
 def walk(block: Block, in_loop: bool = False) -> Iterator[tuple[Instruction, bool]]:
@@ -304,3 +300,13 @@ def walk(block: Block, in_loop: bool = False) -> Iterator[tuple[Instruction, boo
         elif isinstance(instruction, Case):
             for branch in instruction.branches:
                 yield from walk(branch, in_loop)
+
+
+def map_blocks(instruction: Instruction, function: Callable[[Block], Block]) -> Instruction:
+    """The instruction with ``function`` applied to each of its blocks, in the order of `walk`."""
+    if isinstance(instruction, While):
+        condition, body = function(instruction.condition), function(instruction.body)
+        return instruction._replace(condition=condition, body=body)
+    if isinstance(instruction, Case):
+        return instruction._replace(branches=tuple(map(function, instruction.branches)))
+    return instruction

@@ -1,61 +1,45 @@
-"""Give every buffer of a run its place beforehand, so that addresses repeat from run to run."""
+"""Give every buffer its slice of an allocation, so that a run can take all its memory beforehand.
 
-import bisect
+Buffers that gain from sharing a slice are *colocated* first, where their live ranges allow it.
+Then results get allocations, and `heap.py` finds room for the rest.
+"""
+
 import collections
 import dataclasses
-import heapq
-import sys
-from collections.abc import Callable, Hashable, Iterable, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
 from jax_aclnn._npu.ir.program import (
     Allocate,
+    Allocation,
     ArrayType,
-    Copy,
+    Assign,
+    Block,
     Free,
-    Home,
     Instruction,
-    Launch,
-    Layout,
     MakeUnique,
-    Place,
     Program,
     Share,
-    Slot,
+    Slice,
+    map_blocks,
+    walk,
 )
-from jax_aclnn._npu.memory import arena
-from jax_aclnn._npu.memory.unroll import unroll
-
-# A shorter program is not worth a graph, of which a device has few.
-FEWEST_REPLAYED = 8
-
-# Times are positions among the steps of a run.
-_START, _NEVER = -1, sys.maxsize
-
-
-@dataclasses.dataclass(eq=False, slots=True)
-class _Buffer:
-    """One allocation. It may be written over one of its ``donors``, whose ``heir`` it is."""
-
-    nbytes: int
-    purpose: str = ""
-    born: int = _START
-    dies: int = _NEVER
-    holders: int = 0
-    donors: Sequence["_Buffer"] = ()
-    heir: "_Buffer | None" = None
-    home: int | None = None
-    offset: int = 0
-
-    @property
-    def place(self) -> Place:
-        assert self.home is not None
-        return Place(self.home, self.offset)
+from jax_aclnn._npu.memory import heap
+from jax_aclnn._npu.memory.alias_analysis import AliasAnalysis, Buffer, Definition
+from jax_aclnn._npu.memory.in_place import offer_dying_inputs
+from jax_aclnn._npu.memory.live_range import LiveRange
+from jax_aclnn._npu.memory.liveness import insert_frees
+from jax_aclnn._npu.memory.replayable import is_replayable
+from jax_aclnn._npu.memory.trip_counts import annotate_trip_counts
 
 
-def lay_out(program: Program) -> Layout | None:
-    """None if the steps of a run are not known beforehand."""
-    steps = unroll(program)
-    return None if steps is None else _Planner(program, steps).finish()
+def assign_buffers(program: Program) -> Program:
+    """The program with `Assign` in place of `Allocate` and `MakeUnique`, and its allocations."""
+    program = insert_frees(program)
+    body = offer_dying_inputs(annotate_trip_counts(program.body))
+    return _Assigner(
+        dataclasses.replace(program, body=body, is_replayable=is_replayable(body))
+    ).run()
 
 
 def _pair_donations(program: Program) -> dict[int, int]:
@@ -72,180 +56,172 @@ def _pair_donations(program: Program) -> dict[int, int]:
     return pairs
 
 
-def _follow_references(
-    steps: Iterable[Instruction], held: dict[Slot, _Buffer]
-) -> Iterable[_Buffer]:
-    """Count references as the executor would. Yields for each `Allocate` and `MakeUnique`."""
+@dataclasses.dataclass(eq=False, slots=True)
+class _Colocation:
+    """Buffers that share a slice. None is defined while another is live."""
 
-    def put(slot: Slot, buffer: _Buffer | None, time: int) -> None:
-        previous = held.pop(slot, None)
-        if buffer:
-            held[slot] = buffer
-            buffer.holders += 1
-        if previous:
-            previous.holders -= 1
-            previous.dies = _NEVER if previous.holders else time
+    buffers: list[Buffer]
+    live: LiveRange
+    definitions: LiveRange
+    slice: Slice | None = None
 
-    for time, step in enumerate(steps):
-        if isinstance(step, Free):
-            put(step.slot, None, time)
-        elif isinstance(step, Allocate):
-            offered = (held[slot] for slot in step.reusable)
-            donors = [each for each in offered if (each.holders, each.nbytes) == (1, step.nbytes)]
-            put(step.slot, _Buffer(step.nbytes, step.purpose, time, donors=donors), time)
-            for donor in donors:
-                donor.heir = held[step.slot]
-            yield held[step.slot]
-        elif isinstance(step, Share):
-            put(step.slot, held[step.source], time)
-        elif isinstance(step, MakeUnique):
-            if held[step.slot].holders > 1:
-                put(step.slot, _Buffer(held[step.slot].nbytes, step.purpose, time), time)
-            yield held[step.slot]
+    @property
+    def chunk(self) -> heap.Chunk:
+        """A live range leaves out the instructions at its ends, which need the memory too."""
+        needed = LiveRange()
+        for start, end in self.live:
+            needed.add(start - 1, end)
+        return heap.Chunk(self.buffers[0].nbytes, list(needed))
 
-
-class _Planner:
-    """Houses the results first, and then the temporaries in what is left."""
-
-    def __init__(self, program: Program, steps: Sequence[Instruction]) -> None:
-        sizes = dict(enumerate(parameter.nbytes for parameter in program.parameters))
-        sizes |= {slot: len(data) for slot, data in program.constants.items()}
-        donated = set(program.donated)
-        # What is not donated has an owner, who holds it too.
-        held = {
-            slot: _Buffer(nbytes, holders=1 if slot in donated else 2, home=home)
-            for home, (slot, nbytes) in enumerate(sizes.items())
-        }
-        self._donated = {parameter: held[parameter] for parameter in program.donated}
-        self._pairs = _pair_donations(program)
-        self._buffers = list(_follow_references(steps, held))
-        self._results = [held[slot] for slot, _ in program.results]
-        self._launches = sum(isinstance(step, Launch) for step in steps)
-        self._end, self._arena_home = len(steps), len(sizes)
-        self._name = program.name
-        self._new_homes: list[Home] = []
-        self._copies: list[tuple[_Buffer, _Buffer]] = []
-        # For each home that may be written: its size, and between which times it stands empty.
-        self._vacancies = {
-            parameter: arena.Lifetime(buffer.nbytes, buffer.dies, _NEVER)
-            for parameter, buffer in self._donated.items()
-        }
-
-    def finish(self) -> Layout:
-        is_replayed = self._launches >= FEWEST_REPLAYED
-        misplaced = {
-            result: parameter
-            for result, parameter in self._pairs.items()
-            if not self._compute_in(self._results[result], parameter)
-        }
-        # Only a graph gains from a state that stays where it is.
-        rescued = self._copy_at_the_end(misplaced) if is_replayed else []
-        for result in self._results:
-            if result.home is None:
-                self._new_homes.append(Home(result.nbytes, result.purpose))
-                self._house(result, self._arena_home + len(self._new_homes), _START)
-        temporaries = self._house_temporaries([*self._buffers, *rescued])
-        return Layout(
-            temporaries,
-            self._new_homes,
-            [buffer.place for buffer in self._buffers],
-            [Copy(to.place, source.place, to.nbytes) for to, source in self._copies],
-            [result.place.home for result in self._results],
-            self._launches,
-            is_replayed,
+    def may_join(self, other: "_Colocation") -> bool:
+        mine, theirs = self.buffers[0], other.buffers[0]
+        return (
+            mine.nbytes == theirs.nbytes
+            and mine.is_writable
+            and theirs.is_writable
+            and not self.definitions.overlaps(other.definitions)
+            and not self.definitions.overlaps(other.live)
+            and not other.definitions.overlaps(self.live)
         )
 
-    def _compute_in(self, result: _Buffer, parameter: int) -> bool:
-        """Put the result in the donated parameter's memory, if that needs no copy."""
-        line = [self._donated[parameter]]
-        if result.home is not None:
-            return result is line[0]
-        while heir := line[-1].heir:
-            line.append(heir)
-        if line[-1] is result:
-            for buffer in line:
-                buffer.home = parameter
-            del self._vacancies[parameter]
-        elif line[0].dies < result.born:
-            self._house(result, parameter, line[0].dies)
-        return result.home is not None
 
-    def _house(self, result: _Buffer, home: int, empty_since: int) -> None:
-        """What the result is computed over in place lives there too."""
-        buffer: _Buffer | None = result
-        while buffer:
-            buffer.home = home
-            self._vacancies[home] = arena.Lifetime(buffer.nbytes, empty_since, buffer.born)
-            donors = (d for d in buffer.donors if d.home is None and d.born > empty_since)
-            buffer = next(donors, None)
-
-    def _copy_at_the_end(self, misplaced: dict[int, int]) -> list[_Buffer]:
-        """Returns the buffers into which results move first, out of the way of these copies."""
-        targets = (self._donated[parameter] for parameter in misplaced.values())
-        rescued = {
-            target: _Buffer(target.nbytes, f"a result of {self._name}", self._end)
-            for target in targets
-            if target.dies == _NEVER
+class _Assigner:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._analysis = analysis = AliasAnalysis(program)
+        self._colocations = {
+            buffer: _Colocation([buffer], live, LiveRange(buffer.born, buffer.born + 1))
+            for buffer, live in analysis.live_ranges.items()
         }
-        self._copies += [(to, source) for source, to in rescued.items()]
-        self._results = [rescued.get(result, result) for result in self._results]
-        for result, parameter in misplaced.items():
-            target = self._donated[parameter]
-            self._copies.append((target, self._results[result]))
-            self._results[result] = target
-            self._vacancies[parameter] = arena.Lifetime(target.nbytes, target.dies, self._end)
-        return list(rescued.values())
+        for allocation, buffer in enumerate(analysis.arguments.values()):
+            self._colocations[buffer].slice = Slice(allocation, 0)
+        self._arena = len(analysis.arguments)
+        self._results = list(analysis.results)
+        # Each result that is copied after the last instruction, and where to.
+        self._final_copies: list[tuple[int, Buffer]] = []
 
-    def _house_temporaries(self, buffers: Sequence[_Buffer]) -> Home:
-        """Returns the arena. A *line* is buffers that are each written over the one before."""
-        lines: list[list[_Buffer]] = []
-        line_of: dict[_Buffer, list[_Buffer]] = {}
-        for buffer in dict.fromkeys(each for each in buffers if each.home is None):
-            line = next((line_of[donor] for donor in buffer.donors if donor in line_of), [])
-            if not line:
-                lines.append(line)
-            line.append(buffer)
-            line_of[buffer] = line
+    def run(self) -> Program:
+        program, analysis = self._program, self._analysis
+        # The most valuable come first: those that spare a loop or an update a copy or a buffer.
+        for buffers in analysis.joins:
+            for i, buffer in enumerate(buffers):
+                self._colocate(buffer, buffers[:i])
+        instructions = (i for i, _ in walk(program.body) if isinstance(i, Allocate | MakeUnique))
+        definitions = list(zip(instructions, analysis.definitions, strict=True))
+        self._work_in_place(each for i, each in definitions if isinstance(i, MakeUnique))
+        self._return_in_donated_parameters()
+        self._work_in_place(each for i, each in definitions if isinstance(i, Allocate))
+        results = self._allocate_results()
+        arena = self._pack_temporaries()
 
-        vacancies, packed, lifetimes = _Vacancies(self._vacancies), [], []
-        for line in sorted(lines, key=lambda line: -line[-1].dies):
-            lifetime = arena.Lifetime(line[0].nbytes, line[0].born, line[-1].dies)
-            home = vacancies.take(lifetime)
-            for buffer in line:
-                buffer.home = self._arena_home if home is None else home
-            if home is None and lifetime.nbytes:
-                packed.append(line)
-                lifetimes.append(lifetime)
-        offsets, nbytes = arena.pack(lifetimes)
-        for line, offset in zip(packed, offsets, strict=True):
-            for buffer in line:
-                buffer.offset = offset
-        largest = max((line[0] for line in packed), key=lambda x: x.nbytes, default=_Buffer(0))
-        return Home(nbytes, f"{largest.purpose}, and the other temporaries of {self._name}")
+        body = self._rewrite(program.body, iter(analysis.definitions))
+        slots, slot_count = [slot for slot, _ in program.results], program.slot_count
+        for result, target in self._final_copies:
+            body.append(Share(slot_count, slots[result]))
+            body.append(Assign(slot_count, target.nbytes, self._slices([target]), (), True))
+            slots[result], slot_count = slot_count, slot_count + 1
+        return dataclasses.replace(
+            program,
+            body=body,
+            results=[(slot, each) for slot, (_, each) in zip(slots, program.results, strict=True)],
+            slot_count=slot_count,
+            allocations=[arena, *results],
+        )
 
+    def _colocate(self, buffer: Buffer, choices: Sequence[Buffer]) -> None:
+        """With the first that will do."""
+        own, others = self._colocations[buffer], self._colocations_of(choices)
+        if own in others or not (other := next(filter(own.may_join, others), None)):
+            return
+        small, large = sorted((own, other), key=lambda each: len(each.buffers))
+        large.buffers += small.buffers
+        large.live.absorb(small.live)
+        large.definitions.absorb(small.definitions)
+        large.slice = large.slice or small.slice
+        self._colocations |= dict.fromkeys(small.buffers, large)
 
-class _Vacancies:
-    """Lends the memory of a donated parameter or a result to temporaries of the same size.
+    def _colocations_of(self, buffers: Iterable[Buffer]) -> list[_Colocation]:
+        return list(dict.fromkeys(self._colocations[buffer] for buffer in buffers))
 
-    It works back from the end, so that a chain which takes turns in two buffers ends in its result.
-    """
+    def _work_in_place(self, definitions: Iterable[Definition]) -> None:
+        for definition in definitions:
+            for buffer in definition.new:
+                self._colocate(buffer, definition.sources)
 
-    def __init__(self, vacancies: dict[int, arena.Lifetime]) -> None:
-        self._earlier = [
-            (-until, nbytes, since, home) for home, (nbytes, since, until) in vacancies.items()
-        ]
-        heapq.heapify(self._earlier)
-        self._open: dict[int, list[tuple[int, int]]] = collections.defaultdict(list)
+    def _return_in_donated_parameters(self) -> None:
+        targets: dict[int, Buffer] = {}
+        for result, parameter in _pair_donations(self._program).items():
+            target = self._analysis.arguments[parameter]
+            for buffer in self._results[result]:
+                self._colocate(buffer, [target])
+            targets[result] = target
+        # Only a graph gains from a state that stays where it is.
+        if self._program.is_replayable:
+            self._copy_at_the_end({
+                result: target
+                for result, target in targets.items()
+                if self._colocations_of(self._results[result]) != [self._colocations[target]]
+            })  # fmt: skip
 
-    def take(self, lifetime: arena.Lifetime) -> int | None:
-        """The home that fell empty last before its birth. Ask for those that die last first."""
-        while self._earlier and -self._earlier[0][0] > lifetime.dies:
-            _, nbytes, since, home = heapq.heappop(self._earlier)
-            bisect.insort(self._open[nbytes], (since, home))
-        homes = self._open[lifetime.nbytes]
-        position = bisect.bisect_left(homes, (lifetime.born, 0))
-        if position == 0:
-            return None
-        since, home = homes.pop(position - 1)
-        heapq.heappush(self._earlier, (-lifetime.born, lifetime.nbytes, since, home))
-        return home
+    def _copy_at_the_end(self, targets: dict[int, Buffer]) -> None:
+        """A result that lies where another must go moves out of the way first."""
+        end = self._analysis.end
+        incoming = {self._colocations[target]: result for result, target in targets.items()}
+        for result, buffers in enumerate(self._results):
+            if any(incoming.get(each, result) != result for each in self._colocations_of(buffers)):
+                spare = Buffer(buffers[0].nbytes, f"a result of {self._program.name}", end)
+                self._colocations[spare] = _Colocation([spare], LiveRange(), LiveRange())
+                self._final_copies.append((result, spare))
+        self._final_copies += targets.items()
+        for result, target in self._final_copies:
+            self._colocations[target].definitions.add(end, end + 1)
+            self._colocations[target].live.add(end, end + 1)
+            self._results[result] = (target,)
+
+    def _allocate_results(self) -> list[Allocation]:
+        """A result that may end up in several buffers needs an allocation for each."""
+        allocations: list[Allocation] = []
+        for buffer in itertools.chain(*self._results):
+            if not self._colocations[buffer].slice:
+                allocations.append(Allocation(buffer.nbytes, buffer.purpose))
+                self._colocations[buffer].slice = Slice(self._arena + len(allocations), 0)
+        return allocations
+
+    def _pack_temporaries(self) -> Allocation:
+        """Returns the arena."""
+        everything = self._colocations_of(self._colocations)
+        writable = [each for each in everything if each.buffers[0].is_writable]
+        temporaries = [each for each in writable if not each.slice and each.buffers[0].nbytes]
+        whole_run = [(0, self._analysis.end + 1)]
+        lenders = {
+            e.slice.allocation: chunk
+            for e in writable
+            if e.slice and (chunk := e.chunk).intervals != whole_run
+        }
+        places, nbytes = heap.pack([each.chunk for each in temporaries], list(lenders.values()))
+        allocations = [*lenders, self._arena]
+        for temporary, (lender, offset) in zip(temporaries, places, strict=True):
+            temporary.slice = Slice(allocations[lender], offset)
+        in_arena = (e.buffers[0] for e in temporaries if e.slice and e.slice[0] == self._arena)
+        largest = max(in_arena, key=lambda buffer: buffer.nbytes, default=Buffer(0))
+        name = self._program.name
+        return Allocation(nbytes, f"{largest.purpose}, and the other temporaries of {name}")
+
+    def _slices(self, buffers: Iterable[Buffer]) -> tuple[Slice, ...]:
+        """An empty temporary may lie anywhere."""
+        return tuple(each.slice or Slice(self._arena, 0) for each in self._colocations_of(buffers))
+
+    def _rewrite(self, block: Block, definitions: Iterator[Definition]) -> list[Instruction]:
+        rewritten: list[Instruction] = []
+        for instruction in block:
+            if isinstance(instruction, Allocate | MakeUnique):
+                new, kept, holders, _ = next(definitions)
+                slices = self._slices(buffers := (*new, *kept))
+                live = (s for s, r in holders.items() if {*slices} & {*self._slices(r.buffers)})
+                keeps = isinstance(instruction, MakeUnique)
+                rewritten.append(
+                    Assign(instruction.slot, buffers[0].nbytes, slices, (*live,), keeps)
+                )
+            elif not isinstance(instruction, Free):
+                rewritten.append(map_blocks(instruction, lambda b: self._rewrite(b, definitions)))
+        return rewritten

@@ -1,20 +1,14 @@
 """Offer each elementwise result the memory of the inputs that die at its launch."""
 
 from jax_aclnn._kernels.catalogue import traits_of
-from jax_aclnn._npu.ir.program import Allocate, Block, Case, Free, Instruction, Launch, Slot, While
+from jax_aclnn._npu.ir.program import Allocate, Block, Free, Instruction, Launch, Slot, map_blocks
 
 
 def offer_dying_inputs(block: Block) -> list[Instruction]:
     """The block must already free each slot after its last use."""
-    offered = list(block)
+    offered = [map_blocks(instruction, offer_dying_inputs) for instruction in block]
     for i, instruction in enumerate(block):
-        if isinstance(instruction, While):
-            condition, predicate, body = instruction
-            offered[i] = While(offer_dying_inputs(condition), predicate, offer_dying_inputs(body))
-        elif isinstance(instruction, Case):
-            branches = tuple(map(offer_dying_inputs, instruction.branches))
-            offered[i] = Case(instruction.selector, branches)
-        elif isinstance(instruction, Allocate) and i + 1 < len(block):
+        if isinstance(instruction, Allocate) and i + 1 < len(block):
             launch = block[i + 1]
             if isinstance(launch, Launch) and traits_of(launch.kernel).works_in_place:
                 reusable = _same_views(launch, instruction.slot, _freed_from(block, i + 2))

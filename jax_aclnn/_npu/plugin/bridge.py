@@ -44,7 +44,7 @@ def connect() -> None:
     version = (_INT64 * 3)(*map(int, stablehlo.get_current_version().split(".")))
     plugin.jax_aclnn_npu_connect(_on_compile, _on_run_on_host, version)
     plugin.jax_aclnn_npu_take_dropped_program.restype = _INT64
-    atexit.register(plugin.jax_aclnn_npu_drain)
+    atexit.register(plugin.jax_aclnn_npu_shut_down)
 
 
 def _answer(reply: int, work: Callable[[], bytes]) -> None:
@@ -83,8 +83,8 @@ def _compile(artifact: bytes, options: bytes) -> bytes:
         compile_stablehlo(placement.artifact, placement.replicas, placement.partitions),
         0,
     )
-    if program.layout and not may_replay:
-        program = dataclasses.replace(program, layout=program.layout._replace(is_replayed=False))
+    if not may_replay:
+        program = dataclasses.replace(program, is_replayable=False)
     if operations := [op for op, _ in walk(program.body) if isinstance(op, HostOperation)]:
         prepared = [(operation, _prepare(operation)) for operation in operations]
         for operation in operations:

@@ -1,4 +1,4 @@
-"""Write a program as the bytes that ``lowering/pjrt/instructions.cc`` reads. They are never stored.
+"""Write a program as the bytes that ``pjrt/executable.cc`` and ``executor/program.cc`` read.
 
 The format has two things: 64-bit words, and strings or lists that start with their length.
 """
@@ -13,26 +13,24 @@ import numpy as np
 from jax_aclnn._kernels.encoding import ACL_DTYPES
 from jax_aclnn._npu.frontend.partition import Partitioned
 from jax_aclnn._npu.ir import dtypes
+from jax_aclnn._npu.ir.launch_traits import REENTRANT_KERNELS, SYNCHRONIZING_KERNELS
 from jax_aclnn._npu.ir.program import (
     COLLECTIVES,
     HOST_ARITHMETIC,
     REDUCTIONS,
     TOKEN,
-    Allocate,
     Argument,
     ArrayType,
+    Assign,
     Block,
     Case,
     Collective,
     Compute,
     Fetch,
     ForeignCall,
-    Free,
     HostOperation,
     Instruction,
     Launch,
-    Layout,
-    MakeUnique,
     Program,
     Register,
     Share,
@@ -51,23 +49,8 @@ _FFI_TOKEN = 17
 _FFI_ARRAY, _FFI_DICTIONARY, _FFI_SCALAR, _FFI_STRING = 1, 2, 3, 4
 
 # A tag is a position in the native variant of instructions, or in that of arguments.
-_TAGS = {
-    kind: tag
-    for tag, kind in enumerate(
-        [
-            Allocate,
-            Free,
-            Share,
-            MakeUnique,
-            Launch,
-            Compute,
-            Fetch,
-            "jump",
-            HostOperation,
-            ForeignCall,
-        ]
-    )
-}
+_KINDS = Assign, Share, Launch, Collective, Compute, Fetch, "jump", HostOperation, ForeignCall
+_TAGS = {kind: tag for tag, kind in enumerate(_KINDS)}
 _KIND_TAGS = dict.fromkeys(("i8", "i32", "i64", "bool", "dtype"), 1) | {
     "u64": 2, "f32": 3, "f64": 4, "str": 5, "tensor": 6, "tensors": 7, "scalar": 8, "scalars": 9,
     "ints": 10, "bools": 11,
@@ -75,24 +58,31 @@ _KIND_TAGS = dict.fromkeys(("i8", "i32", "i64", "bool", "dtype"), 1) | {
 
 
 def serialize(program: Program, number: int, placement: Partitioned) -> bytes:
-    """Host operations are numbered in the order of `walk`, under the program's ``number``."""
+    """What belongs to this process comes first: ``number``, and the addresses of FFI handlers.
+
+    The rest names host operations and handlers only by their positions, in the order of `walk`.
+    """
     writer = _Writer(program.register_count, len(placement.devices))
     writer.add_block(program.body)
     content = _pack(
+        list(map(_array_type, program.parameters)),
+        [_array_type(array_type) for _, array_type in program.results],
+        program.name,
         list(map(list, writer.groups)),
         program.slot_count,
         writer.registers,
-        list(map(_array_type, program.parameters)),
+        [parameter.nbytes for parameter in program.parameters],
         list(program.donated),
         list(program.constants.items()),
-        [(slot, _array_type(array_type)) for slot, array_type in program.results],
+        list(program.allocations),
+        [slot for slot, _ in program.results],
+        program.is_replayable,
         writer.body,
-        [_layout(program.layout)] if program.layout else [],
     )
     fingerprint = hashlib.sha256(content).hexdigest()
     devices = list(placement.devices), placement.replicas > 1, placement.assignment
     optimized = placement.optimized_program if len(placement.devices) > 1 else b""
-    return _pack(number, program.name, *devices, optimized, fingerprint) + content
+    return _pack(number, writer.handlers, *devices, optimized, fingerprint) + content
 
 
 class _Raw(bytes):
@@ -124,13 +114,6 @@ def _array_type(array_type: ArrayType) -> tuple[Any, ...]:
     return _PJRT_TYPES[array_type.dtype.name], [] if array_type == TOKEN else list(array_type.shape)
 
 
-def _layout(layout: Layout) -> tuple[Any, ...]:
-    arena, new_results, places, copies, results, *rest = layout
-    # A loop can make these many.
-    packed = len(places), _Raw(np.array(places, "<i8").tobytes())
-    return arena, list(new_results), packed, list(copies), list(results), *rest
-
-
 class _Writer:
     """Turns loops and branches into jumps, and integer operands into constant registers."""
 
@@ -138,6 +121,7 @@ class _Writer:
         self.registers = [0] * register_count
         self.body: list[Any] = []
         self.groups: dict[tuple[int, ...], int] = {}
+        self.handlers: list[int] = []
         self._positions = range(device_count)
         self._constants: dict[int, int] = {}
         self._host_operations = itertools.count()
@@ -157,7 +141,8 @@ class _Writer:
             elif isinstance(instruction, Case):
                 self._add_branches(instruction)
             else:
-                self.body.append((_TAGS[type(instruction)], self._fields(instruction)))
+                kind = type(getattr(instruction, "collective", None) or instruction)
+                self.body.append((_TAGS[kind], self._fields(instruction)))
 
     def _jump(self, first: Register | int = 0, second: int = 0) -> Callable[..., None]:
         """Add a jump that is taken if the two are equal. Call the result to say where it goes."""
@@ -201,13 +186,15 @@ class _Writer:
 
     def _fields(self, instruction: Instruction) -> tuple[Any, ...]:
         match instruction:
-            case Allocate(slot, nbytes, purpose, reusable):
-                return slot, nbytes, purpose, list(reusable)
+            case Assign(slot, nbytes, slices, live, keeps_contents):
+                return slot, nbytes, list(slices), list(live), keeps_contents
             case Launch(kernel, arguments, source, chips, deterministic, collective):
                 values = [(argument.name, _argument(argument)) for argument in arguments]
-                exchange = [self._collective(kernel, collective)] if collective else []
-                patches = list(_patches(arguments))
-                return kernel, values, deterministic, chips, source, patches, exchange
+                traits = kernel in SYNCHRONIZING_KERNELS, kernel in REENTRANT_KERNELS
+                launch = kernel, values, deterministic, chips, source, *traits
+                if collective:
+                    return launch, self._collective(kernel, collective)
+                return launch, list(_patches(arguments))
             case Compute(register, operation, operands, dtype):
                 three = tuple(map(self._register, (*operands, 0, 0, 0)[:3]))
                 bits = 1 if dtype == dtypes.BOOL else dtypes.bit_width(dtype)
@@ -225,7 +212,8 @@ class _Writer:
                 return next(self._host_operations), *slots, source
             case ForeignCall(target, handler, attributes, inputs, outputs, source):
                 buffers = (list(map(_ffi_buffer, side)) for side in (inputs, outputs))
-                return target, handler, _ffi_attributes(attributes), *buffers, source
+                self.handlers.append(handler)
+                return target, len(self.handlers) - 1, _ffi_attributes(attributes), *buffers, source
         return instruction
 
 

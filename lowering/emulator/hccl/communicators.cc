@@ -11,7 +11,7 @@ namespace {
 constexpr char kRootMark[] = "emulated HCCL root";
 uint64_t last_root = 0;
 
-// Each rank holds one buffer to send from and one to receive into.
+// Each rank holds one buffer to send from and one to receive into, and a MiB more.
 uint64_t staging_bytes() {
   const char* text = std::getenv("HCCL_BUFFSIZE");
   const std::string megabytes = text && *text ? text : "200";
@@ -19,14 +19,7 @@ uint64_t staging_bytes() {
       megabytes.size() < 10 && megabytes.find_first_not_of("0123456789") == megabytes.npos;
   require(is_number && std::stoull(megabytes) > 0, "HCCL_BUFFSIZE is no positive integer",
           HCCL_E_PARA);
-  return 2 * std::stoull(megabytes) << 20;
-}
-
-void require_room(int32_t device, int status) {
-  require(machine().memory_in_use[device] + staging_bytes() <= machine().memory_per_device,
-          "out of device memory for the communicator's " + std::to_string(staging_bytes()) +
-              " bytes of buffers on device " + std::to_string(device),
-          status);
+  return (2 * std::stoull(megabytes) + 1) << 20;
 }
 
 void require_idle(int32_t device) {
@@ -41,24 +34,24 @@ HcclComm new_rank(const std::shared_ptr<Group>& group, int32_t index) {
   rank->group = group;
   rank->index = index;
   rank->device = group->devices[index];
-  rank->buffer_bytes = staging_bytes();
-  machine().memory_in_use[rank->device] += rank->buffer_bytes;
   const HcclComm handle = new_handle(Kind::kCommunicator);
   machine().communicators.emplace(handle, rank);
   return handle;
 }
 
-std::shared_ptr<Group> find_root(const HcclRootInfo& info) {
+std::shared_ptr<Group> root_of(const HcclRootInfo& info) {
   uint64_t number = 0;
   std::memcpy(&number, info.internal + sizeof kRootMark, sizeof number);
   const auto found = links().roots.find(number);
+  return found == links().roots.end() ? nullptr : found->second;
+}
+
+std::shared_ptr<Group> find_root(const HcclRootInfo& info) {
   if (std::memcmp(info.internal, kRootMark, sizeof kRootMark) != 0) {
     violate("unknown_handle", HCCL_E_PARA, "rootInfo did not come from HcclGetRootInfo");
   }
-  if (found == links().roots.end()) {
-    violate("use_after_destroy", HCCL_E_PARA, "rootInfo has already served a communicator");
-  }
-  return found->second;
+  if (const auto group = root_of(info)) return group;
+  violate("use_after_destroy", HCCL_E_PARA, "rootInfo has already served a communicator");
 }
 
 void join(const char* function, Group& group, uint32_t count, uint32_t rank, int32_t device) {
@@ -82,6 +75,29 @@ void join(const char* function, Group& group, uint32_t count, uint32_t rank, int
 Links& links() {
   if (!machine().links) machine().links = std::make_shared<Links>();
   return *machine().links;
+}
+
+void take_buffers(Rank& rank) {
+  if (rank.buffer_bytes > 0) return;
+  uint64_t& in_use = machine().memory_in_use[rank.device];
+  require(may_allocate(rank.device) && in_use + staging_bytes() <= machine().memory_per_device,
+          "out of device memory for the communicator's " + std::to_string(staging_bytes()) +
+              " bytes of buffers on device " + std::to_string(rank.device),
+          HCCL_E_OOM);
+  in_use += rank.buffer_bytes = staging_bytes();
+}
+
+// Each has resources of its own. CANN 8.5 frees them only with the communicator.
+uint64_t captured_collectives() {
+  uint64_t count = 0;
+  if (machine().release == Release::k8_5) {
+    for (const auto& [handle, rank] : machine().communicators) count += rank->captured;
+    return count;
+  }
+  for (const auto& [handle, graph] : machine().graphs) {
+    for (const auto& [rank, captured] : graph->collectives) count += captured;
+  }
+  return count;
 }
 
 void drop_communicators() {
@@ -148,12 +164,14 @@ HcclResult HcclCommInitAll(uint32_t ndev, int32_t* devices, HcclComm* comms) {
     group->devices.assign(devices, devices + ndev);
     require(std::set<int32_t>(devices, devices + ndev).size() == ndev, "a device is listed twice",
             HCCL_E_PARA);
-    // HCCL makes each rank on a thread of its own, and reports any failure there as internal.
+    // HCCL makes each rank on a thread of its own. A failure there is reported as internal, and
+    // its message stays on that thread.
+    staging_bytes();
     for (const int32_t device : group->devices) {
-      require(device >= 0 && static_cast<uint32_t>(device) < machine().device_count,
-              "there is no device " + std::to_string(device), HCCL_E_INTERNAL);
+      require(device >= 0 && static_cast<uint32_t>(device) < machine().device_count &&
+                  take_planned_failure("HcclCommInitRootInfo") == 0,
+              "", HCCL_E_INTERNAL);
       require_idle(device);
-      require_room(device, HCCL_E_INTERNAL);
     }
     for (uint32_t i = 0; i < ndev; ++i) comms[i] = new_rank(group, i);
   });
@@ -173,7 +191,10 @@ HcclResult HcclGetRootInfo(HcclRootInfo* rootInfo) {
 HcclResult HcclCommInitRootInfo(uint32_t nRanks, const HcclRootInfo* rootInfo, uint32_t rank,
                                 HcclComm* comm) {
   const char* const function = __func__;
-  return hccl_call(function, [&] {
+  const Lock lock(machine().mutex);
+  bool has_begun = false;
+  const HcclResult result = hccl_call(function, [&] {
+    has_begun = true;
     const int32_t device = current_device();
     require(rank < nRanks, "rank must be less than nRanks", HCCL_E_PARA);
     require(nRanks <= machine().device_count, "only one host is emulated", HCCL_E_PARA);
@@ -181,7 +202,7 @@ HcclResult HcclCommInitRootInfo(uint32_t nRanks, const HcclRootInfo* rootInfo, u
     require_pointer(comm, "comm", HCCL_E_PTR);
     const std::shared_ptr<Group> group = find_root(*rootInfo);
     require_idle(device);
-    require_room(device, HCCL_E_OOM);
+    staging_bytes();
     join(function, *group, nRanks, rank, device);
     const std::vector<int32_t>& devices = group->devices;
     const auto absent = [&] { return std::find(devices.begin(), devices.end(), -1); };
@@ -194,6 +215,12 @@ HcclResult HcclCommInitRootInfo(uint32_t nRanks, const HcclRootInfo* rootInfo, u
     }
     *comm = new_rank(group, rank);
   });
+  // After a planned failure the other ranks time out, which here takes no time.
+  if (const auto group = has_begun || !rootInfo ? nullptr : root_of(*rootInfo)) {
+    group->failure = "rank " + std::to_string(rank) + " never joined";
+    group->failure_status = HCCL_E_TIMEOUT;
+  }
+  return result;
 }
 
 // Another thread may call this, to free one that is stuck while linking. It frees no stream.
@@ -205,6 +232,11 @@ HcclResult HcclCommDestroy(HcclComm comm) {
       // HCCL gives way only once it counts the link as stuck. Here that is at the second attempt.
       if (rank->state == Rank::kLinking) rank->state = Rank::kStuck;
       refuse("the communicator is in use; try again later", HCCL_E_AGAIN);
+    }
+    for (const auto& [handle, graph] : machine().graphs) {
+      if (graph->capturing || !graph->collectives.count(rank)) continue;
+      record_violation("graph_outlives_communicator", function,
+                       "this may hang, since a graph of its collectives has not been destroyed");
     }
     rank->state = Rank::kDestroyed;
     machine().memory_in_use[rank->device] -= rank->buffer_bytes;

@@ -201,6 +201,7 @@ void queue_tasks(Rank& rank, const std::shared_ptr<Exchange>& exchange, Stream& 
   };
   push(stream, {request.function, ranges_of(request), finish,
                 [exchange] { return can_finish(*exchange); }});
+  stream.queue.back().is_collective = true;
   rank.latest = own;
   log(rank, request);
   machine().mutex.wake_all();
@@ -276,11 +277,15 @@ void submit(const std::shared_ptr<Rank>& rank, Request request, aclrtStream hand
     check_follows_latest(*rank, *stream, function);
   }
   require_unbroken(group);
+  take_buffers(*rank);
   const auto exchange = announce(*rank, std::make_shared<const Request>(std::move(request)),
                                  stream->capture ? Offer::kCaptured : Offer::kDirect, nullptr);
   link_if_new(*rank, *exchange);
   require_unbroken(group);
   if (!stream->capture) return queue_tasks(*rank, exchange, *stream);
+  // HCCL's own streams join the capture. These are the most that users have counted.
+  if (stream->capture->collectives[rank]++ == 0) take_streams(*stream->capture, on(kA3) ? 15 : 2);
+  ++rank->captured;
   capture(*stream->capture, {function, ranges_of(*exchange->own->request), nullptr, nullptr,
                              [rank, exchange](Stream& on) { replay(*rank, exchange, on); }});
 }

@@ -15,6 +15,7 @@ enum HcclResult : int {
   HCCL_E_INTERNAL = 4,
   HCCL_E_NOT_SUPPORT = 5,
   HCCL_E_TIMEOUT = 9,
+  HCCL_E_TCP_CONNECT = 11,
   HCCL_E_RUNTIME = 15,
   HCCL_E_AGAIN = 20,
   HCCL_E_OOM = 24,

@@ -5,8 +5,6 @@
 // first has run, and writes what the rank receives. So a task touches only its own device.
 #pragma once
 
-#include <set>
-
 #include "emulator/hccl/hccl.h"
 #include "emulator/machine.h"
 
@@ -63,8 +61,9 @@ struct Exchange {
 struct Rank {
   std::shared_ptr<Group> group;
   int32_t index = 0, device = 0;
-  uint64_t buffer_bytes = 0;
-  Handle context = nullptr;  // of its first call
+  uint64_t buffer_bytes = 0;  // taken at its first collective
+  uint64_t captured = 0;      // collectives, in all
+  Handle context = nullptr;   // of its first call
   std::set<std::string> linked;
   uint64_t reductions = 0;
   std::shared_ptr<const Offer> latest;
@@ -99,6 +98,8 @@ void wait_for_ranks(const char* function, Group& group, int32_t device,
                     const std::function<bool()>& is_done,
                     const std::function<std::string()>& who_is_missing);
 
+// Takes the rank's buffers, unless it has them.
+void take_buffers(Rank& rank);
 // Queues or captures a call whose arguments are valid.
 void submit(const std::shared_ptr<Rank>& rank, Request request, aclrtStream stream);
 // The data's part in the two tasks. `turn` chooses the order of a reduction.

@@ -39,6 +39,7 @@ void distrust(const std::string& message) {
 }
 void missing_on(Chip chips) { planned().missing |= on(chips); }
 void mark_generated() { planned().generated = true; }
+void mark_synchronizing() { planned().synchronizes = true; }
 void add_workspace(uint64_t bytes) { planned().launch.workspace_bytes += round_up(bytes, 512); }
 
 void run(std::function<void()> work) { planned().steps.push_back(std::move(work)); }

@@ -25,6 +25,8 @@ void distrust(const std::string& message);
 void missing_on(Chip chips);
 // Marks a generated kernel, as the foreach ones are, rather than a composite one.
 void mark_generated();
+// Marks a kernel whose phase 2 waits for the stream, as those do whose data decides a shape.
+void mark_synchronizing();
 // Adds to the workspace that phase 2 demands.
 void add_workspace(uint64_t bytes);
 // Adds device work, which runs in the order of these calls. Without any, nothing is written.

@@ -1,0 +1,39 @@
+// A program that is loaded on its devices.
+#pragma once
+
+#include <deque>
+
+#include "executor/execution.h"
+
+namespace jax_aclnn::executor {
+
+class Executable : public std::enable_shared_from_this<Executable> {
+ public:
+  struct Results {
+    std::vector<Allocation> memory;
+    TurnRange made_in;
+  };
+
+  // Finds the kernels, and uploads the constants. `devices` are by position.
+  Executable(Program program, std::vector<Device*> devices, Host host);
+
+  // Returns once all is enqueued. It takes the memory of the arguments, which are by position.
+  // After a failure it gives back each donated one that is still whole on every device.
+  std::vector<Results> Run(std::vector<Arguments>& arguments, bool is_deterministic);
+
+  const Program& program() const { return program_; }
+
+ private:
+  using Executions = std::deque<Execution>;
+
+  void FindKernels();
+  void RunAsTeam(const std::shared_ptr<Executions>& executions);
+
+  Program program_;
+  const std::vector<Device*> devices_;
+  const Host host_;
+  std::deque<Shard> shards_;
+  std::atomic<bool> may_replay_{program_.is_replayable};
+};
+
+}  // namespace jax_aclnn::executor

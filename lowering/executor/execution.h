@@ -1,0 +1,69 @@
+// One run of a program on one device. It takes all its memory, and has every kernel check its
+// arguments, before it touches a donated argument.
+#pragma once
+
+#include <map>
+
+#include "executor/replayer.h"
+
+namespace jax_aclnn::executor {
+
+// What a run may ask of whoever started it. No stream or other lock is held meanwhile.
+struct Host {
+  // `arrays` are the operands and then the results.
+  std::function<void(int64_t operation, const std::vector<void*>& arrays)> run;
+  std::function<bool()> was_interrupted;
+};
+
+// What a program keeps on one of its devices between runs.
+struct Shard {
+  Shard(const Program& program, Device& device, std::atomic<bool>& may_replay);
+
+  Device& device;
+  std::vector<Allocation> constants;
+  // The rest is used only within a turn on the device's stream, and so needs no lock.
+  std::optional<uint64_t> workspace_bytes[2];  // Without and with the deterministic mode.
+  Replayer replayer;
+};
+
+struct Arguments {
+  std::vector<Allocation> memory;  // A donated one is copied first, unless this alone holds it.
+  std::vector<TurnRange> made_in;
+};
+
+class Execution {
+ public:
+  Execution(const Program& program, Shard& shard, Arguments arguments, bool is_deterministic);
+
+  // If it fails before it has enqueued anything, it may be called again.
+  void Run(const Rank& rank, const Host& host);
+
+  TurnRange turns() const { return turns_; }
+  std::vector<Allocation> Results() const;
+  // After a failure, the parameter's elements if nothing can have touched them. Otherwise null.
+  Allocation Unspoilt(size_t parameter) const;
+
+ private:
+  void TakeAllocations();
+  Bindings TakeScratch(const Rank& rank);
+  void Begin(const Rank& rank);
+  void Continue();
+  void RunOnHost(const HostOperation& operation, const Host& host);
+  void LetGoOfScratch();
+
+  const Program& program_;
+  Shard& shard_;
+  Device& device_ = shard_.device;
+  const std::vector<TurnRange> inputs_;
+  const bool is_deterministic_;
+  std::vector<Allocation> allocations_;
+  std::map<size_t, Allocation> originals_;  // Of the donated parameters that had to be copied.
+  Allocation workspace_;
+  std::optional<Device::InUse> arena_in_use_;
+  std::optional<Interpreter> interpreter_;
+  bool is_replayed_ = false;
+  std::optional<std::vector<size_t>> results_;  // Their allocations, once all is enqueued.
+  TurnRange turns_;
+};
+
+}  // namespace jax_aclnn::executor

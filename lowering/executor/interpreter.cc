@@ -1,0 +1,261 @@
+#include "executor/interpreter.h"
+
+#include <algorithm>
+
+#include "executor/collective.h"
+#include "runtime/trace.h"
+
+namespace jax_aclnn::executor {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// After this long a loop lets other threads at the stream, and Python at its signals.
+constexpr std::chrono::milliseconds kLongestTurn(50);
+// A shorter run is not worth a graph, of which a device has few. Loops may add so many launches to
+// a graph, in as many steps.
+constexpr uint64_t kFewestInGraph = 8, kMostRepeated = 20'000;
+
+int64_t Wrap(uint64_t value, int bits, bool is_signed) {
+  const int unused = 64 - bits;
+  return is_signed ? static_cast<int64_t>(value << unused) >> unused : value << unused >> unused;
+}
+
+uint64_t Evaluate(Compute::Operation operation, int64_t a, int64_t b, int64_t c) {
+  const uint64_t wrapping_a = a;
+  switch (operation) {
+    case Compute::kAdd:
+      return wrapping_a + b;
+    case Compute::kSubtract:
+      return wrapping_a - b;
+    case Compute::kMultiply:
+      return wrapping_a * b;
+    case Compute::kMinimum:
+      return std::min(a, b);
+    case Compute::kMaximum:
+      return std::max(a, b);
+    case Compute::kAnd:
+      return a & b;
+    case Compute::kOr:
+      return a | b;
+    case Compute::kXor:
+      return a ^ b;
+    case Compute::kEqual:
+      return a == b;
+    case Compute::kNotEqual:
+      return a != b;
+    case Compute::kLess:
+      return a < b;
+    case Compute::kLessEqual:
+      return a <= b;
+    case Compute::kSelect:
+      return a ? b : c;
+    case Compute::kDivide:
+      return b == 0 ? -1 : b == -1 ? -wrapping_a : a / b;
+    case Compute::kRemainder:
+      return b == 0 ? a : b == -1 ? 0 : a % b;
+    default:
+      return a;
+  }
+}
+
+void Apply(const Patch& patch, int64_t value, Launch& launch) {
+  Argument::Value& argument = launch.arguments[patch.argument].value;
+  if (auto* scalar = std::get_if<Scalar>(&argument)) {
+    *scalar = Scalar(kInt64, &value);
+  } else if (auto* tensor = std::get_if<Tensor>(&argument)) {
+    tensor->offset += value;
+  } else {
+    std::get<std::vector<Tensor>>(argument).at(patch.member).offset += value;
+  }
+}
+
+}  // namespace
+
+Interpreter::Interpreter(const Program& program, const Rank& rank, Bindings bindings)
+    : program_(program),
+      rank_(rank),
+      bindings_(std::move(bindings)),
+      slices_(program.slot_count, {program.arena, 0}),
+      buffers_(program.slot_count),
+      registers_(program.registers) {
+  tally_.is_written.resize(program.allocations.size());
+  for (size_t i = 0; i < program.arena; ++i) {
+    const size_t parameters = program.parameter_count;
+    const Slot slot = i < parameters ? i : program.constants[i - parameters].first;
+    Point(slot, {i, 0}, program.allocations[i].bytes);
+  }
+}
+
+uint64_t Interpreter::Rehearse() {
+  for (const Instruction& instruction : program_.body) {
+    if (const auto* assign = std::get_if<Assign>(&instruction)) {
+      Point(assign->slot, Choose(*assign), assign->bytes);
+    } else if (const auto* share = std::get_if<Share>(&instruction)) {
+      Step(*share);
+    } else if (const auto* kernel = std::get_if<KernelLaunch>(&instruction)) {
+      Rehearse(*kernel);
+    }
+  }
+  return tally_.largest_workspace;
+}
+
+// A view that starts further on may need another workspace, so both kinds are tried. The program
+// may never make either, as when it loops over an empty array.
+void Interpreter::Rehearse(const KernelLaunch& instruction) {
+  const bool is_patched = !instruction.patches.empty();
+  for (int64_t value = 0; value <= is_patched; ++value) {
+    const Launch& launch =
+        Patched(instruction.launch, instruction.patches, [=](Register) { return value; });
+    Explaining(launch, rank_.device.runtime, [&] {
+      try {
+        tally_.largest_workspace =
+            std::max(tally_.largest_workspace, stream_.Plan(launch, buffers_));
+      } catch (const Error& error) {
+        if (!is_patched || (value == 0 && error.kind == Error::kCann)) throw;
+      }
+    });
+  }
+}
+
+void Interpreter::Run(std::vector<Launched>* log) {
+  log_ = log;
+  deadline_ = Clock::now() + kLongestTurn;
+  for (must_stop_ = false; next_ < program_.body.size() && !must_stop_;) {
+    std::visit([&](const auto& instruction) { Step(instruction); }, program_.body[next_++]);
+  }
+}
+
+bool Interpreter::FitsGraph() const {
+  return kFewestInGraph <= tally_.launches && !IsTooLongForGraph();
+}
+
+bool Interpreter::IsTooLongForGraph() const {
+  return tally_.launches > program_.body.size() + kMostRepeated ||
+         tally_.loop_steps > kMostRepeated;
+}
+
+std::vector<size_t> Interpreter::Results() const {
+  std::vector<size_t> allocations;
+  for (const Slot slot : program_.results) {
+    const size_t allocation = allocations.emplace_back(slices_[slot].allocation);
+    if (allocation == program_.arena ||
+        buffers_[slot].bytes != program_.allocations[allocation].bytes) {
+      throw Failure(kInternal, "A result of " + program_.name + " has no allocation of its own.");
+    }
+  }
+  return allocations;
+}
+
+void Interpreter::Point(Slot slot, Slice slice, size_t bytes) {
+  char* const base = static_cast<char*>(bindings_.allocations[slice.allocation].data);
+  slices_[slot] = slice;
+  buffers_[slot] = {bytes == 0 ? nullptr : base + slice.offset, bytes};
+}
+
+Slice Interpreter::Choose(const Assign& instruction) const {
+  const auto& [slot, bytes, slices, live, keeps_contents] = instruction;
+  const auto is_free = [&, &live = live](Slice slice) {
+    return std::none_of(live.begin(), live.end(),
+                        [&](Slot each) { return slices_[each] == slice; });
+  };
+  const Slice own = slices_[slot];
+  if (keeps_contents && std::count(slices.begin(), slices.end(), own) && is_free(own)) return own;
+  return *std::find_if(slices.begin(), slices.end() - 1, is_free);
+}
+
+void Interpreter::Step(const Assign& instruction) {
+  const void* const before = buffers_[instruction.slot].data;
+  const Slice slice = Choose(instruction);
+  tally_.is_written[slice.allocation] = true;
+  Point(instruction.slot, slice, instruction.bytes);
+  const Buffer& after = buffers_[instruction.slot];
+  if (instruction.keeps_contents && after.data != before) stream_.EnqueueCopy(after, before);
+}
+
+void Interpreter::Step(const Share& instruction) {
+  slices_[instruction.slot] = slices_[instruction.source];
+  buffers_[instruction.slot] = buffers_[instruction.source];
+}
+
+template <typename Value>
+const Launch& Interpreter::Patched(const Launch& launch, const std::vector<Patch>& patches,
+                                   Value value) {
+  if (patches.empty() && (launch.deterministic || !bindings_.is_deterministic)) return launch;
+  // Assigning reuses the memory of the last patched launch, which in a loop is much the same.
+  patched_ = launch;
+  patched_.deterministic |= bindings_.is_deterministic;
+  for (const Patch& patch : patches) Apply(patch, value(patch.value), patched_);
+  return patched_;
+}
+
+template <typename Enqueue>
+void Interpreter::Record(const Launch& original, const std::vector<Patch>& patches,
+                         Enqueue enqueue) {
+  const Launch& launch = Patched(original, patches, [&](Register i) { return registers_[i]; });
+  Device& device = rank_.device;
+  Outcome outcome{device.runtime.loader.is_emulator(), device.hardware_id};
+  const bool is_traced = IsTracing() && !stream_.is_capturing();
+  const auto start = is_traced ? Clock::now() : Clock::time_point();
+  Explaining(launch, device.runtime, [&] { outcome.workspace_bytes = enqueue(launch); });
+  if (is_traced) {
+    outcome.host_time = Clock::now() - start;
+    RecordLaunch(launch, outcome);
+  }
+  ++tally_.launches;
+  tally_.largest_workspace = std::max(tally_.largest_workspace, outcome.workspace_bytes);
+  if (log_) log_->push_back({&original, outcome.workspace_bytes});
+}
+
+void Interpreter::Step(const KernelLaunch& instruction) {
+  Record(instruction.launch, instruction.patches, [&](const Launch& launch) {
+    return stream_.Enqueue(launch, buffers_, bindings_.workspace);
+  });
+}
+
+void Interpreter::Step(const Collective& instruction) {
+  Record(instruction.launch, {}, [&](const Launch& launch) {
+    Noting("called from", launch.source,
+           [&] { EnqueueCollective(instruction, program_.groups, buffers_, rank_); });
+    return 0;
+  });
+}
+
+void Interpreter::Step(const Compute& instruction) {
+  const auto [a, b, c] = instruction.operands;
+  const uint64_t value =
+      instruction.operation == Compute::kPosition
+          ? rank_.position
+          : Evaluate(instruction.operation, registers_[a], registers_[b], registers_[c]);
+  registers_[instruction.result] = Wrap(value, instruction.bits, instruction.is_signed);
+}
+
+void Interpreter::Step(const Fetch& instruction) {
+  uint64_t value = 0;
+  const Buffer& memory = buffers_[instruction.slot];
+  const Buffer first{memory.data, std::min(memory.bytes, sizeof value)};
+  Noting("called from", instruction.source, [&] { stream_.CopyToHost(&value, first); });
+  registers_[instruction.result] = Wrap(value, 8 * first.bytes, instruction.is_signed);
+}
+
+// A run that could be a graph keeps the stream, so that no other needs a second arena meanwhile.
+void Interpreter::Step(const JumpIfEqual& instruction) {
+  if (registers_[instruction.first] != registers_[instruction.second]) return;
+  if (instruction.target < next_) {
+    ++tally_.loop_steps;
+    must_stop_ = (!program_.is_replayable || IsTooLongForGraph()) && Clock::now() > deadline_;
+  }
+  next_ = instruction.target;
+}
+
+void Interpreter::Step(const HostOperation& instruction) {
+  host_operation = &instruction;
+  must_stop_ = true;
+}
+
+void Interpreter::Step(const ForeignCall& instruction) {
+  Noting("called from", instruction.source,
+         [&] { CallForeignHandler(instruction, buffers_, rank_.device); });
+}
+
+}  // namespace jax_aclnn::executor

@@ -1,0 +1,130 @@
+// A compiled program, as the executor runs it. jax_aclnn/_npu/ir/program.py explains each
+// instruction, and plugin/serialize.py writes the bytes that ReadProgram reads.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "executor/foreign.h"
+#include "executor/team.h"
+#include "runtime/launch.h"
+
+namespace jax_aclnn::executor {
+
+using Slot = size_t;
+using Register = size_t;
+
+struct Slice {
+  bool operator==(const Slice& other) const {
+    return allocation == other.allocation && offset == other.offset;
+  }
+  size_t allocation, offset;
+};
+struct Assign {
+  Slot slot;
+  size_t bytes;
+  std::vector<Slice> slices;
+  std::vector<Slot> live;
+  bool keeps_contents;
+};
+struct Share {
+  Slot slot, source;
+};
+
+// Puts a register into a launch: as a tensor's further offset, or as an int64 scalar.
+struct Patch {
+  size_t argument, member;
+  Register value;
+};
+struct KernelLaunch {
+  Launch launch;
+  std::vector<Patch> patches;
+};
+// Each list has an entry for each position. -1 stands for none.
+struct Collective {
+  enum Kind { kAllReduce, kReduceScatter, kAllGather, kAllToAll, kPermute, kKindCount };
+  Launch launch;  // Its two tensors are what is sent and what is received.
+  Kind kind;
+  int reduction;
+  std::vector<int64_t> groups;  // Indices into the program's. A device that has none is alone.
+  std::vector<int64_t> targets, sources;  // Of a permutation.
+};
+
+struct Compute {
+  enum Operation {
+    kCopy,
+    kAdd,
+    kSubtract,
+    kMultiply,
+    kMinimum,
+    kMaximum,
+    kAnd,
+    kOr,
+    kXor,
+    kEqual,
+    kNotEqual,
+    kLess,
+    kLessEqual,
+    kSelect,
+    kDivide,
+    kRemainder,
+    kPosition,
+    kOperationCount
+  };
+  Register result;
+  Operation operation;
+  std::array<Register, 3> operands;
+  int bits;
+  bool is_signed;
+};
+struct Fetch {
+  Register result;
+  Slot slot;
+  bool is_signed;
+  std::string source;
+};
+// Goes to `target` if the two registers are equal.
+struct JumpIfEqual {
+  Register first, second;
+  size_t target;
+};
+struct HostOperation {
+  int64_t number;
+  std::vector<Slot> operands, results;
+  std::string source;
+};
+
+using Instruction = std::variant<Assign, Share, KernelLaunch, Collective, Compute, Fetch,
+                                 JumpIfEqual, HostOperation, ForeignCall>;
+
+struct AllocationSize {
+  size_t bytes;
+  std::string purpose = {};
+};
+
+struct Program {
+  // How many of the groups have the device at this position.
+  size_t CommunicatorCount(size_t position) const;
+
+  std::string name;
+  std::vector<Group> groups;
+  size_t slot_count = 0, parameter_count = 0;
+  std::vector<int64_t> registers;  // Their values at the start.
+  std::vector<size_t> donated;
+  std::vector<std::pair<Slot, std::string>> constants;
+  // The parameters', the constants', the arena, and then those for results.
+  std::vector<AllocationSize> allocations;
+  size_t arena = 0;  // Its place among them.
+  std::vector<Slot> results;
+  bool is_replayable = false;
+  std::vector<Instruction> body;
+};
+
+// The bytes hold no address: a foreign call names one of `handlers` by its index. Throws if they
+// end early, or name a slot, a register or a slice that does not exist.
+Program ReadProgram(std::string_view bytes, size_t device_count,
+                    const std::vector<void*>& handlers);
+
+}  // namespace jax_aclnn::executor

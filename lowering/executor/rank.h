@@ -1,0 +1,17 @@
+// One device's part in a run.
+#pragma once
+
+#include "executor/team.h"
+#include "runtime/communicators.h"
+
+namespace jax_aclnn::executor {
+
+struct Rank {
+  Device& device;
+  // The rest is for a program on several devices.
+  size_t position = 0;
+  Team* team = nullptr;
+  std::vector<Communicators::Handles> communicators = {};  // For each of the program's groups.
+};
+
+}  // namespace jax_aclnn::executor

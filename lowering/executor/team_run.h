@@ -1,0 +1,16 @@
+// Runs a program on several devices, with one thread for each, as HCCL needs.
+#pragma once
+
+#include "executor/rank.h"
+
+namespace jax_aclnn::executor {
+
+// Makes the communicators of `groups` if need be, and returns when every device's thread has
+// finished `enqueue`. It throws the first failure, except that it returns one of `enqueue` that
+// cost only the communicators. The threads of lost devices may go on, with a copy of `enqueue`.
+std::optional<Failure> RunOnEach(const std::vector<Device*>& devices,
+                                 const std::vector<Group>& groups,
+                                 const std::function<bool()>& was_interrupted,
+                                 const std::function<void(const Rank&)>& enqueue);
+
+}  // namespace jax_aclnn::executor
