@@ -44,6 +44,10 @@ def test_it_is_fused_with_no_casts(function, dtype):
         (lambda x, mask: library(x.astype("float32"), mask), ["convert", *FUSED]),
         (lambda x, mask: library(x, mask).astype("float32"), [*FUSED, "convert"]),
         (
+            lambda x, mask: library(x.astype("float32"), mask).astype("float16").astype("float32"),
+            ["convert", *FUSED, "convert", "convert"],
+        ),
+        (
             lambda x, mask: library(x.astype("float32"), mask).astype("float16"),
             ["convert", *FUSED, "convert"],
         ),

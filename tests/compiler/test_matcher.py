@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 import pytest
 from graphs import like, module_of
+from jax import lax
 
 from jax_aclnn._npu.passes.matcher import Op, Reduced, match
 from jax_aclnn._npu.passes.rewriter import Rewriter
@@ -72,3 +73,14 @@ def test_a_step_that_is_read_elsewhere_escapes():
 
     found, graph = matched(SHARE, function, like(2, 3))
     assert found and found.escapes(graph)
+
+
+def test_a_step_outside_the_branch_escapes():
+    def function(x, flag):
+        total = abs(x).sum(-1, keepdims=True)
+        return lax.cond(flag, lambda: x / total, lambda: x * total)
+
+    module = module_of(function, like(2, 3), like(dtype="bool"))
+    branch = module.main.results[0].producer.regions[1]
+    found = match(SHARE, branch.results[0])
+    assert found and found.escapes(Rewriter(branch, module))

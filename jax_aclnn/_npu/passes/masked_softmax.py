@@ -8,10 +8,9 @@ import math
 
 from jax import Array, lax
 
-from jax_aclnn._kernels.kernel import MAX_RANK
-from jax_aclnn._npu.ir.dtypes import FLOATS
+from jax_aclnn._npu.passes.layers import is_rounded_to, kernels_take
 from jax_aclnn._npu.passes.matcher import Op, Reduced, match
-from jax_aclnn._npu.passes.rewriter import Rewriter, is_widening
+from jax_aclnn._npu.passes.rewriter import Rewriter
 from jax_aclnn._operators.softmax import softmax
 
 _SCORES = Op("select", "mask", "x", -math.inf)
@@ -26,20 +25,16 @@ def _masked_softmax(x: Array, mask: Array, axis: int) -> Array:
 
 
 def fuse_masked_softmax(graph: Rewriter) -> None:
-    # A result that is rounded at once is taken from its cast, which then needs no launch.
-    for op in graph.operations("select", "convert", last_first=True):
-        [result] = op.results
-        if op.name == "convert" and is_widening(op):
-            continue
-        if not (found := match(_MASKED_SOFTMAX, result)):
+    for op in graph.operations("select"):
+        if not (found := match(_MASKED_SOFTMAX, result := op.results[0])):
             graph.remark(found.reason)
-        elif found.dtype not in FLOATS or len(found.axes) > 1 or len(op.type.shape) > MAX_RANK:
+        elif len(found.axes) > 1 or not kernels_take(op.type):
             graph.remark("the kernel does not take this dtype or these axes")
         elif found.escapes(graph):
             graph.remark("a step is read elsewhere")
         else:
             x, mask = found.array(graph, "x"), found.array(graph, "mask")
             # Given half precision, the kernel computes in float32 and rounds once.
-            if x.type.dtype != op.type.dtype:
+            if not is_rounded_to(graph, result, x.type.dtype):
                 x = graph.convert(x, found.dtype)
             graph.replace(result, *graph.call(_masked_softmax, x, mask, axis=found.axes[0]))

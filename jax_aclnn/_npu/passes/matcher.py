@@ -95,6 +95,8 @@ class Match:
 
     def escapes(self, graph: Rewriter) -> bool:
         """Whether something else reads one of its steps, which would then be computed twice."""
+        if any(op not in graph.positions for op in self.operations):
+            return True  # It stands outside this loop or branch, where its readers are unknown.
         pending = [op.results[0] for op in self.operations]
         while pending:
             if (var := pending.pop()) is self.root:
