@@ -20,7 +20,7 @@ from jax_aclnn._npu.ir.program import (
     Slot,
     While,
 )
-from jax_aclnn._npu.memory.live_range import LiveRange
+from jax_aclnn._npu.memory.intervals import Intervals
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -88,7 +88,7 @@ class AliasAnalysis:
     def _pass_over(self, program: Program) -> None:
         self.definitions: list[Definition] = []
         self.joins: list[Sequence[Buffer]] = []
-        self.live_ranges: dict[Buffer, LiveRange] = collections.defaultdict(LiveRange)
+        self.live_ranges: dict[Buffer, Intervals] = collections.defaultdict(Intervals)
         self._held: dict[Slot, Reference] = {}
         self._since: dict[Slot, int] = {}
         self._holders: dict[Buffer, dict[Slot, Reference]] = collections.defaultdict(dict)

@@ -27,7 +27,7 @@ from jax_aclnn._npu.ir.program import (
 from jax_aclnn._npu.memory import heap
 from jax_aclnn._npu.memory.alias_analysis import AliasAnalysis, Buffer, Definition
 from jax_aclnn._npu.memory.in_place import offer_dying_inputs
-from jax_aclnn._npu.memory.live_range import LiveRange
+from jax_aclnn._npu.memory.intervals import Intervals
 from jax_aclnn._npu.memory.liveness import insert_frees
 from jax_aclnn._npu.memory.replayable import is_replayable
 from jax_aclnn._npu.memory.trip_counts import annotate_trip_counts
@@ -61,14 +61,14 @@ class _Colocation:
     """Buffers that share a slice. None is defined while another is live."""
 
     buffers: list[Buffer]
-    live: LiveRange
-    definitions: LiveRange
+    live: Intervals
+    definitions: Intervals
     slice: Slice | None = None
 
     @property
     def chunk(self) -> heap.Chunk:
         """A live range leaves out the instructions at its ends, which need the memory too."""
-        needed = LiveRange()
+        needed = Intervals()
         for start, end in self.live:
             needed.add(start - 1, end)
         return heap.Chunk(self.buffers[0].nbytes, list(needed))
@@ -90,7 +90,7 @@ class _Assigner:
         self._program = program
         self._analysis = analysis = AliasAnalysis(program)
         self._colocations = {
-            buffer: _Colocation([buffer], live, LiveRange(buffer.born, buffer.born + 1))
+            buffer: _Colocation([buffer], live, Intervals(buffer.born, buffer.born + 1))
             for buffer, live in analysis.live_ranges.items()
         }
         for allocation, buffer in enumerate(analysis.arguments.values()):
@@ -170,7 +170,7 @@ class _Assigner:
         for result, buffers in enumerate(self._results):
             if any(incoming.get(each, result) != result for each in self._colocations_of(buffers)):
                 spare = Buffer(buffers[0].nbytes, f"a result of {self._program.name}", end)
-                self._colocations[spare] = _Colocation([spare], LiveRange(), LiveRange())
+                self._colocations[spare] = _Colocation([spare], Intervals(), Intervals())
                 self._final_copies.append((result, spare))
         self._final_copies += targets.items()
         for result, target in self._final_copies:
