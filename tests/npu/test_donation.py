@@ -70,27 +70,31 @@ def assert_whole(state, expected):
 def sweep(function, placement, device):
     """Fail each allocation of a first run in turn, and then each of a run that would capture.
 
-    Returns what the failures said was needed.
+    Returns the messages.
     """
-    step, expected = (
-        jax.jit(lambda *a: function(*a), donate_argnums=0),
-        on_cpu(function, STATE, BATCH),
-    )
-    step, messages = step.lower(*jax.device_put((STATE, BATCH), placement)).compile(), ""
-    for n in itertools.count(1):
-        state = jax.block_until_ready(jax.device_put(STATE, placement))
-        start_cold()
-        emulator.exhaust_memory(n, device.id)
-        try:
-            results = jax.device_get(step(state, BATCH))
-        except FAILURES as error:
-            assert "RESOURCE_EXHAUSTED" in str(error)
-            assert_whole(state, STATE)
-            messages += str(error)
-        else:
-            assert_same(results, expected, 4, 1e-5)
-        if emulator.cancel_failures():
-            return messages
+    step, messages = jax.jit(lambda *args: function(*args), donate_argnums=0), ""
+    step = step.lower(*jax.device_put((STATE, BATCH), placement)).compile()
+    expected = on_cpu(function, STATE, BATCH)
+    for is_warm in (False, True):
+        for n in itertools.count(1):
+            state, spare = jax.block_until_ready(jax.device_put([STATE] * 2, placement))
+            start_cold()
+            if is_warm:
+                jax.block_until_ready(step(spare, BATCH))
+            emulator.exhaust_memory(n, device.id)
+            try:
+                results = jax.device_get(step(state, BATCH))
+            except FAILURES as error:
+                assert "RESOURCE_EXHAUSTED" in str(error)
+                assert_whole(state, STATE)
+                messages += str(error)
+            else:
+                assert_same(results, expected, 4, 1e-5)
+            if emulator.cancel_failures():
+                break
+    was_replayed = emulator.call_counts()["aclmdlRIExecuteAsync"] > 0
+    assert was_replayed == (function in (update, with_no_collective))
+    return messages
 
 
 @pytest.mark.filterwarnings("ignore:The npu platform has no kernel")
