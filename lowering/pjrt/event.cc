@@ -25,6 +25,30 @@ void Event::Await() const {
   for (const Event& partner : *partners) partner.Await();
 }
 
+void Partners::Add(const Event& work) {
+  for (Event& known : events_) {
+    if (known.device != work.device) continue;
+    known.turns = {std::min(known.turns.first, work.turns.first),
+                   std::max(known.turns.last, work.turns.last)};
+    return;
+  }
+  events_.push_back({work.device, work.turns});
+}
+
+void Partners::Inherit(const Event& argument) {
+  if (!argument.partners ||
+      std::exchange(last_inherited_, &*argument.partners) == &*argument.partners)
+    return;
+  for (const Event& partner : *argument.partners) {
+    const Turns& turns = partner.device->npu().stream.turns();
+    if (!turns.HaveFinished(partner.turns) || turns.FaultIn(partner.turns)) Add(partner);
+  }
+}
+
+std::shared_ptr<const std::vector<Event>> Partners::Share() const {
+  return events_.empty() ? nullptr : std::make_shared<std::vector<Event>>(events_);
+}
+
 void AddEventFunctions(Table& table) {
   table.Set(+[](Event_Destroy& call) { delete call.event; });
   table.Set(+[](Event_IsReady& call) {

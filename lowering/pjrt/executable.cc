@@ -161,15 +161,17 @@ void LoadedProgram::Execute(LoadedExecutable_Execute& call) {
     if (failure->code != kCancelled) throw;
     results.assign(devices.size(), {{results_.size(), std::make_shared<Buffer>()}, {}});
   }
-  std::vector<Event> events;
-  for (size_t position = 0; position < devices.size(); ++position) {
-    events.push_back({devices[position], results[position].made_in, failure});
+  Partners partners;
+  for (size_t position = 0; position < devices.size() && !failure; ++position) {
+    const bool has_collectives = !loaded_->program().groups.empty();
+    if (has_collectives) partners.Add({devices[position], results[position].made_in});
+    for (size_t i = 0; i < call.num_args; ++i) {
+      partners.Inherit(call.argument_lists[position][i]->ready);
+    }
   }
-  const bool has_collectives = !loaded_->program().groups.empty();
-  const auto partners = has_collectives ? std::make_shared<std::vector<Event>>(events) : nullptr;
+  const auto shared = partners.Share();
   for (size_t position = 0; position < devices.size(); ++position) {
-    Event& done = events[position];
-    done.partners = partners;
+    const Event done{devices[position], results[position].made_in, failure, {}, shared};
     for (size_t i = 0; i < results_.size(); ++i) {
       call.output_lists[position][i] =
           new Array(results_[i], std::move(results[position].memory[i]), done);

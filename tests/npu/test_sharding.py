@@ -162,6 +162,15 @@ def test_a_failure_outside_a_graph_raises_and_the_next_call_works(plan):
     assert all(is_right(function) for _ in range(3))
 
 
+def test_what_is_computed_from_a_shard_raises_if_a_partner_faulted():
+    double, x = jax.jit(lambda x: x + x), put(X, "i").block_until_ready()
+    emulator.fault_next("aclnnAbs", device=2)
+    shard = jax.jit(lambda x: chain(x))(x).addressable_shards[0].data
+    for _ in range(2):  # before the fault is known, perhaps, and after
+        with pytest.raises(FAILURES, match="507015"):
+            np.asarray(double(double(shard)))
+
+
 def train(steps, before_step):
     """Runs `chain` on a donated state, and returns whether each step was replayed."""
     step, replayed = jax.jit(lambda x: chain(x), donate_argnums=0), []
