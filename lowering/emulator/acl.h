@@ -78,6 +78,7 @@ enum Status : int {
   kBadParameter = 100000,
   kNotInitialised = 100001,
   kRepeatedInit = 100002,
+  kInvalidFile = 100003,
   kBadRuntimeParameter = 107000,
   kBadDevice = 107001,
   kNoContext = 107002,
@@ -123,6 +124,8 @@ aclnnStatus aclnnInit(const char* configPath);
 aclnnStatus aclnnFinalize();
 const char* aclGetRecentErrMsg();
 aclError aclrtGetVersion(int32_t* majorVersion, int32_t* minorVersion, int32_t* patchVersion);
+aclError aclsysGetVersionStr(char* pkgName, char* versionStr);
+aclError aclsysGetVersionNum(char* pkgName, int32_t* versionNum);
 const char* aclrtGetSocName();
 aclError aclrtGetDeviceCount(uint32_t* count);
 aclError aclrtSetDevice(int32_t deviceId);

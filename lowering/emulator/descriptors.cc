@@ -104,6 +104,7 @@ aclTensor* aclCreateTensor(const int64_t* viewDims, uint64_t viewDimsNum, aclDat
     tensor.shape = copy_array<int64_t>(viewDims, viewDimsNum, "viewDims");
     require(approximate_count(tensor.shape) < kMostElements, "the shape is too large");
     if (stride) tensor.strides.assign(stride, stride + viewDimsNum);
+    tensor.given_strides = strides_of(tensor);
     if (stride && (tensor.empty() || is_dense(tensor))) tensor.strides.clear();
     const Shape storage = copy_array<int64_t>(storageDims, storageDimsNum, "storageDims");
     if (!tensor.empty()) check_view(tensor, offset, storage);

@@ -12,6 +12,8 @@ import pytest
 from jax_aclnn._native import library
 from jax_aclnn.testing import emulator
 
+NULL, INVALID, UNSUPPORTED, FAULT, TILING = 161001, 161002, 207000, 507015, 561002
+RELEASES = "8.5.0", "9.0.0", "9.1.0"
 A2, A3, ASCEND_950 = "Ascend910B1", "Ascend910_9382", "Ascend950PR_9599"
 DTYPES = dict(
     float32=0, float16=1, int8=2, int32=3, uint8=4, int16=6, uint16=7, uint32=8, int64=9,
@@ -41,6 +43,26 @@ class Labelled:
     """An array or an `Out`, with the format NCL, NCHW or NCDHW that suits its rank."""
 
     tensor: object
+
+
+@dataclasses.dataclass
+class View:
+    """An array that is described with these strides, in elements, or else with its own."""
+
+    array: np.ndarray
+    strides: tuple | None = None
+
+
+def transposed(array):
+    """The same values, with the last two axes swapped in memory."""
+    *batch, rows, _ = array.shape
+    outer = [math.prod(array.shape[axis + 1 :]) for axis in range(len(batch))]
+    return View(array, (*outer, 1, rows))
+
+
+def gapped(array):
+    """The same values, in every second element of the memory."""
+    return View(array.repeat(2, -1)[..., ::2])
 
 
 class StatusError(Exception):
@@ -77,6 +99,8 @@ class Call(contextlib.ExitStack):
     def tensor(self, value, acl_format=2):
         if isinstance(value, Labelled):
             return self.tensor(value.tensor, {3: 47, 4: 0, 5: 30}[len(value.tensor.shape)])
+        if isinstance(value, View):
+            return self.view(value.array, value.strides)
         dtype, rank = jnp.dtype(value.dtype), SIZE(len(value.shape))
         size = math.prod(value.shape) * dtype.itemsize
         memory = self.allocate(size)
@@ -89,6 +113,17 @@ class Call(contextlib.ExitStack):
         dims = (ctypes.c_int64 * rank.value)(*value.shape)
         layout = (dims, rank, DTYPES[dtype.name], None, SIZE(0), acl_format, dims, rank)
         return cann("aclCreateTensor", *layout, memory, returns=POINTER)
+
+    def view(self, array, strides):
+        strides = np.int64(strides or np.int64(array.strides) // array.itemsize)
+        offsets = np.tensordot(strides, np.indices(array.shape), 1)
+        storage = np.zeros(offsets.max(initial=0) + 1, array.dtype)
+        storage[offsets] = array
+        memory = self.allocate(storage.nbytes)
+        cann("jax_aclnn_emulator_write", memory, storage.tobytes(), SIZE(storage.nbytes))
+        dims, stored = np.int64(array.shape).tobytes(), np.int64(storage.shape).tobytes()
+        layout = dims, SIZE(array.ndim), DTYPES[array.dtype.name], strides.tobytes(), SIZE(0), 2
+        return cann("aclCreateTensor", *layout, stored, SIZE(1), memory, returns=POINTER)
 
     def argument(self, c_type, value):
         if c_type in NUMBERS:
@@ -137,6 +172,19 @@ def run(kernel, *values, soc=A2, cann_release=None):
         cann("aclrtSynchronizeStream", None)
         results = list(call.results())
     return results[0] if len(results) == 1 else results
+
+
+def copied_unseen():
+    """Whether the last launch asked for the room to copy a view. Some always ask for 512 bytes."""
+    return emulator.launches()[-1].workspace_bytes > 512
+
+
+def normal(*shape, dtype="float32", seed=0):
+    return np.random.default_rng([seed, *shape]).normal(size=shape).astype(jnp.dtype(dtype))
+
+
+def integers(*shape, dtype="int8", seed=0, limit=128):
+    return np.random.default_rng([seed, *shape]).integers(-limit, limit, shape).astype(dtype)
 
 
 def f32(*values):

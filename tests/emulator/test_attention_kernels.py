@@ -1,16 +1,28 @@
 """The emulator's fused attention and its gradient: values, refusals and traps."""
 
-import ctypes
-
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from calling import A3, DTYPES, POINTER, SIZE, Call, Out, cann, f16, fails_with, run
+from calling import (
+    A3,
+    FAULT,
+    INVALID,
+    NULL,
+    TILING,
+    UNSUPPORTED,
+    Out,
+    View,
+    copied_unseen,
+    f16,
+    fails_with,
+    gapped,
+    normal,
+    run,
+    unwritten,
+)
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jax_aclnn.testing import emulator
 
-NULL, INVALID, UNSUPPORTED, FAULT, TILING = 161001, 161002, 207000, 507015, 561002
 LARGEST = np.finfo(np.float32).max
 TRIANGLE = np.triu(np.ones((2048, 2048), bool), 1)
 OPTIONS = dict(
@@ -19,44 +31,49 @@ OPTIONS = dict(
 )  # fmt: skip
 
 
-def normal(*shape, dtype="float32", seed=0):
-    return np.random.default_rng([seed, *shape]).normal(size=shape).astype(jnp.dtype(dtype))
-
-
 def inputs(queries=3, keys=5, dtype="float32"):
     shapes = (2, 4, queries, 7), (2, 2, keys, 7), (2, 2, keys, 3)
     return [normal(*shape, dtype=dtype, seed=i) for i, shape in enumerate(shapes)]
 
 
-def like(x):
-    return Out(x.shape, x.dtype.name)
+def laid_out(x, layout):
+    """From [B, N, S, D]."""
+    if layout not in ("BSND", "BSH", "SBH"):
+        return x
+    x = x.transpose((2, 0, 1, 3) if layout == "SBH" else (0, 2, 1, 3))
+    return x if layout == "BSND" else x.reshape(*x.shape[:2], -1)
 
 
-def attributes(q, options):
-    options = OPTIONS | options
-    heads, queries = q.shape[1:3] if options["layout"] == "BNSD" else q.shape[2:0:-1]
-    options["heads"] = heads if options["heads"] is None else options["heads"]
-    return options.values(), Out((q.shape[0], heads, queries, 8))
+def launch(kernel, tensors, outputs, prefix=None, soc=A3, bias_type=None, view=None, **options):
+    """A `bias_type` chooses the second version."""
+    tensors = [view(x) if view and x is not None else x for x in tensors]
+    values = (OPTIONS | options).values()
+    if bias_type is not None:
+        kernel, values = kernel + "V2", [None, None, *values, bias_type]
+    return run(kernel, *tensors, prefix, *values, *outputs, soc=soc)
 
 
-def forward(q, k, v, mask=None, bias=None, prefix=None, soc=A3, **options):
-    values, saved = attributes(q, options)
-    outputs = saved, saved, None, Out(q.shape[:3] + v.shape[3:], q.dtype.name)
-    tensors = q, k, v, bias, None, None, mask
-    return run("FlashAttentionScore", *tensors, prefix, *values, *outputs, soc=soc)
+def forward(q, k, v, mask=None, bias=None, **options):
+    """The arguments are [B, N, S, D], and the result has the layout."""
+    options = dict(heads=q.shape[1]) | options
+    saved, out = Out((*q.shape[:3], 8)), np.zeros(q.shape[:3] + v.shape[3:], q.dtype)
+    q, k, v, out = (laid_out(x, options.get("layout")) for x in (q, k, v, out))
+    outputs = saved, saved, None, Out(out.shape, out.dtype)
+    return launch("FlashAttentionScore", (q, k, v, bias, None, None, mask), outputs, **options)
 
 
-def backward(q, k, v, dy, saved, mask=None, dbias=None, **options):
-    values, _ = attributes(q, options)
-    tensors = q, k, v, dy, None, None, None, mask, *saved[:2], None, saved[2]
-    outputs = like(q), like(k), like(v), dbias
-    return run("FlashAttentionScoreGrad", *tensors, None, *values, *outputs)
+def backward(q, k, v, dy, saved, mask=None, bias=None, dbias=None, **options):
+    options = dict(heads=q.shape[1]) | options
+    q, k, v, dy = (laid_out(x, options.get("layout")) for x in (q, k, v, dy))
+    tensors = q, k, v, dy, bias, None, None, mask, *saved[:2], None, saved[2]
+    outputs = *(Out(x.shape, x.dtype) for x in (q, k, v)), dbias
+    return launch("FlashAttentionScoreGrad", tensors, outputs, **options)
 
 
-def reference(q, k, v, dy, mask):
+def reference(q, k, v, dy, mask, added):
     """The result and the three gradients, with zeros for a fully masked row."""
     q, k, v, dy = (x.astype(np.float64) for x in (q, k.repeat(2, 1), v.repeat(2, 1), dy))
-    weights = np.where(mask, 0, np.exp(q @ k.swapaxes(2, 3) / 2))
+    weights = np.where(mask, 0, np.exp(q @ k.swapaxes(2, 3) / 2 + added))
     weights /= np.maximum(weights.sum(-1, keepdims=True), 1e-300)
     out = weights @ v
     slopes = weights * (dy @ v.swapaxes(2, 3) - (dy * out).sum(-1, keepdims=True)) / 2
@@ -64,17 +81,16 @@ def reference(q, k, v, dy, mask):
     return out, slopes @ k, *(x[:, ::2] + x[:, 1::2] for x in shared)
 
 
-def check(q, k, v, excluded, mask=None, tolerance=1e-5, **options):
+def check(q, k, v, excluded, mask=None, tolerance=1e-5, added=0, **options):
     dy = normal(*q.shape[:3], 3, dtype=q.dtype)
-    order = (0, 2, 1, 3) if options.get("layout") == "BSND" else (0, 1, 2, 3)
-    given = [x.transpose(order) for x in (q, k, v, dy)]
-    saved = forward(*given[:3], mask, **options)
-    results = saved[2], *backward(*given, saved, mask, **options)
-    for result, expected in zip(results, reference(q, k, v, dy, excluded), strict=True):
-        assert_allclose(result.transpose(order).astype(float), expected, atol=tolerance)
+    saved = forward(q, k, v, mask, **options)
+    results = saved[2], *backward(q, k, v, dy, saved, mask, **options)
+    for result, expected in zip(results, reference(q, k, v, dy, excluded, added), strict=True):
+        expected = laid_out(expected, options.get("layout"))
+        assert_allclose(result.astype(float), expected, atol=tolerance)
 
 
-@pytest.mark.parametrize("layout", ["BSND", "BNSD"])
+@pytest.mark.parametrize("layout", ["BSND", "BNSD", "BSH", "SBH"])
 @pytest.mark.parametrize(
     "dtype, tolerance", [("float32", 1e-5), ("float16", 5e-3), ("bfloat16", 4e-2)]
 )
@@ -115,6 +131,60 @@ def test_masks_do_not_broadcast(shape):
 def test_mode_2_aligns_the_starts_and_mode_3_the_ends(queries, keys, mode):
     excluded = ~np.tri(queries, keys, 0 if mode == 2 else keys - queries, bool)
     check(*inputs(queries, keys), excluded, TRIANGLE, mode=mode, before=0, after=0)
+
+
+@pytest.mark.parametrize("queries, keys", [(5, 5), (4, 6), (6, 4)])
+@pytest.mark.parametrize("before, after", [(0, 0), (2, 0), (1, 2), (-1, 2), (3, -1), (99, 0)])
+def test_mode_4_is_a_band_around_the_diagonal_that_aligns_the_ends(queries, keys, before, after):
+    ahead = np.arange(keys) - np.arange(queries)[:, None] - (keys - queries)
+    excluded = (ahead > after) | (-ahead > before)
+    # A band that leaves a row empty has it cleared, whatever innerPrecise says.
+    check(*inputs(queries, keys), excluded, TRIANGLE, mode=4, before=before, after=after)
+
+
+def test_the_bands_that_mode_4_refuses():
+    q, k, v = inputs()
+    for before, after in (-1, 0), (0, -1), (-5, 9), (9, -3):
+        with fails_with(TILING):
+            forward(q, k, v, TRIANGLE, mode=4, before=before, after=after)
+    with fails_with(TILING):
+        forward(q, k, v, np.zeros((3, 5), bool), mode=4)
+    # The gradient counts from the start, where this band's end no longer fits in 32 bits.
+    saved = forward(q, k, v, TRIANGLE, mode=4)
+    with fails_with(NULL):
+        backward(q, k, v, saved[2], saved, TRIANGLE, mode=4)
+
+
+@pytest.mark.parametrize("shape", [(2, 4, 3, 5), (1, 4, 3, 5), (2, 4, 1, 5)])
+@pytest.mark.parametrize("bias_type, factor", [(None, 0.5), (1, 0.5), (0, 1)])
+def test_only_pse_type_0_adds_the_bias_after_scaling(shape, bias_type, factor):
+    bias, excluded = normal(*shape), ~np.tri(3, 5, dtype=bool)
+    options = dict(bias=bias, bias_type=bias_type, added=factor * bias, mode=2, layout="BSND")
+    check(*inputs(), excluded, TRIANGLE, **options)
+
+
+@pytest.mark.parametrize("shape", [(3, 5), (2, 1, 3, 5), (2, 2, 3, 5), (2, 4, 3, 1), (4, 3, 5)])
+def test_a_bias_has_every_head_and_every_key(shape):
+    with fails_with(TILING):
+        forward(*inputs(), bias=normal(*shape))
+
+
+def test_the_gradient_takes_fewer_biases_and_never_writes_theirs():
+    q, k, v = inputs(dtype="float16")
+    row, whole = normal(1, 4, 1, 5, dtype="float16"), normal(2, 4, 3, 5, dtype="float16")
+    saved = forward(q, k, v, bias=row)
+    with fails_with(NULL):
+        backward(q, k, v, saved[2], saved, bias=row)
+    dbias = Out(whole.shape, "float16")
+    assert unwritten(backward(q, k, v, saved[2], saved, bias=whole, dbias=dbias)[3])
+
+
+def test_a_row_must_not_start_with_a_bias_of_minus_infinity():
+    def bias(key):
+        return np.tile(np.where(np.arange(5) == key, -np.inf, 0).astype(np.float32), (2, 4, 1, 1))
+
+    assert np.isnan(forward(*inputs(), bias=bias(0))[2]).all()
+    check(*inputs(), np.arange(5) == 1, bias=bias(1))
 
 
 def test_a_mode_or_band_without_a_mask_is_ignored():
@@ -180,28 +250,14 @@ def test_empty_inputs_give_zeros(queries, keys):
     assert not any(x.any() for x in (*saved, *backward(q, k, v, saved[2], saved)))
 
 
-def test_inputs_may_be_views():
-    class Transposing(Call):
-        def tensor(self, value):
-            if isinstance(value, Out):
-                return super().tensor(value)
-            memory = self.allocate(value.nbytes)
-            cann("jax_aclnn_emulator_write", memory, value.T.tobytes(), SIZE(value.nbytes))
-            dims = (ctypes.c_int64 * 4)(*value.shape)
-            strides = (ctypes.c_int64 * 4)(*np.cumprod((1, *value.shape[:3])))
-            layout = dims, SIZE(4), DTYPES["float32"], strides, SIZE(0), 2, dims, SIZE(4)
-            return cann("aclCreateTensor", *layout, memory, returns=POINTER)
-
-    q, k, v = inputs()
-    values, saved = attributes(q, {})
-    arguments = q, k, v, *[None] * 5, *values, saved, saved, Out((0,)), Out((2, 4, 3, 3))
-    with Transposing() as call:
-        size, executor = call.plan("aclnnFlashAttentionScore", arguments)
-        cann("aclnnFlashAttentionScore", call.allocate(size.value), size, executor, None)
-        cann("aclrtSynchronizeStream", None)
-        del call.outputs[2]
-        result = list(call.results())[-1]
-    assert_array_equal(result, forward(q, k, v)[2])
+@pytest.mark.parametrize("view", [gapped, lambda x: View(np.asfortranarray(x))])
+@pytest.mark.parametrize("layout", ["BSND", "SBH"])
+def test_every_view_is_copied_first(view, layout):
+    arguments = *inputs(), normal(3, 5) > 1, normal(2, 4, 3, 5)
+    expected = forward(*arguments, layout=layout)[2]
+    assert not copied_unseen()
+    assert_array_equal(forward(*arguments, layout=layout, view=view)[2], expected)
+    assert copied_unseen()
 
 
 @pytest.mark.parametrize(
@@ -231,10 +287,13 @@ def test_refused_shapes(status, q, k, v):
         (TILING, dict(keep=0)),
         (TILING, dict(mask=normal(3, 5))),
         (UNSUPPORTED, dict(keep=0.5)),
-        (UNSUPPORTED, dict(mode=4)),
-        (UNSUPPORTED, dict(layout="BSH")),
+        (UNSUPPORTED, dict(mode=5)),
+        (UNSUPPORTED, dict(layout="TND")),
+        (INVALID, dict(layout="BSH", heads=3)),
+        (TILING, dict(bias_type=0)),
+        (INVALID, dict(bias=normal(2, 4, 3, 5, dtype="float16"))),
         (UNSUPPORTED, dict(prefix=[1, 1])),
-        (UNSUPPORTED, dict(bias=normal(2, 4, 3, 5))),
+        (UNSUPPORTED, dict(bias=normal(4), bias_type=2)),
         (561103, dict(soc="Ascend310P3")),
     ],
 )

@@ -7,6 +7,7 @@ import ctypes
 import json
 import math
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -49,8 +50,8 @@ def test_signatures_are_the_vendors():
 
     vendor = json.loads((VENDOR_DATA / "kernels.json").read_text())
     # The vendor's list leaves out its ops-transformer repository.
-    unlisted = "aclnnTest", "aclnnFlashAttention", "aclnnRotaryPosition"
-    ours = {k: v for k, v in emulator.kernels().items() if not k.startswith(unlisted)}
+    unlisted = "aclnnTest|Attention|RotaryPosition|GroupedMatmul"
+    ours = {k: v for k, v in emulator.kernels().items() if not re.search(unlisted, k)}
     assert "aclnnMseLoss" in ours
     for kernel, parameters in ours.items():
         expected = [normal(c_type) for c_type, _ in vendor[kernel]["parameters"]]

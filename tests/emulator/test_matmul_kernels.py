@@ -3,16 +3,21 @@
 import numpy as np
 import pytest
 from calling import (
+    INVALID,
+    RELEASES,
     Out,
+    View,
+    copied_unseen,
     f16,
     f32,
     fails_with,
+    gapped,
     run,
+    transposed,
 )
 from jax.numpy import bfloat16
 from numpy.testing import assert_array_equal
 
-RELEASES = "8.5.0", "9.0.0", "9.1.0"
 # Their product is 2049, which float16 cannot hold.
 ROW, COLUMNS = f16(2048, 1)[None], np.ones((2, 2), np.float16)
 
@@ -38,14 +43,24 @@ def test_matmul_is_numpys(left, right):
 
 
 def test_when_a_product_of_halves_stays_float32():
-    def first(a, b):
-        return [
-            run("Matmul", a, b, Out((a @ b).shape), 0, cann_release=r).flat[0] for r in RELEASES
-        ]
+    def first(kernel, a, b, math_type=0):
+        out = Out((a @ b).shape)
+        return [run(kernel, a, b, out, math_type, cann_release=r).flat[0] for r in RELEASES]
 
-    assert first(ROW, COLUMNS) == [2049] * 3
-    assert first(ROW, COLUMNS[None]) == [2048, 2048, 2049]
-    assert first(ROW[0], COLUMNS[0]) == [2048] * 3
+    assert first("Mm", ROW, COLUMNS) == first("Matmul", ROW, COLUMNS) == [2049] * 3
+    assert first("BatchMatMul", ROW[None], COLUMNS[None]) == [2048, 2048, 2049]
+    assert first("Matmul", ROW, COLUMNS[None]) == [2048, 2048, 2049]
+    assert first("Matmul", ROW[0], COLUMNS[0]) == first("Mm", ROW, COLUMNS, 2) == [2048] * 3
+
+
+@pytest.mark.parametrize(("kernel", "batch"), [("Mm", ()), ("BatchMatMul", (2,)), ("Matmul", ())])
+def test_only_a_transposed_factor_is_read_as_it_lies(kernel, batch):
+    a, b = integers((*batch, 20, 30)), integers((*batch, 30, 10))
+    for view in transposed, gapped, lambda x: View(np.pad(x, 1)[(slice(1, -1),) * x.ndim]):
+        assert_array_equal(run(kernel, view(a), transposed(b), Out((a @ b).shape), 0), a @ b)
+        assert copied_unseen() == (view is not transposed)
+    with fails_with(INVALID):
+        run(kernel, a, b, Out((a @ b).shape, "float16"), 0)
 
 
 @pytest.mark.parametrize("shape", [(4,), (1, 4), (2, 1), (2, 4), (1,)])

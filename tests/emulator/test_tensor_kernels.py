@@ -152,14 +152,6 @@ def test_the_maximum_of_nothing_is_not_written():
     assert unwritten(run("Amax", f32(), [], False, Out(())))
 
 
-def test_a_wide_product_is_rounded_before_cann_9_1():
-    arguments = f16(2048, 1)[None], f16(1, 1)[:, None], Out((1, 1)), 0
-    assert [run("Mm", *arguments, cann_release=r).item() for r in ("9.0.0", "9.1.0")] == [
-        2048,
-        2049,
-    ]
-
-
 def test_nan_sorts_first_and_ties_turn_round_unless_stable():
     outputs = Out((3,)), Out((3,), "int64")
     assert run("Sort", f32(1, 1, np.nan), True, 0, False, *outputs)[1].tolist() == [2, 0, 1]

@@ -1,4 +1,4 @@
-// How the matrix unit, which CANN calls the cube, rounds its operands.
+// The matrix unit, which CANN calls the cube: how it reads its operands, and their products.
 #pragma once
 
 #include "emulator/kernel.h"
@@ -26,6 +26,35 @@ struct CubePrecision {
         dtype == ACL_FLOAT && (math_type == kUseHf32 || math_type == kAllowLowerPrecision);
     return uses_hf32 ? round_to_hf32(operand.read()) : round_to(dtype, operand.read());
   }
+};
+
+// The fused kernels round to half precision with ties away from zero.
+Values narrowed(aclDataType dtype, Values values);
+
+// Whether the caller swapped the last two axes of dense memory, which only sets a flag.
+bool is_transposed(const Tensor& operand);
+// Any other view is copied first.
+void copy_unless_transposed(const Tensor& operand);
+// The most elements on the axis of an operand that is innermost in memory.
+constexpr int64_t kLongestInnerAxis = 65535;
+
+// Gives two stacks of matrices the same leading axes.
+void broadcast_batches(Tensor& left, Tensor& right);
+
+// The unrounded products of two stacks of matrices, whose leading axes are equal.
+Values product(const Values& left, const Shape& left_shape, const Values& right, int64_t columns);
+inline Values product(const Tensor& left, const Tensor& right, const CubePrecision& precision) {
+  return product(precision.read(left), left.shape, precision.read(right), right.shape.back());
+}
+
+// Some kernels never widen their integer operand. They write a row of the other as a sum of integer
+// terms instead, in units of its largest element, so small elements lose their digits.
+struct IntegerTerms {
+  int count;
+  double first_scale, next_scale;
+
+  // Replaces the row by that sum. One element that is not finite spoils them all.
+  void approximate(double* row, int64_t length) const;
 };
 
 }  // namespace emulator

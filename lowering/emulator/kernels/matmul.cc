@@ -6,22 +6,9 @@ using namespace emulator;
 
 namespace {
 
-// The unrounded products of two stacks of matrices, whose leading axes are equal.
-Values product(const Tensor& left, const Tensor& right, const CubePrecision& precision) {
-  const int64_t rows = left.shape[left.rank() - 2], depth = left.shape.back(),
-                columns = right.shape.back();
-  const int64_t all_rows = element_count(Shape(left.shape.begin(), left.shape.end() - 1));
-  const Values a = precision.read(left), b = precision.read(right);
-  Values products(all_rows * columns);
-  for (int64_t row = 0; row < all_rows; ++row) {
-    double* const sums = products.data() + row * columns;
-    for (int64_t k = 0; k < depth; ++k) {
-      const double factor = a[row * depth + k];
-      const double* const terms = b.data() + (row / rows * depth + k) * columns;
-      for (int64_t column = 0; column < columns; ++column) sums[column] += factor * terms[column];
-    }
-  }
-  return products;
+void check_not_narrowed(const Tensor& self, const Tensor& out, int math_type) {
+  require(math_type != kKeepDtype || self.dtype != ACL_FLOAT || out.dtype != ACL_FLOAT16,
+          "with cubeMathType 0, float32 cannot give float16");
 }
 
 // The last two axes are the matrices. A leading axis of size 1 is repeated.
@@ -40,8 +27,12 @@ void multiply(const Tensor& self, const Tensor& mat2, const Output& out, int mat
   const aclDataType common = promote({self, mat2});
   const aclDataType dtype = math_type == kUseFloat16 && common != ACL_BF16 ? ACL_FLOAT16 : common;
   const CubePrecision precision{dtype, math_type};
-  const bool keeps_float32 = out.dtype == ACL_FLOAT && cann_release() >= Release::k9_1;
+  check_not_narrowed(self, out, math_type);
+  const bool keeps_float32 = out.dtype == ACL_FLOAT && math_type != kUseFloat16 &&
+                             (rank == 2 || cann_release() >= Release::k9_1);
   if (out.empty()) return;
+  copy_unless_transposed(self);
+  copy_unless_transposed(mat2);
   run([=] {
     const Values products = product(left, right, precision);
     out.write(keeps_float32 ? products : round_to(dtype, products));
@@ -61,32 +52,6 @@ CubePrecision choose_precision(const Tensor& left, const Tensor& right, int math
   // The pages rule this out, although the wrappers only warn.
   require(math_type != kUseFloat16 || common != ACL_BF16, "cubeMathType 2 is not for bfloat16");
   return {math_type == kUseFloat16 ? ACL_FLOAT16 : common, math_type};
-}
-
-// Swapping the last two axes of dense memory only sets a flag. Any other view is copied first.
-void copy_unless_transposed(const Tensor& operand) {
-  if (operand.strides.empty()) return;
-  Tensor stored = operand;
-  stored.strides.clear();
-  if (const int64_t last = operand.rank() - 1; last > 0) {
-    std::swap(stored.shape[last - 1], stored.shape[last]);
-    Shape strides = strides_of(stored);
-    std::swap(strides[last - 1], strides[last]);
-    if (strides == operand.strides) return;
-  }
-  add_workspace(operand.bytes());
-}
-
-Tensor with_unit_axis(Tensor tensor, int64_t axis) {
-  tensor.strides = strides_of(tensor);
-  tensor.shape.insert(tensor.shape.begin() + axis, 1);
-  tensor.strides.insert(tensor.strides.begin() + axis, 0);
-  return tensor;
-}
-
-Tensor batch_axes(Tensor matrices) {
-  matrices.shape.resize(matrices.rank() - 2);
-  return matrices;
 }
 
 // aclnnAddmm takes a factor within float32's epsilon of 0 or 1 to be just that.
@@ -116,6 +81,7 @@ ACLNN_KERNEL(aclnnBatchMatMul, In self, In mat2, Out out, int8_t cubeMathType) {
 ACLNN_KERNEL(aclnnMatmul, In self, In mat2, Out out, int8_t cubeMathType) {
   missing_on(k310B);
   check_floats({self, mat2, out});
+  check_not_narrowed(self, out, cubeMathType);
   check_rank(self, 1, 6);
   check_rank(mat2, 1, 6);
   CubePrecision precision = choose_precision(self, mat2, cubeMathType);
@@ -126,13 +92,7 @@ ACLNN_KERNEL(aclnnMatmul, In self, In mat2, Out out, int8_t cubeMathType) {
   Tensor right = mat2.rank() == 1 ? with_unit_axis(mat2, 1) : mat2;
   require(left.shape.back() == right.shape[right.rank() - 2],
           "the columns of self are not the rows of mat2");
-  const Tensor left_batch = batch_axes(left), right_batch = batch_axes(right);
-  const Shape batch = broadcast({left_batch, right_batch});
-  for (Tensor* operand : {&left, &right}) {
-    Shape shape = batch;
-    shape.insert(shape.end(), operand->shape.end() - 2, operand->shape.end());
-    *operand = broadcast_to(*operand, shape);
-  }
+  broadcast_batches(left, right);
   if (self.empty() || mat2.empty()) {
     if (!out.empty()) run([=] { out.write(Values(out.size())); });
     return;
@@ -145,8 +105,8 @@ ACLNN_KERNEL(aclnnMatmul, In self, In mat2, Out out, int8_t cubeMathType) {
   // Unless both are stacks or both are matrices, self is reshaped, for which it must be dense.
   if (std::min<int64_t>(self.rank(), 3) == std::min<int64_t>(mat2.rank(), 3)) {
     copy_unless_transposed(self);
-  } else if (!self.strides.empty()) {
-    add_workspace(self.bytes());
+  } else {
+    copy_unless_dense({self});
   }
   copy_unless_transposed(mat2);
   if (is_dot) precision = {promote({self, mat2}), kKeepDtype};  // on the vector unit

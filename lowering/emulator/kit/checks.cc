@@ -6,6 +6,12 @@
 
 namespace emulator {
 
+void copy_unless_dense(Tensors tensors) {
+  for (const Tensor& tensor : tensors) {
+    if (!tensor.strides.empty()) add_workspace(tensor.bytes());
+  }
+}
+
 std::string with_shape(const Tensor& tensor) {
   return tensor.name + " has shape " + to_string(tensor.shape);
 }

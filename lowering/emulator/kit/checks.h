@@ -22,6 +22,9 @@ int64_t check_axis(const Tensor& tensor, int64_t axis);  // returns it, counted 
 std::vector<int64_t> check_axes(const Tensor& tensor, const std::vector<int64_t>& axes);
 Shape broadcast(Tensors tensors);
 
+// Adds the workspace for a dense copy of each view among these, which a wrapper makes unseen.
+void copy_unless_dense(Tensors tensors);
+
 // The start of a message: "self has shape [2, 3]" and "self is float32".
 std::string with_shape(const Tensor& tensor);
 std::string with_dtype(const Tensor& tensor);

@@ -82,6 +82,9 @@ struct Untouched : P {
   Untouched(typename P::C handle, const std::string& name) : P(handle, name, Access::kNone) {}
 };
 
+// An optional tensor that makes no difference, or that `check_emulated` refuses.
+using Unused = Optional<Untouched<In>>;
+
 namespace detail {
 
 // Left undefined, so that a parameter type that CANN never uses does not compile.
@@ -173,7 +176,7 @@ aclnnStatus phase1(const char* function, uint64_t* workspace_size, aclOpExecutor
 
 #define ACLNN_EXPORT extern "C" __attribute__((visibility("default"))) aclnnStatus
 
-// Defines both phases of a kernel of 1 to 25 parameters. The body of phase 1 follows.
+// Defines both phases of a kernel of 1 to 40 parameters. The body of phase 1 follows.
 #define ACLNN_KERNEL(name, ...)                                                                    \
   static void name##Body(__VA_ARGS__);                                                             \
   static const auto name##Signature =                                                              \
@@ -196,10 +199,12 @@ aclnnStatus phase1(const char* function, uint64_t* workspace_size, aclOpExecutor
 // A C function cannot be a template, so the preprocessor counts the parameters and writes
 // F(k, 0), F(k, 1) and so on, one for each.
 #define ACLNN_EACH(F, k, ...)                                                                      \
-  ACLNN_EACH_OF(F, k, __VA_ARGS__, 25, 24, 23, 22, 21, 20, 19, 18, 17, 16, 15, 14, 13, 12, 11, 10, \
-                9, 8, 7, 6, 5, 4, 3, 2, 1, 0)
+  ACLNN_EACH_OF(F, k, __VA_ARGS__, 40, 39, 38, 37, 36, 35, 34, 33, 32, 31, 30, 29, 28, 27, 26, 25, \
+                24, 23, 22, 21, 20, 19, 18, 17, 16, 15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3,   \
+                2, 1, 0)
 #define ACLNN_EACH_OF(F, k, _1, _2, _3, _4, _5, _6, _7, _8, _9, _10, _11, _12, _13, _14, _15, _16, \
-                      _17, _18, _19, _20, _21, _22, _23, _24, _25, count, ...)                     \
+                      _17, _18, _19, _20, _21, _22, _23, _24, _25, _26, _27, _28, _29, _30, _31,   \
+                      _32, _33, _34, _35, _36, _37, _38, _39, _40, count, ...)                     \
   ACLNN_EACH_##count(F, k)
 #define ACLNN_EACH_1(F, k) F(k, 0)
 #define ACLNN_EACH_2(F, k) ACLNN_EACH_1(F, k), F(k, 1)
@@ -226,3 +231,18 @@ aclnnStatus phase1(const char* function, uint64_t* workspace_size, aclOpExecutor
 #define ACLNN_EACH_23(F, k) ACLNN_EACH_22(F, k), F(k, 22)
 #define ACLNN_EACH_24(F, k) ACLNN_EACH_23(F, k), F(k, 23)
 #define ACLNN_EACH_25(F, k) ACLNN_EACH_24(F, k), F(k, 24)
+#define ACLNN_EACH_26(F, k) ACLNN_EACH_25(F, k), F(k, 25)
+#define ACLNN_EACH_27(F, k) ACLNN_EACH_26(F, k), F(k, 26)
+#define ACLNN_EACH_28(F, k) ACLNN_EACH_27(F, k), F(k, 27)
+#define ACLNN_EACH_29(F, k) ACLNN_EACH_28(F, k), F(k, 28)
+#define ACLNN_EACH_30(F, k) ACLNN_EACH_29(F, k), F(k, 29)
+#define ACLNN_EACH_31(F, k) ACLNN_EACH_30(F, k), F(k, 30)
+#define ACLNN_EACH_32(F, k) ACLNN_EACH_31(F, k), F(k, 31)
+#define ACLNN_EACH_33(F, k) ACLNN_EACH_32(F, k), F(k, 32)
+#define ACLNN_EACH_34(F, k) ACLNN_EACH_33(F, k), F(k, 33)
+#define ACLNN_EACH_35(F, k) ACLNN_EACH_34(F, k), F(k, 34)
+#define ACLNN_EACH_36(F, k) ACLNN_EACH_35(F, k), F(k, 35)
+#define ACLNN_EACH_37(F, k) ACLNN_EACH_36(F, k), F(k, 36)
+#define ACLNN_EACH_38(F, k) ACLNN_EACH_37(F, k), F(k, 37)
+#define ACLNN_EACH_39(F, k) ACLNN_EACH_38(F, k), F(k, 38)
+#define ACLNN_EACH_40(F, k) ACLNN_EACH_39(F, k), F(k, 39)

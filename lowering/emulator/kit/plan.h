@@ -18,6 +18,11 @@ inline void require(bool condition, const char* message, int status = kParamInva
   if (!condition) refuse(message, status);
 }
 
+// For what CANN can do and the emulator cannot.
+inline void check_emulated(bool condition, const std::string& feature) {
+  if (!condition) refuse(feature + " is not emulated", kUnsupported);
+}
+
 // Records a violation and goes on: for a call that CANN accepts, but that the vendor's own code
 // avoids for a reason that is not public.
 void distrust(const std::string& message);

@@ -47,6 +47,8 @@ struct Tensor {
   Shape shape;
   Shape strides;          // in elements; empty when dense
   uintptr_t address = 0;  // of the first element
+  // As the caller wrote them. Some wrappers test even those of an axis of size 1.
+  Shape given_strides;
 
   // Every kernel captures tensors, so these are compiled once and not in each of them.
   Tensor();
@@ -122,6 +124,14 @@ View transpose(View tensor, const std::vector<int64_t>& axes) {
     tensor.shape[i] = shape.at(axes.at(i));
     tensor.strides[i] = strides[axes[i]];
   }
+  return tensor;
+}
+
+template <class View>
+View with_unit_axis(View tensor, int64_t axis) {
+  tensor.strides = strides_of(tensor);
+  tensor.shape.insert(tensor.shape.begin() + axis, 1);
+  tensor.strides.insert(tensor.strides.begin() + axis, 0);
   return tensor;
 }
 
