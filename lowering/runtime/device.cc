@@ -61,28 +61,28 @@ Device::InUse::~InUse() {
   device_.stats_.bytes_in_use -= bytes_;
 }
 
-Allocation Device::Take(size_t bytes, size_t counted_bytes) {
+Allocation Device::Take(size_t bytes, Pool::Fit fit, size_t counted_bytes) {
   struct Held : Buffer {
     Memory memory;
     InUse in_use;
   };
-  Memory memory = stream.Allocate(bytes);
+  Memory memory = stream.Allocate(bytes, fit);
   const auto drop = [](Held* held) {
     if (!IsForkedChild()) delete held;
   };
   return {new Held{{memory.get(), bytes}, std::move(memory), {*this, counted_bytes}}, drop};
 }
 
-Allocation Device::Allocate(size_t bytes) { return Take(bytes, bytes); }
+Allocation Device::Allocate(size_t bytes) { return Take(bytes, Pool::kCloseFit, bytes); }
 
 Allocation Device::TakeScratch(Scratch kind, size_t bytes) {
   static const Allocation& kNothing = *new Allocation(new Buffer);
   Allocation& block = scratch_[kind];
   if (bytes == 0) return kNothing;
-  if (kind == kArena && block.use_count() > 1) return Take(bytes, 0);
+  if (kind == kArena && block.use_count() > 1) return Take(bytes, Pool::kExact, 0);
   if (bytes > SizeOf(block)) {
     if (std::exchange(block, nullptr)) graphs.DropAll();
-    block = Take(ScratchSize(bytes), 0);
+    block = Take(ScratchSize(bytes), Pool::kExact, 0);
   }
   return block;
 }

@@ -80,7 +80,7 @@ class Device {
   TaskThread worker;  // Enqueues this device's part of a program for several.
 
  private:
-  Allocation Take(size_t bytes, size_t counted_bytes);
+  Allocation Take(size_t bytes, Pool::Fit fit, size_t counted_bytes);
   size_t scratch_bytes() const;
 
   SharedByStreams& shared_;

@@ -56,9 +56,9 @@ Memory Pool::Take(const Progress& stream, size_t bytes, Fit fit) {
   lock.unlock();
 
   const bool is_shared = SharesSegment(bytes);
-  size_t size = fit == kFullDevice ? bytes : SizeClass(bytes);
+  size_t size = fit == kExact ? bytes : SizeClass(bytes);
   if (is_shared) {
-    size = FillPages(RoundUp(fit == kFullDevice ? 1 : std::max<size_t>(ample, 1), Padded(bytes)));
+    size = FillPages(RoundUp(fit == kExact ? 1 : std::max<size_t>(ample, 1), Padded(bytes)));
   } else if (bytes > kMiB) {
     size = FillPages(bytes);
   }
@@ -73,7 +73,7 @@ Memory Pool::Take(const Progress& stream, size_t bytes, Fit fit) {
 
 // The smallest idle block that will do, or null.
 char* Pool::Reuse(Heap& heap, size_t bytes, Fit fit) {
-  const bool may_share = SharesSegment(bytes) || fit == kFullDevice;
+  const bool may_share = SharesSegment(bytes) || fit == kExact;
   size_t close = bytes > kMiB ? FillPages(SizeClass(bytes)) : SizeClass(bytes);
   if (fit == kAnyLarger) close = SIZE_MAX;
   for (auto idle = heap.idle.lower_bound({bytes, nullptr}); idle != heap.idle.end(); ++idle) {

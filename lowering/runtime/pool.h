@@ -55,8 +55,8 @@ class Pool {
   using Memory = std::unique_ptr<void, GiveBack>;
 
   // Memory that is kept should fit closely. A workspace is dropped at once, so any block will do.
-  // On a full device no more is taken from CANN than is needed.
-  enum Fit { kCloseFit, kAnyLarger, kFullDevice };
+  // An arena, or anything on a full device, takes no more from CANN than it needs.
+  enum Fit { kCloseFit, kAnyLarger, kExact };
 
   explicit Pool(const acl::Api& api) : api_(api) {}
 

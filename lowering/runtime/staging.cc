@@ -12,11 +12,12 @@ void Staging::Upload(const Buffer& to, const void* from) {
   void* const pinned = to.bytes == 0 || capacity > kLargestBlock ? nullptr : Take(capacity);
   if (!pinned) return stream_.CopyToDevice(to, from);
   std::deque<Block>& blocks = blocks_[capacity];
+  // If the last upload of this size is not known to have finished, perhaps nobody waits for them.
+  const bool overlaps = !blocks.empty() && !IsFree(blocks.back());
   blocks.push_back({pinned, stream_.progress().enqueued + 1});
   stream_.EnqueueCopy(to, std::memcpy(pinned, from, to.bytes), acl::kHostToDevice);
   RecordTransfer(to.bytes, 0);
-  // Uploads of this size have overlapped, so perhaps nobody waits for them.
-  if (blocks.size() > 1) stream_.MarkProgress();
+  if (overlaps) stream_.MarkProgress();
 }
 
 void* Staging::Take(size_t capacity) {

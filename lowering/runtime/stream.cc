@@ -49,7 +49,7 @@ void Stream::MakingWay(const std::function<void(bool)>& allocate) {
 Memory Stream::Allocate(size_t bytes, Pool::Fit fit) {
   Memory memory;
   MakingWay([&](bool is_full) {
-    memory = shared_.pool.Take(progress_, bytes, is_full ? Pool::kFullDevice : fit);
+    memory = shared_.pool.Take(progress_, bytes, is_full ? Pool::kExact : fit);
   });
   return memory;
 }

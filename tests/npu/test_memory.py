@@ -202,13 +202,13 @@ def test_all_programs_share_one_arena_which_is_idle_between_runs():
     device = jax.devices()[0]
     emulator.release()
     before, stats = device_bytes(), device.memory_stats()
-    for size in (350, 340, 300, 200):
+    for size in (512, 500, 400, 300):
         function, x = outer_sum(size)
         assert function(x)[0] == size
-    assert MIB / 2 < device_bytes() - before < 0.6 * MIB
+    assert MIB < device_bytes() - before < 2.2 * MIB  # one page
     after = device.memory_stats()
     assert after["bytes_in_use"] - stats["bytes_in_use"] < 512  # the last program's constants
-    assert after["pool_bytes"] - after["bytes_in_use"] > MIB / 2
+    assert after["pool_bytes"] - after["bytes_in_use"] > MIB
 
 
 def test_the_arena_makes_way_when_the_device_is_full():

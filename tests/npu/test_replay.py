@@ -128,6 +128,7 @@ def test_a_warm_step_of_a_gpt_makes_few_calls(layers, monkeypatch):
     settle()
     assert len(emulator.launches()) > 50 * layers
     assert replays() == 1 and len(emulator.calls()) <= 50
+    assert calls("aclrtCreateEvent") == 0
     assert calls("aclrtMemcpyAsync") <= 3  # the batch to the device and to its slot, and the loss
 
 
