@@ -12,7 +12,9 @@ PROGRAMS ?= 2000
 
 BIN := $(VENV)/bin
 NATIVE := $(shell find lowering -type f -not -path 'lowering/tests/*')
-install = $(BIN)/pip install --quiet $(PIN) $(if $(WHEEL),'$(WHEEL)$(1)',--editable '.$(1)')
+INSTALL := $(BIN)/pip install --quiet $(PIN)
+# Many tests start a process, which would otherwise compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
 # -P keeps this folder off the path, so that a WHEEL is tested and not the sources here.
 RUN := $(BIN)/python -P
 PYTEST := $(RUN) -m pytest --numprocesses auto --dist loadfile
@@ -76,9 +78,10 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml $(NATIVE) $(WHEEL) | $(BIN)/pip
-	$(call install,)
+	$(INSTALL) $(if $(WHEEL),'$(WHEEL)',--editable .)
 	touch $@
 
-$(VENV)/.with-%: pyproject.toml $(NATIVE) $(WHEEL) | $(BIN)/pip
-	$(call install,[$*])
+# The package is installed by now, so pip adds the extras without building it again.
+$(VENV)/.with-%: pyproject.toml | $(VENV)/.installed
+	$(INSTALL) 'jax-aclnn[$*]'
 	touch $@

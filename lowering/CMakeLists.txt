@@ -77,6 +77,10 @@ target_link_libraries(jax_aclnn_handler PRIVATE jax_aclnn_runtime)
 # Hidden visibility alone would still export the standard library's template instances.
 target_link_options(jax_aclnn_handler PRIVATE
   "LINKER:--version-script=${PROJECT_SOURCE_DIR}/ffi/exports.map")
+# Much of each file's cost is the standard headers.
+target_precompile_headers(jax_aclnn_runtime PUBLIC <algorithm> <chrono> <condition_variable> <deque>
+  <functional> <map> <memory> <mutex> <optional> <shared_mutex> <string> <thread> <unordered_map>
+  <variant> <vector>)
 
 add_subdirectory(emulator)
 # Beside the Python package, so that a checkout on the path does not hide them.
