@@ -1,6 +1,7 @@
 """From StableHLO to a program of launches. `PASSES` is the order of the graph's passes."""
 
 from jax_aclnn._npu.frontend.read import read
+from jax_aclnn._npu.ir.graph import Module
 from jax_aclnn._npu.ir.program import Program
 from jax_aclnn._npu.memory.buffer_assignment import assign_buffers
 from jax_aclnn._npu.passes import (
@@ -55,7 +56,11 @@ PASSES = (
 
 def compile_stablehlo(artifact: bytes, replicas: int = 1, partitions: int = 1) -> Program:
     """The program that each device runs."""
-    module = read(artifact)
+    return compile_module(read(artifact), replicas, partitions)
+
+
+def compile_module(module: Module, replicas: int, partitions: int) -> Program:
+    """It changes ``module``, which then tells what the passes missed."""
     run_passes(module, PASSES)
     device_counts = {"replica_id": replicas, "partition_id": partitions}
     return assign_buffers(select_kernels(module, device_counts))

@@ -1,6 +1,6 @@
 """Show what a function would do on the NPU, without running it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -8,41 +8,52 @@ import numpy as np
 from jax.extend.mlir.dialects import stablehlo
 
 from jax_aclnn import _settings
-from jax_aclnn._npu.compiler import compile_stablehlo
+from jax_aclnn._npu.compiler import compile_module
 from jax_aclnn._npu.explain.ai_cpu import runs_on_ai_cpu
-from jax_aclnn._npu.explain.report import PlannedCollective, PlannedLaunch, Report, Wait
+from jax_aclnn._npu.explain.matrix_work import matrix_work
+from jax_aclnn._npu.explain.records import PlannedCollective, PlannedLaunch, Wait
+from jax_aclnn._npu.explain.report import Report
 from jax_aclnn._npu.explain.traffic import device_bytes
 from jax_aclnn._npu.frontend import overrides
 from jax_aclnn._npu.frontend.partition import partition
+from jax_aclnn._npu.frontend.read import read
+from jax_aclnn._npu.frontend.sources import scope_of
+from jax_aclnn._npu.ir.graph import Missed
 from jax_aclnn._npu.ir.program import (
     ArrayType,
+    Block,
+    Case,
     Collective,
     Fetch,
     ForeignCall,
     HostOperation,
+    Instruction,
     Launch,
+    Program,
     Register,
     Tensor,
+    While,
     walk,
 )
 from jax_aclnn._npu.plugin import private_jax
+from jax_aclnn._npu.select import host
+from jax_aclnn._npu.select.rules.custom_calls import FFI_HANDLERS
 from jax_aclnn._trace import TensorInfo
 
-
-def _describe(name: str, value: Any) -> Any:
-    if isinstance(value, tuple):
-        return tuple(_describe(f"{name}[{i}]", member) for i, member in enumerate(value))
-    if isinstance(value, Tensor):
-        return TensorInfo(name, value.dtype.name, value.shape)
-    if isinstance(value, Register):
-        return "known at run time"
-    return value.item() if isinstance(value, np.generic) else value
+_OTHER_PLATFORM = (
+    "JAX's default platform is {}, not npu. A library that asks for it takes its branch for that "
+    "platform, so a real run may differ widely. Start Python with JAX_PLATFORMS=npu,cpu "
+    "JAX_ACLNN_BACKEND=emulator, and JAX_ACLNN_EMULATOR_DEVICES=8 for a mesh of 8."
+)
+_UNCOUNTED_LOOP = "Only the device knows how often a loop runs, so its body counts once."
+_BRANCHES = "All the branches of a cond count, though only one runs."
 
 
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """Compile `function` for the `npu` platform, run nothing, and report on the result.
 
-    It needs no NPU and no `JAX_PLATFORMS`. Host operations are listed, and never refused.
+    It needs no NPU, and plans for the live platform's CANN or else the newest. It refuses what a
+    real compilation would, but lists host operations whatever `JAX_ACLNN_HOST_OPERATIONS` says.
 
     Args:
         function: Any function that `jax.jit` takes. If it is jitted already, its static and
@@ -52,8 +63,8 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
         **kwargs: Its keyword arguments.
 
     Returns:
-        A report with `launches`, `host_operations`, `synchronisations` and `peak_bytes`, which
-        prints as a short table.
+        A report with `launches`, `collectives`, `host_operations`, `synchronisations`, `missed`,
+        `device_bytes`, `flops` and `peak_bytes`. It prints as tables of where the time would go.
 
     Examples:
         >>> x = jax.ShapeDtypeStruct((8, 8), jnp.float32)
@@ -73,27 +84,70 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
     placement = partition(
         private_jax.to_portable_artifact(module, version), private_jax.compile_options_for(module)
     )
-    program = compile_stablehlo(placement.artifact, placement.replicas, placement.partitions)
+    FFI_HANDLERS.update(private_jax.queued_ffi_targets("npu"))
+    graph = read(placement.artifact)
+    program = compile_module(graph, placement.replicas, placement.partitions)
+    host.prepare_all(program)  # which refuses what the CPU cannot run either
+    report = report_on(program, len(placement.devices), graph.missed)
+    if (platform := jax.default_backend()) != "npu":
+        report.notes.insert(0, _OTHER_PLATFORM.format(platform))
+    return report
 
+
+def report_on(program: Program, devices: int, missed: Sequence[Missed]) -> Report:
     launches, host_operations, waits, collectives = [], [], [], []
-    for instruction, in_loop in walk(program.body):
+    for instruction, in_loop, repeats in _with_repeats(program.body, False, 1):
+        source = getattr(instruction, "source", "")
+        step: dict[str, Any] = {"source": str(source), "scope": scope_of(source)}
+        step |= {"in_loop": in_loop, "repeats": repeats}
         match instruction:
-            case Launch(name, arguments, source, collective=Collective(groups)):
-                nbytes = max(
-                    ArrayType(each.value.shape, each.value.dtype).nbytes for each in arguments
-                )
-                collectives.append(PlannedCollective(name, nbytes, groups, source, in_loop))
-            case Launch(kernel, arguments, source):
+            case Launch(name, arguments, collective=Collective(groups)):
+                sizes = (ArrayType(x.value.shape, x.value.dtype).nbytes for x in arguments)
+                collectives.append(PlannedCollective(name, max(sizes), groups, **step))
+            case Launch(kernel, arguments):
                 described = {each.name: _describe(each.name, each.value) for each in arguments}
                 costs = runs_on_ai_cpu(instruction), device_bytes(instruction)
-                launches.append(PlannedLaunch(kernel, described, source, in_loop, *costs))
-            case ForeignCall(target, _, _, operands, results, source):
+                work = matrix_work(instruction)
+                launches.append(PlannedLaunch(kernel, described, *costs, work, **step))
+            case ForeignCall(target=target, operands=operands, results=results):
                 described = {"in": _describe("in", operands), "out": _describe("out", results)}
-                launches.append(PlannedLaunch(target, described, source, in_loop))
-            case HostOperation(name, _, _, _, source, is_callback):
-                waits.append(Wait(name, source, in_loop))
+                nbytes = sum(ArrayType(x.shape, x.dtype).nbytes for x in (*operands, *results))
+                launches.append(PlannedLaunch(target, described, False, nbytes, **step))
+            case HostOperation(name=name, is_callback=is_callback):
+                waits.append(Wait(name, **step))
                 host_operations += [] if is_callback else waits[-1:]
-            case Fetch(_, _, _, source):
-                waits.append(Wait("predicate", source, in_loop))
-    sharding = collectives, len(placement.devices)
-    return Report(program.name, launches, host_operations, waits, program.peak_bytes, *sharding)
+            case Fetch():
+                waits.append(Wait("predicate", **step))
+    instructions = [each for each, _ in walk(program.body)]
+    caveats = {
+        _UNCOUNTED_LOOP: any(isinstance(x, While) and x.trip_count is None for x in instructions),
+        _BRANCHES: any(isinstance(each, Case) for each in instructions),
+    }
+    lists = launches, host_operations, waits
+    notes = [note for note, applies in caveats.items() if applies]
+    return Report(program.name, *lists, program.peak_bytes, collectives, devices, [*missed], notes)
+
+
+def _with_repeats(
+    block: Block, in_loop: bool, repeats: int
+) -> Iterator[tuple[Instruction, bool, int]]:
+    for instruction in block:
+        yield instruction, in_loop, repeats
+        if isinstance(instruction, While):
+            steps = 1 if instruction.trip_count is None else instruction.trip_count
+            yield from _with_repeats(
+                [*instruction.condition, *instruction.body], True, repeats * steps
+            )
+        elif isinstance(instruction, Case):
+            for branch in instruction.branches:
+                yield from _with_repeats(branch, in_loop, repeats)
+
+
+def _describe(name: str, value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(_describe(f"{name}[{i}]", member) for i, member in enumerate(value))
+    if isinstance(value, Tensor):
+        return TensorInfo(name, value.dtype.name, value.shape)
+    if isinstance(value, Register):
+        return "known at run time"
+    return value.item() if isinstance(value, np.generic) else value

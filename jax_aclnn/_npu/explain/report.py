@@ -1,68 +1,25 @@
-"""What `explain` returns, and how it prints."""
+"""What `explain` returns. It prints ranked by estimated time: where does the step go?"""
 
 import collections
 import dataclasses
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from jax_aclnn._npu.explain.records import AI_CPU_MARK, PlannedCollective, PlannedLaunch, Step, Wait
+from jax_aclnn._npu.ir.graph import Missed
 from jax_aclnn._table import table
-from jax_aclnn._trace import TensorInfo, format_tensors
 
-_MOST_ROWS = 12
-_AI_CPU_MARK = " on the AI CPU"
+Row = tuple[str, list[PlannedLaunch]]
 
-
-@dataclasses.dataclass(frozen=True)
-class PlannedLaunch:
-    """A launch of a kernel, or a call of an FFI handler.
-
-    Attributes:
-        kernel: Its name, such as `"aclnnMm"`.
-        arguments: By the names of its C parameters. A tensor has a `dtype` and a `shape`.
-        source: The user's line, such as `"train.py:12"`, or `"In[3]:12"` in a notebook.
-        in_loop: Whether it runs once for each step of a loop.
-        on_ai_cpu: Whether the chip would run it, or its last step, on the slow AI CPU.
-        device_bytes: What it reads and writes. A strided view counts thrice, as CANN copies it.
-    """
-
-    kernel: str
-    arguments: Mapping[str, Any]
-    source: str
-    in_loop: bool
-    on_ai_cpu: bool = False
-    device_bytes: int = 0
-
-    def __str__(self) -> str:
-        arguments = ", ".join(map(_format, self.arguments, self.arguments.values()))
-        return f"{self.kernel}({arguments}){_AI_CPU_MARK * self.on_ai_cpu}"
-
-
-@dataclasses.dataclass(frozen=True)
-class PlannedCollective:
-    """A call of HCCL.
-
-    Attributes:
-        name: Such as `"HcclAllReduce"`.
-        nbytes: The size of the larger of its two buffers, on each device.
-        groups: The devices that take part together, by their positions in the mesh.
-        source: The user's line.
-        in_loop: Whether it runs once for each step of a loop.
-    """
-
-    name: str
-    nbytes: int
-    groups: tuple[tuple[int, ...], ...]
-    source: str
-    in_loop: bool
-
-
-@dataclasses.dataclass(frozen=True)
-class Wait:
-    """Where the host waits for the device: a host operation, `"callback"` or `"predicate"`."""
-
-    name: str
-    source: str
-    in_loop: bool
+_MOST_ROWS = 8
+# A layer is listed if it takes this share of the time. More siblings than this share one row.
+_LEAST_SHARE, _MOST_SIBLINGS = 0.03, 3
+# JAX's own names in a name stack.
+_TRANSFORMATION = re.compile(r"\b(?:jvp|transpose|vmap|pmap)\(([^()]*)\)")
+_PLUMBING = re.compile(
+    r"p?jit\(.*\)|while|body|cond|branch_\d+_fun|\w*_call|checkpoint|remat\w*|shard_map|.*->.*|"
+)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -82,6 +39,9 @@ class Report:
             allocator's rounding are not known until it runs. Nor are HCCL's buffers.
         collectives: In the order in which they run.
         devices: How many the program runs on.
+        missed: Each attention or product that stayed off its kernel, with a `source` and a
+            `reason`.
+        notes: What may make the figures differ from a real run's.
     """
 
     name: str
@@ -89,50 +49,157 @@ class Report:
     host_operations: list[Wait]
     synchronisations: list[Wait]
     peak_bytes: int
-    collectives: list[PlannedCollective] = dataclasses.field(default_factory=list)
-    devices: int = 1
+    collectives: list[PlannedCollective]
+    devices: int
+    missed: list[Missed]
+    notes: list[str]
+
+    @property
+    def device_bytes(self) -> int:
+        """What all launches read and write, with their repeats."""
+        return sum(each.repeats * each.device_bytes for each in self.launches)
+
+    @property
+    def flops(self) -> dict[str, int]:
+        """The matrix unit's work, with repeats, by the name of the factors' dtype."""
+        totals: collections.Counter[str] = collections.Counter()
+        for launch in self.launches:
+            totals.update({name: launch.repeats * count for name, count in launch.flops.items()})
+        return dict(totals)
+
+    @property
+    def estimated_seconds(self) -> float:
+        """The sum of the launches' rooflines, from assumed rates. It is not an NPU's speed."""
+        return _seconds(self.launches)
 
     def __repr__(self) -> str:
-        totals = [
-            ("launches", f"{len(self.launches):,}"),
-            ("of them on the AI CPU", f"{sum(each.on_ai_cpu for each in self.launches):,}"),
-            ("host operations", f"{len(self.host_operations):,}"),
-            ("synchronisations", f"{len(self.synchronisations):,}"),
-            ("bytes read and written", f"{sum(each.device_bytes for each in self.launches):,}"),
-            ("peak bytes", f"{self.peak_bytes:,}"),
-        ]
-        launches = (
-            (each.kernel + _AI_CPU_MARK * each.on_ai_cpu, each.source) for each in self.launches
+        return _summarise(self)
+
+
+def layers_of(scope: str) -> tuple[str, ...]:
+    """The names that the model gave, which are the same in the forward and the backward pass."""
+    while (plain := _TRANSFORMATION.sub(r"\1", scope)) != scope:
+        scope = plain
+    return tuple(name for name in scope.split("/") if not _PLUMBING.fullmatch(name))
+
+
+def _summarise(report: Report) -> str:
+    launches, where = report.launches, f"each of {report.devices} npu devices"
+    totals = [
+        ("launches", f"{_count(launches):,}"),
+        ("of them on the AI CPU", f"{_count(each for each in launches if each.on_ai_cpu):,}"),
+        ("host operations", f"{_count(report.host_operations):,}"),
+        ("synchronisations", f"{_count(report.synchronisations):,}"),
+        ("bytes read and written", _scaled(report.device_bytes, "B")),
+        *((f"matrix work in {name}", _scaled(n, "FLOP")) for name, n in report.flops.items()),
+        ("peak bytes", f"{report.peak_bytes:,} ({report.peak_bytes / 2**30:.2f} GiB)"),
+        ("roofline", f"{1e3 * report.estimated_seconds:.3g} ms, from assumed rates, not measured"),
+    ]
+    parts = [
+        table(totals, "  "),
+        _costs(report, "layer", _layer_rows(launches, report.estimated_seconds)),
+        _costs(report, "kernel", _ranked(launches, _kernel_of)),
+        _costs(report, "line", _ranked(launches, lambda each: each.source)),
+        _listing("waits for", report.synchronisations, lambda each: each.name),
+        _listing("missed its kernel", report.missed, lambda each: f"{each.name}: {each.reason}"),
+        _collectives(report.collectives),
+    ]
+    heading = f"{report.name} on {'npu' if report.devices == 1 else where}\n"
+    notes = "".join(f"Note: {note}\n" for note in report.notes)
+    return notes + heading + "\n\n".join(filter(None, parts))
+
+
+def _count(items: Iterable[Step]) -> int:
+    return sum(each.repeats for each in items)
+
+
+def _seconds(launches: Iterable[PlannedLaunch]) -> float:
+    return sum(each.repeats * each.estimated_seconds for each in launches)
+
+
+def _scaled(number: float, unit: str) -> str:
+    power = min(len(f"{number:.0f}") - 1, 17) // 3
+    return f"{number / 1000**power:.4g} {' kMGTP'[power].strip()}{unit}"
+
+
+def _kernel_of(launch: PlannedLaunch) -> str:
+    name = "generated kernels" if launch.kernel.startswith("fused_") else launch.kernel
+    return name + AI_CPU_MARK * launch.on_ai_cpu
+
+
+def _groups(launches: Iterable[PlannedLaunch], key: Callable[[PlannedLaunch], str]) -> list[Row]:
+    """The dearest first."""
+    groups = collections.defaultdict(list)
+    for launch in launches:
+        groups[key(launch)].append(launch)
+    return sorted(groups.items(), key=lambda group: -_seconds(group[1]))
+
+
+def _ranked(launches: Sequence[PlannedLaunch], key: Callable[[PlannedLaunch], str]) -> list[Row]:
+    groups = _groups(launches, key)
+    if len(rest := groups[_MOST_ROWS - 1 :]) > 1:
+        groups[_MOST_ROWS - 1 :] = [(f"{len(rest)} more", [x for _, each in rest for x in each])]
+    return groups
+
+
+def _layer_rows(launches: Sequence[PlannedLaunch], total: float) -> list[Row]:
+    paths = {scope: layers_of(scope) for scope in {each.scope for each in launches}}
+
+    def rows(members: Sequence[PlannedLaunch], depth: int, indent: str) -> Iterator[Row]:
+        def name_of(launch: PlannedLaunch) -> str:
+            return "".join(paths[launch.scope][depth : depth + 1])
+
+        stems = {name: re.sub(r"\d+$", "*", name) for name in set(map(name_of, members))}
+        siblings = collections.Counter(stems.values())
+        shown = {
+            name: stem if siblings[stem] > _MOST_SIBLINGS else name for name, stem in stems.items()
+        }
+        groups = _groups(members, lambda launch: shown[name_of(launch)])
+        for name, group in groups:
+            if name and len(groups) == 1 and depth:
+                yield from rows(group, depth + 1, indent)
+            elif (name or (len(groups) > 1 and not depth)) and _seconds(
+                group
+            ) >= _LEAST_SHARE * total:
+                yield indent + (name or "(in no layer)"), group
+                yield from rows(group, depth + 1, indent + "  ") if name else ()
+
+    return list(rows(launches, 0, ""))
+
+
+def _costs(report: Report, heading: str, groups: Sequence[Row]) -> str:
+    total = report.estimated_seconds or 1
+    rows = [
+        (
+            name or "unknown",
+            f"{_seconds(launches) / total:.0%}",
+            f"{_count(launches):,}",
+            _scaled(sum(each.repeats * each.device_bytes for each in launches), "B"),
+            _scaled(sum(each.repeats * sum(each.flops.values()) for each in launches), "FLOP"),
         )
-        waits = ((each.name, each.source) for each in self.synchronisations)
-        tables = [table(totals, "  "), _by_name("kernel", launches), _by_name("waits for", waits)]
-        tables.append(_collectives_table(self.collectives))
-        where = "npu" if self.devices == 1 else f"each of {self.devices} npu devices"
-        return f"{self.name} on {where}\n" + "\n\n".join(filter(None, tables))
+        for name, launches in groups
+    ]
+    return (
+        table([(heading, "time", "launches", "bytes", "matrix work"), *rows], "  ") if rows else ""
+    )
 
 
-def _collectives_table(collectives: Iterable[PlannedCollective]) -> str:
-    sizes: dict[tuple[str, int], list[int]] = collections.defaultdict(list)
+def _listing(heading: str, items: Iterable[Any], name_of: Callable[[Any], str]) -> str:
+    counts: collections.Counter[tuple[str, str]] = collections.Counter()
+    for each in items:
+        counts[name_of(each), each.source] += getattr(each, "repeats", 1)
+    rows = [(name, f"{n:,}", source) for (name, source), n in counts.most_common(_MOST_ROWS)]
+    if len(counts) > len(rows):
+        rows.append((f"{len(counts) - len(rows)} more", "", ""))
+    return table([(heading, "count", "from"), *rows], "  ") if rows else ""
+
+
+def _collectives(collectives: Iterable[PlannedCollective]) -> str:
+    kinds = collections.defaultdict(list)
     for each in collectives:
-        sizes[each.name, max(map(len, each.groups), default=1)].append(each.nbytes)
-    rows = [(name, str(n), f"{len(each):,}", f"{sum(each):,}") for (name, n), each in sizes.items()]
+        kinds[each.name, max(map(len, each.groups), default=1)].append(each)
+    rows = [
+        (name, str(size), f"{_count(calls):,}", f"{sum(x.repeats * x.nbytes for x in calls):,}")
+        for (name, size), calls in kinds.items()
+    ]
     return table([("collective", "group size", "count", "bytes"), *rows], "  ") if rows else ""
-
-
-def _by_name(heading: str, items: Iterable[tuple[str, str]]) -> str:
-    sources: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
-    for name, source in items:
-        sources[name][source] += 1
-    ranked = sorted(sources.items(), key=lambda item: -item[1].total())
-    rows = [(name, f"{each.total():,}", each.most_common(1)[0][0]) for name, each in ranked]
-    if rest := ranked[_MOST_ROWS:]:
-        rows[_MOST_ROWS:] = [(f"{len(rest)} more", f"{sum(s.total() for _, s in rest):,}", "")]
-    return table([(heading, "count", "mostly from"), *rows], "  ") if rows else ""
-
-
-def _format(name: str, value: Any) -> str:
-    if isinstance(value, TensorInfo):
-        return str(value)
-    if isinstance(value, tuple) and value and isinstance(value[0], TensorInfo):
-        return format_tensors(value)
-    return f"{name}={value}"

@@ -8,7 +8,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import chlo, sdy, stablehlo
 
 from jax_aclnn._npu.frontend.overrides import COMPOSITE_PREFIX
-from jax_aclnn._npu.frontend.sources import source_line
+from jax_aclnn._npu.frontend.sources import source_of
 from jax_aclnn._npu.ir.attributes import (
     by_name,
     donated_arguments,
@@ -74,8 +74,10 @@ class _Reader:
             operands = [variables[operand] for operand in op.operands]
             if op.name in _RETURNS:
                 break
-            source = source_line(str(op.location), caller)
             name, is_whole = _name_of(op)
+            source: str = source_of(str(op.location), caller, is_call=name == "call")
+            # What XLA's partitioner adds has no line of its own.
+            source = source or next((x.producer.source for x in operands if x.producer), source)
             if name in ("call", "composite"):
                 callee = op.attributes["callee" if name == "call" else "decomposition"].value
                 results = self._inline(

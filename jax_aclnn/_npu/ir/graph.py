@@ -5,7 +5,7 @@ Operations are frozen. Passes change a graph only through `passes.rewriter.Rewri
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax_aclnn._npu.ir import dtypes
 from jax_aclnn._npu.ir.program import ArrayType
@@ -30,7 +30,7 @@ class Var:
 
 @dataclasses.dataclass(eq=False, frozen=True, slots=True)
 class Operation:
-    """``name`` has no dialect, as in ``"add"``. ``source`` is the user's line."""
+    """``name`` has no dialect, as in ``"add"``. ``source`` is where it came from."""
 
     name: str
     operands: Sequence[Var]
@@ -111,11 +111,20 @@ class Function:
         return Function([renamed.pop(var) for var in parameters], body, returned)
 
 
+class Missed(NamedTuple):
+    """An attention or a product that stayed off its kernel. ``name`` says which."""
+
+    name: str
+    source: str
+    reason: str
+
+
 @dataclasses.dataclass(frozen=True)
 class Module:
     name: str
     main: Function
     donated: list[int]
+    missed: list[Missed] = dataclasses.field(default_factory=list)
 
 
 def combiner_name(body: Function) -> str | None:

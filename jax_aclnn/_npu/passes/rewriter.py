@@ -10,7 +10,7 @@ import numpy as np
 from jax_aclnn._npu.frontend.tracing import trace
 from jax_aclnn._npu.ir.constants import distinct
 from jax_aclnn._npu.ir.dtypes import FLOATS
-from jax_aclnn._npu.ir.graph import Function, Module, Operation, Var
+from jax_aclnn._npu.ir.graph import Function, Missed, Module, Operation, Var
 from jax_aclnn._npu.ir.program import ArrayType, Shape
 
 
@@ -54,6 +54,11 @@ class Rewriter:
 
     def remark(self, reason: str) -> None:
         self.remarks.append(f"{self._source}: {reason}")
+
+    def miss(self, name: str, reason: str) -> None:
+        """A remark that users see too, in `explain`'s report."""
+        self.remark(f"{name}: {reason}")
+        self.module.missed.append(Missed(name, self._source, reason))
 
     def position_of(self, var: Var) -> int:
         """What comes from outside the function is there before everything else."""

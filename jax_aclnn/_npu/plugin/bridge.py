@@ -13,15 +13,14 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from jax.extend.mlir.dialects import stablehlo
 
 from jax_aclnn._native import library
 from jax_aclnn._npu.compiler import compile_stablehlo
-from jax_aclnn._npu.errors import UnimplementedError, called_from
+from jax_aclnn._npu.errors import UnimplementedError
 from jax_aclnn._npu.frontend.partition import partition
-from jax_aclnn._npu.ir.program import HostOperation, Tensor, walk
+from jax_aclnn._npu.ir.program import HostOperation, Tensor
 from jax_aclnn._npu.plugin import private_jax
 from jax_aclnn._npu.plugin.serialize import serialize
 from jax_aclnn._npu.select import host
@@ -85,9 +84,8 @@ def _compile(artifact: bytes, options: bytes) -> bytes:
     )
     if not may_replay:
         program = dataclasses.replace(program, is_replayable=False)
-    if operations := [op for op, _ in walk(program.body) if isinstance(op, HostOperation)]:
-        prepared = [(operation, _prepare(operation)) for operation in operations]
-        for operation in operations:
+    if prepared := host.prepare_all(program):
+        for operation, _ in prepared:
             if not operation.is_callback:
                 host.announce(operation)
         _host_operations[number := next(_program_numbers)] = prepared
@@ -99,16 +97,6 @@ def _may_replay() -> bool:
     if chosen not in ("0", "1"):
         raise ValueError(f"{REPLAY_VARIABLE} is {chosen!r}, but must be '0' or '1'")
     return chosen == "1"
-
-
-def _prepare(operation: HostOperation) -> Callable[..., Sequence[np.ndarray]]:
-    try:
-        return operation.prepare()
-    except jax.errors.JaxRuntimeError as error:
-        raise UnimplementedError(
-            f"The npu platform has no kernel and no FFI handler for {operation.name}, and the CPU "
-            f"cannot run it either: {error}{called_from(operation.source)}"
-        ) from error
 
 
 @ctypes.CFUNCTYPE(None, _INT64, _INT64, ctypes.POINTER(_POINTER), _POINTER)

@@ -70,19 +70,29 @@ def make_plugin_client(name: str, library: Path, options: dict[str, Any]) -> Any
 
 def receive_ffi_targets(platform: str, receive: Callable[[str, int], None]) -> None:
     """Get the name and address of each typed handler, which JAX otherwise only queues."""
+
+    def register(name: str, handler: Any, _: str, api_version: int = 0, traits: Any = 0) -> None:
+        if api_version == 1:
+            receive(name, _address_of(handler))
+
+    xla_client.register_custom_call_handler(platform, register)
+
+
+def queued_ffi_targets(platform: str) -> dict[str, int]:
+    """Those that wait for the platform to start."""
+    queued = xla_client._custom_callback.get(platform, ())
+    return {name: _address_of(handler) for name, handler, version, _ in queued if version == 1}
+
+
+def _address_of(handler: Any) -> int:
+    capsule = handler["execute"] if isinstance(handler, dict) else handler
     address_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
         ("PyCapsule_GetPointer", ctypes.pythonapi)
     )
     name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
         ("PyCapsule_GetName", ctypes.pythonapi)
     )
-
-    def register(name: str, handler: Any, _: str, api_version: int = 0, traits: Any = 0) -> None:
-        if api_version == 1:
-            capsule = handler["execute"] if isinstance(handler, dict) else handler
-            receive(name, address_in(capsule, name_of(capsule)))
-
-    xla_client.register_custom_call_handler(platform, register)
+    return address_in(capsule, name_of(capsule))
 
 
 def device_assignment(compile_options: bytes) -> bytes:

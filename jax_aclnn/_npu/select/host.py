@@ -5,13 +5,14 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
 from jax_aclnn._npu.errors import UnimplementedError, called_from
 from jax_aclnn._npu.ir.graph import Function, Operation, Var
-from jax_aclnn._npu.ir.program import HostOperation
+from jax_aclnn._npu.ir.program import HostOperation, Program, walk
 from jax_aclnn._npu.ir.writer import to_stablehlo
 from jax_aclnn._npu.plugin import private_jax
 from jax_aclnn._npu.select import builder
@@ -90,6 +91,22 @@ def call_python(
     outputs = tuple(map(builder.tensor_of, results))
     builder.emit(HostOperation(name, prepare, inputs, outputs, op.source, is_callback))
     return results
+
+
+def prepare_all(program: Program) -> list[tuple[HostOperation, Callable[..., Any]]]:
+    """Each host operation with its function, in the order of `walk`."""
+    operations = [each for each, _ in walk(program.body) if isinstance(each, HostOperation)]
+    return [(operation, _prepare(operation)) for operation in operations]
+
+
+def _prepare(operation: HostOperation) -> Callable[..., Sequence[np.ndarray]]:
+    try:
+        return operation.prepare()
+    except jax.errors.JaxRuntimeError as error:
+        raise UnimplementedError(
+            f"The npu platform has no kernel and no FFI handler for {operation.name}, and the CPU "
+            f"cannot run it either: {error}{called_from(operation.source)}"
+        ) from error
 
 
 def _name_of(op: Operation) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 from jax.extend.mlir import ir
 
-from jax_aclnn._npu.frontend.sources import source_line
+from jax_aclnn._npu.frontend.sources import scope_of, source_of
 
 
 def number(module: ir.Module) -> list[str]:
@@ -29,10 +29,12 @@ def restore(module: ir.Module, locations: list[str]) -> None:
     @functools.cache
     def locate(names: str) -> Any:
         source = ""
-        for found in re.findall(r"line(\d+)", names.partition(";")[0]):
-            source = source_line(locations[int(found)], source)
+        numbers = re.findall(r"line(\d+)", names.partition(";")[0])
+        for depth, found in enumerate(numbers, 1):
+            source = source_of(locations[int(found)], source, is_call=depth < len(numbers))
         file, _, line = source.rpartition(":")
-        return ir.Location.file(file, int(line), 0) if source else ir.Location.unknown()
+        place = ir.Location.file(file, int(line), 0) if source else ir.Location.unknown()
+        return ir.Location.name(f"{scope_of(source)}/", place)
 
     def visit(op: Any) -> Any:
         # The body of a `shard_map` becomes a function, but has lines of its own.

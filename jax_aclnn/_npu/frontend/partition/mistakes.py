@@ -8,7 +8,7 @@ from jax.extend.mlir import ir
 from jax_aclnn._compat import PARTITIONER_MISPLACES_POOLING_GRADIENTS
 from jax_aclnn._npu.errors import UnimplementedError, called_from
 from jax_aclnn._npu.frontend.partition.editing import find
-from jax_aclnn._npu.frontend.sources import source_line
+from jax_aclnn._npu.frontend.sources import source_of
 from jax_aclnn._npu.ir.attributes import by_name
 
 
@@ -30,7 +30,7 @@ def refuse_known_mistakes(module: ir.Module) -> None:
                     f"The partitioner of JAX {jax.__version__} misplaces the gradient of a max or "
                     f"min pooling that is sharded along a pooled axis, with a window of {window} "
                     f"and a stride of {stride}. Shard another axis, or upgrade to JAX 0.12."
-                    f"{called_from(source_line(str(op.location), ''))}"
+                    f"{called_from(source_of(str(op.location)))}"
                 )
 
 

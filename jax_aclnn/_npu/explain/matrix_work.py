@@ -1,0 +1,66 @@
+"""How many operations a launch asks of the matrix unit. A multiply-add counts as two."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from jax_aclnn._kernels import catalogue as kernels
+from jax_aclnn._npu.ir.program import Launch
+
+Arguments = Mapping[str, Any]
+
+# Values of the attention kernels' sparseMode.
+_CAUSAL, _CAUSAL_FROM_THE_END, _BAND = 2, 3, 4
+
+
+def matrix_work(launch: Launch) -> dict[str, int]:
+    """By the name of the factors' dtype. It is empty for a kernel of the vector unit."""
+    if launch.kernel not in _WORK:
+        return {}
+    factor, count = _WORK[launch.kernel]
+    arguments = {argument.name: argument.value for argument in launch.arguments}
+    [tensor] = next(each for each in launch.arguments if each.name == factor).tensors
+    return {tensor.dtype.name: 2 * count(arguments)}
+
+
+def _product(arguments: Arguments) -> int:
+    return math.prod(arguments["out"].shape) * arguments["mat2"].shape[-2]
+
+
+def _convolution(arguments: Arguments) -> int:
+    """Each element on the side that the window does not slide over meets one filter."""
+    side = "input" if arguments["transposed"] else "output"
+    array = arguments.get("gradOutput") or arguments[side]
+    return math.prod(array.shape) * math.prod(arguments["weight"].shape[1:])
+
+
+def _scores(arguments: Arguments) -> int:
+    """The kernels skip what lies outside a triangle or a band, but compute under any other mask."""
+    (batch, queries, heads, _), keys = arguments["query"].shape, arguments["key"].shape[1]
+    mode = arguments["sparseMode"] if arguments["mask"] else None
+    shift = keys - queries if mode in (_CAUSAL_FROM_THE_END, _BAND) else 0
+    before, after = arguments["preTokens"], arguments["nextTokens"]
+    if mode in (_CAUSAL, _CAUSAL_FROM_THE_END):
+        before, after = queries + keys, 0
+    elif mode not in (0, _BAND):
+        return batch * heads * queries * keys
+    ends = ((max(0, i - before), min(keys, i + after + 1)) for i in range(shift, queries + shift))
+    return batch * heads * sum(max(0, stop - start) for start, stop in ends)
+
+
+def _attention(arguments: Arguments) -> int:
+    """The backward kernel computes the scores again, and then four products."""
+    key, value = arguments["key"].shape[-1], arguments["value"].shape[-1]
+    return _scores(arguments) * (3 * key + 2 * value if "dy" in arguments else key + value)
+
+
+# The parameter whose dtype counts, and the number of multiplications.
+_WORK: dict[str, tuple[str, Callable[[Arguments], int]]] = {
+    kernels.MATMUL.name: ("mat2", _product),
+    kernels.BATCH_MATMUL.name: ("mat2", _product),
+    kernels.MATMUL_WITH_BIAS.name: ("mat2", _product),
+    kernels.CONVOLUTION.name: ("input", _convolution),
+    kernels.CONVOLUTION_BACKWARD.name: ("input", _convolution),
+    kernels.FLASH_ATTENTION.name: ("query", _attention),
+    kernels.FLASH_ATTENTION_BACKWARD.name: ("query", _attention),
+}
