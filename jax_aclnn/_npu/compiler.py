@@ -21,6 +21,7 @@ from jax_aclnn._npu.passes import (
     softmax,
     unsupported,
 )
+from jax_aclnn._npu.passes.attention import fuse as attention
 from jax_aclnn._npu.passes.pipeline import Pass, run_passes
 from jax_aclnn._npu.select import rules  # noqa: F401 (importing registers them)
 from jax_aclnn._npu.select.selection import select_kernels
@@ -33,8 +34,10 @@ PASSES = (
     Pass(unsupported.refuse_dtypes, is_required=True),
     Pass(argmax.recognise_argmax),
     Pass(branches.run_cheap_branches, visits_inner_first=True),
+    Pass(products.apply_dot_algorithms),
     Pass(simplify.remove_identities),
     # Whole layers come early, while their arithmetic still stands as JAX wrote it.
+    Pass(attention.fuse_attention),
     Pass(norms.fuse_norms),
     Pass(softmax.fuse_softmax),
     Pass(masked_softmax.fuse_masked_softmax),

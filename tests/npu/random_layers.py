@@ -174,6 +174,47 @@ def gelu(author, x, w, b):
     return author.value(constant(0.5) * wide * gate).astype(x.dtype)
 
 
+@layer(4)
+def attention(author, x, w, b):
+    """Its batch is 4, with two heads of queries, and one or two of keys."""
+    size, hidden = x.shape[-1], -1e30 if x.dtype != jnp.float16 else -jnp.inf
+    q, k, v = (
+        jnp.stack([x, x[::-1] * b.astype(x.dtype)], 2) / 2,
+        x[:, ::-1] / 2,
+        x * w.astype(x.dtype),
+    )
+    heads = author.either(
+        lambda y: jnp.stack([y, -y], 2), lambda y: jnp.repeat(y[:, :, None], 2, 2)
+    )
+    k, v = author.value(heads(k)), author.value(heads(v))
+    scale = author.constant(size**-0.5)
+    scores = author.either(
+        lambda: jnp.einsum("btnd,bsnd->bnts", q * scale, k),
+        lambda: jnp.einsum("btnd,bsnd->bnts", q, k, preferred_element_type="float32") * scale,
+        lambda: q.swapaxes(1, 2) @ k.transpose(0, 2, 3, 1) / (1 / scale),
+    )()
+    distances = jnp.arange(5) - jnp.arange(5)[:, None]
+    mask = author.either(
+        None,
+        distances <= (1 if author.takes("constant") else 0),
+        (distances <= 0) & (distances > -3),
+        (x[:, None, :, :1] > 0) == (x[:, None, None, :, 1] > 0),
+    )
+    scores = author.guarded(scores, scores)
+    if mask is not None:
+        if hidden == -jnp.inf:
+            mask |= distances == 0
+        added = lambda: scores + jnp.where(mask | (distances == 0), 0, hidden).astype(scores.dtype)  # noqa: E731
+        scores = author.either(lambda: jnp.where(mask, scores, hidden), added)()
+    _, powers, total = shifted_powers(author, scores)
+    if author.either(True, False):
+        y = jnp.einsum("bnts,bsne->bnte", author.value(powers / total).astype(v.dtype), v)
+    else:
+        y = jnp.einsum("bnts,bsne->bnte", powers, v) / (total if total.shape[-1] == 1 else 2)
+    y = author.value(y).astype(x.dtype)
+    return y[:, 0] - y[:, 1] / 2
+
+
 @layer(1)
 def dense(author, x, w, b):
     matrix = (w[:, None] - b).astype(x.dtype) / 4

@@ -1,4 +1,4 @@
-"""Evaluates operations on constants, in NumPy. Only those whose results are exact are here."""
+"""Evaluates operations on constants, in NumPy. The results are exact, or correctly rounded."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -34,6 +34,11 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "maximum": np.maximum, "minimum": np.minimum, "select": np.where,
     "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
     "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert,
+}  # fmt: skip
+# Of floats, computed in float64.
+_ROUNDED: dict[str, Callable[..., Any]] = {
+    "power": np.power, "rsqrt": lambda x: 1 / np.sqrt(x), "exponential": np.exp, "log": np.log,
+    "sine": np.sin, "cosine": np.cos,
 }  # fmt: skip
 
 
@@ -111,11 +116,13 @@ _REARRANGEMENTS: dict[str, Callable[..., np.ndarray | None]] = {
 }
 
 
-def _elementwise_function(op: Operation) -> Callable[..., Any] | None:
+def elementwise_function(op: Operation) -> Callable[..., Any] | None:
     if op.name == "convert":
         return lambda x: convert(x, op.type.dtype)
     if op.name == "compare" and op.attributes.get("compare_type") != "TOTALORDER":
         return FUNCTIONS[COMPARISONS[op["comparison_direction"]]]
+    if op.name in _ROUNDED and dtypes.is_float(op.type.dtype):
+        return lambda *operands: _ROUNDED[op.name](*(x.astype(np.float64) for x in operands))
     return FUNCTIONS.get(op.name)
 
 
@@ -125,7 +132,7 @@ def evaluate(op: Operation, operands: Sequence[np.ndarray]) -> np.ndarray | None
         return None
     if op.name in _REARRANGEMENTS:
         return _REARRANGEMENTS[op.name](op, *operands)
-    function, operands = _elementwise_function(op), list(map(distinct, operands))
+    function, operands = elementwise_function(op), list(map(distinct, operands))
     # NumPy rounds complex arithmetic in its own way.
     if not function or any(x.dtype.kind == "c" for x in operands):
         return None

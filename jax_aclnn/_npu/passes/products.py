@@ -1,14 +1,32 @@
 """A matrix product or a convolution takes over a bias, a transposition or a flip."""
 
 import itertools
+import re
 from collections.abc import Container
 
-from jax_aclnn._npu.ir.dtypes import FLOATS
+from jax_aclnn._npu.ir.dtypes import BFLOAT16, FLOAT16, FLOATS
 from jax_aclnn._npu.ir.graph import Operation, Var
 from jax_aclnn._npu.passes.matcher import look_through, whole_view
 from jax_aclnn._npu.passes.rewriter import Rewriter
 
 _OTHER_SIDE = {"lhs": "rhs", "rhs": "lhs"}
+# By the type in which an algorithm multiplies once: the factors' dtype, and the precision.
+_ALGORITHMS = {"bf16": (BFLOAT16, "DEFAULT"), "f16": (FLOAT16, "DEFAULT"), "tf32": (None, "HIGH")}
+
+
+def apply_dot_algorithms(graph: Rewriter) -> None:
+    """An algorithm becomes casts of the factors, or the precision that serves it."""
+    for op in graph.operations("dot_general"):
+        if "algorithm" not in op.attributes or any(x.type.dtype not in FLOATS for x in op.operands):
+            continue
+        fields = dict(re.findall(r"(\w+) = (\w+)", op["algorithm"].text))
+        types = {fields["lhs_precision_type"], fields["rhs_precision_type"]}
+        kind = types.pop() if len(types) == 1 and fields["num_primitive_operations"] == "1" else ""
+        dtype, precision = _ALGORITHMS.get(kind, (None, "HIGHEST"))
+        factors = [graph.convert(var, dtype) if dtype else var for var in op.operands]
+        attributes = {name: x for name, x in op.attributes.items() if name != "algorithm"}
+        attributes["precision_config"] = precision, precision
+        graph.replace_operation(op, graph.add(op.name, factors, [op.type], **attributes))
 
 
 def absorb_reversals(graph: Rewriter) -> None:

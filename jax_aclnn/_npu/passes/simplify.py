@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 
 from jax_aclnn._npu.ir import constants
-from jax_aclnn._npu.ir.graph import Operation, Var
+from jax_aclnn._npu.ir.graph import Operation, Var, combiner_name
 from jax_aclnn._npu.ir.structure import structure_of
 from jax_aclnn._npu.passes.rewriter import Rewriter, is_widening
 
@@ -30,15 +30,21 @@ def fold_constants(graph: Rewriter) -> None:
 
 
 def remove_identities(graph: Rewriter) -> None:
-    for op in graph.operations("reshape", "transpose", "broadcast_in_dim", "convert", "select"):
+    for op in graph.operations(
+        "reshape", "transpose", "broadcast_in_dim", "convert", "select", "reduce"
+    ):
         if same := _same_elements(op):
             graph.replace(op.results[0], same)
 
 
 def _same_elements(op: Operation) -> Var | None:
-    """An earlier variable that equals the result."""
+    """An earlier variable that equals the result, once it is reshaped."""
     x = op.operands[0]
     inner = x.made_by(op.name)
+    if op.name == "reduce":
+        # The transpose of a broadcast sums along axes of size 1 too.
+        is_sum = combiner_name(op.regions[0]) == "add" and constants.number_of(op.operands[1]) == 0
+        return x if is_sum and x.type.size == op.type.size else None
     if op.name == "select":
         chosen = constants.number_of(x)
         return None if chosen is None else op.operands[1 if chosen else 2]

@@ -1,0 +1,293 @@
+"""Replaces each attention that is found by the flash kernels."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jax_aclnn._families.attention import LIMITS
+from jax_aclnn._npu.ir.constants import number_of
+from jax_aclnn._npu.ir.dtypes import BOOL, FLOAT32, FLOATS
+from jax_aclnn._npu.ir.graph import Operation, Var
+from jax_aclnn._npu.passes.attention import masks, replacement
+from jax_aclnn._npu.passes.attention.factors import (
+    Axes,
+    Factor,
+    MismatchError,
+    factors_of,
+    rearrange,
+    resolved,
+    size_of,
+)
+from jax_aclnn._npu.passes.attention.formulas import Attention
+from jax_aclnn._npu.passes.attention.inputs import (
+    VIEWS,
+    Input,
+    Mask,
+    Placed,
+    look_back,
+    path_from_product,
+)
+from jax_aclnn._npu.passes.attention.search import Search
+from jax_aclnn._npu.passes.attention.trial import Trial
+from jax_aclnn._npu.passes.rewriter import Rewriter
+
+_MOST_STEPS = 16
+_GRADIENTS = "query", "key", "value"
+
+
+def fuse_attention(graph: Rewriter) -> None:
+    for power, path, weighed in candidates(graph):
+        try:
+            _replace(graph, find(graph, power, path))
+        except MismatchError as reason:
+            # A classifier's gradient also multiplies its softmax by the operands of its product.
+            if not weighed <= set(map(_origin, path[0].operands)):
+                graph.work_on(path[0])
+                graph.miss("attention", str(reason))
+        graph.commit()
+
+
+def candidates(graph: Rewriter) -> Iterator[tuple[Operation, list[Operation], set[Var]]]:
+    """Each exponential between two products, the path to it, and the arrays that it weighs."""
+    for power in graph.operations("exponential"):
+        shift = power.operands[0].made_by("subtract")
+        path = shift and power.type.size and path_from_product(shift.operands[0])
+        if not path or not all(op in graph.positions for op in path):
+            continue
+        has_floats = all(x.type.dtype in FLOATS and x.type.size for x in path[0].operands)
+        if has_floats and (weighed := _weighed_arrays(graph, power)):
+            yield power, path, weighed
+
+
+def _origin(var: Var) -> Var:
+    while op := var.made_by(*VIEWS, "convert"):
+        [var] = op.operands
+    return var
+
+
+def _weighed_arrays(graph: Rewriter, power: Operation) -> set[Var]:
+    level, found = set(power.results), set[Var]()
+    for _ in range(_MOST_STEPS):
+        users = {op for var in level for op in graph.users[var] if len(op.results) == 1}
+        products = (op for op in users if op.name == "dot_general")
+        found |= {_origin(var) for op in products for var in op.operands if var not in level}
+        level = {op.results[0] for op in users if op.is_elementwise or op.traits.is_view}
+    return found
+
+
+def find(graph: Rewriter, power: Operation, path: Sequence[Operation]) -> Attention:
+    try:
+        if not (found := Search(graph, path, power, looks_far=True).run()).escapes:
+            return found
+    except MismatchError:
+        pass
+    return Search(graph, path, power, looks_far=False).run()
+
+
+class _Roles(NamedTuple):
+    """The factors of the kernel's axes. The query's heads are ``key_heads`` and then ``group``."""
+
+    batch: list[Factor]
+    key_heads: list[Factor]
+    group: list[Factor]
+    queries: list[Factor]
+    keys: list[Factor]
+
+    def of_queries(self, size: Sequence[Factor]) -> Axes:
+        return [self.batch, self.queries, self.key_heads + self.group, size]
+
+    def of_keys(self, size: Sequence[Factor]) -> Axes:
+        return [self.batch, self.keys, self.key_heads, size]
+
+    def of_scores(self) -> Axes:
+        return [self.batch, self.key_heads + self.group, self.queries, self.keys]
+
+
+def _assign_roles(found: Attention) -> _Roles:
+    """Any choice is right. This one usually needs no copy, and no larger mask."""
+    masked = {
+        x
+        for each in (*(m.array for m in found.masks), found.bias)
+        if each
+        for x in resolved(each.varying)
+    }
+    shared, keys = found.shared_rows(), resolved(found.keys)
+    order = _memory_order(found.sides[1].root)
+    own = sorted(set(found.rows()) - set(shared), key=lambda x: (order + found.rows()).index(x))
+    # Repeated keys and the heads of a group are shared too, but have no axis in the first operand.
+    queries = sorted(shared, key=lambda factor: (factor in masked, factor.size))[-1:]
+    group = [factor for factor in shared if factor not in queries]
+    later = order[order.index(keys[0]) :] if keys[0] in order else own[-1:]
+    if queries and masked.intersection(own) and queries[0] in masked:
+        later = [factor for factor in own if factor not in masked]
+    key_heads = [factor for factor in own if factor in later]
+    if size_of(key_heads + group) > LIMITS[1]:
+        key_heads = []
+    return _Roles([x for x in own if x not in key_heads], key_heads, group, queries, keys)
+
+
+def _memory_order(array: Placed) -> list[Factor]:
+    """An elementwise result lies in memory as its operand does."""
+    for _ in range(_MOST_STEPS):
+        op = array.var.producer
+        same = [x for x in op.operands if x.type.shape == op.type.shape] if op else []
+        if not op or not op.is_elementwise or not same:
+            break
+        roots = (look_back(Placed(var, array.axes), False)[0] for var in same)
+        array = max(roots, key=lambda root: root.var.type.size)
+    return factors_of(array.axes)
+
+
+def _replace(graph: Rewriter, found: Attention) -> None:
+    (query, key), value, cotangent = found.sides, found.value, found.cotangent
+    if found.escapes or not found.outputs or not value:
+        is_learned = found.bias and cotangent
+        raise MismatchError(
+            "its bias is learned" if is_learned else "its scores or weights are used elsewhere"
+        )
+    if found.bias:
+        raise MismatchError("it has a bias")
+    roles, head, value_size = _assign_roles(found), resolved(found.head), found.value_size(value)
+    sizes = max(size_of(roles.queries), size_of(roles.keys)), size_of(roles.key_heads + roles.group)
+    for size, most, what in zip(
+        (*sizes, max(size_of(head), size_of(value_size))),
+        LIMITS,
+        ("tokens", "heads", "elements in a head"),
+        strict=True,
+    ):
+        if size > most:
+            raise MismatchError(f"it has {size:,} {what}, and the kernel takes {most:,}")
+    window, arrays = _split_masks(found.masks, roles)
+    empty_rows = _empty_rows(found) if arrays else "mean"
+    dtype = _kernel_dtype(graph, found)
+
+    def arranged(array: Input, axes: Axes) -> Var:
+        var = graph.convert(array.root.var, dtype)
+        if not set(factors_of(array.root.axes)) <= set(factors_of(axes)):
+            raise MismatchError("its axes are mixed in a way that the kernel cannot take")
+        return rearrange(graph, var, array.root.axes, axes)
+
+    axes = {
+        "query": roles.of_queries(head),
+        "key": roles.of_keys(head),
+        "value": roles.of_keys(value_size),
+        "result": roles.of_queries(value_size),
+    }
+    graph.work_on(found.products[0])
+    operands = [
+        arranged(x, axes[name]) for x, name in zip((query, key, value), _GRADIENTS, strict=True)
+    ]
+    if found.multipliers:
+        scales = [(graph.convert(each.root.var, FLOAT32), each) for each in found.multipliers]
+        operands.append(_combined(graph, "multiply", scales, roles.of_queries([])))
+    if found.bias:
+        bias = graph.convert(found.bias.root.var, dtype), found.bias
+        operands.append(_combined(graph, "add", [bias], roles.of_scores()))
+    if arrays:
+        visible = [(_visible(graph, mask), mask.array) for mask in arrays]
+        operands.append(_combined(graph, "and", visible, roles.of_scores()))
+    adds_mask = bool(arrays) and found.masks[0].shown_if is None
+    flags = bool(found.multipliers), bool(found.bias), bool(arrays)
+    options = replacement.Options(found.scale, window, *flags, empty_rows, adds_mask)
+
+    backward = [placed.var.producer for name, placed, _ in found.outputs if name != "result"]
+    [result] = graph.call(
+        replacement.attend, *operands, options=options, is_differentiated=bool(backward)
+    )
+    results = {"result": result}
+    if cotangent and backward and backward[0]:
+        graph.work_on(backward[0])
+        slopes = graph.call(
+            replacement.gradients, arranged(cotangent, axes["result"]), *operands, options=options
+        )
+        results |= zip(_GRADIENTS, slopes, strict=True)
+    for name, placed, _ in found.outputs:
+        graph.replace(placed.var, rearrange(graph, results[name], axes[name], placed.axes))
+
+
+def _combined(graph: Rewriter, name: str, arrays: Sequence[tuple[Var, Input]], axes: Axes) -> Var:
+    """Each stands for the root of an input. An axis along which none varies gets size 1."""
+    varying = {factor for _, each in arrays for factor in resolved(each.varying)}
+    axes = [axis if varying.intersection(resolved(axis)) else [] for axis in axes]
+    views = [rearrange(graph, var, each.root.axes, axes) for var, each in arrays]
+    return functools.reduce(lambda x, y: graph.add(name, [x, y], [x.type])[0], views)
+
+
+def _visible(graph: Rewriter, mask: Mask) -> Var:
+    var = mask.array.root.var
+    if mask.shown_if is not None:
+        return var if mask.shown_if else graph.add("not", [var], [var.type])[0]
+    zero = graph.constant(np.broadcast_to(np.zeros((), var.type.dtype), var.type.shape))
+    return graph.add(
+        "compare", [var, zero], [var.type._replace(dtype=BOOL)], comparison_direction="EQ"
+    )[0]
+
+
+def _split_masks(given: Sequence[Mask], roles: _Roles) -> tuple[tuple[int, int] | None, list[Mask]]:
+    """The window that the masks which are known make together, and the others."""
+    queries, keys = size_of(roles.queries), size_of(roles.keys)
+    shown, known = np.ones(queries + keys - 1, bool), []
+    lines = {
+        tuple(roles.queries): masks.QUERY,
+        tuple(roles.keys): masks.KEY,
+        (): masks.Line(0, 0, 0),
+    }
+    for mask in given:
+        var, axes = mask.array.root
+        index = [lines.get(tuple(resolved(axis))) for axis in axes]
+        if (elements := masks.by_distance(var, index, queries, keys)) is not None:
+            shown &= elements == (mask.shown_if or 0)
+            known.append(mask)
+    distances = np.flatnonzero(shown) + 1 - queries
+    is_band = distances.size and distances[-1] - distances[0] + 1 == distances.size
+    # The last query must still reach a key.
+    if not is_band or not distances[0] <= min(0, keys - queries) or distances[-1] < 0:
+        return None, list(given)
+    window = None if shown.all() else (-int(distances[0]), int(distances[-1]))
+    if window not in (None, (queries - 1, 0)):
+        return None, list(given)
+    return window, [mask for mask in given if not any(mask is each for each in known)]
+
+
+def _empty_rows(found: Attention) -> str:
+    """What the program gives a query that sees no key."""
+    kinds = {(mask.fill, mask.shown_if is None) for mask in found.masks}
+    is_added = found.masks[0].shown_if is None
+    if len(kinds) == 1 and not (is_added and len(found.masks) > 1):
+        for found.zeroes_empty_rows in (False, True):
+            if found.has_outputs_in(Trial(found.keys, 2, has_empty_rows=True)):
+                is_nan = found.masks[0].fill == -np.inf
+                return "zeros" if found.zeroes_empty_rows else "nan" if is_nan else "mean"
+    raise MismatchError("it is not known what a query gets if its masks hide every key")
+
+
+def _kernel_dtype(graph: Rewriter, found: Attention) -> np.dtype:
+    """Half precision only if all that enters and leaves is in it, and no product asks for more."""
+    dtype = found.sides[0].root.var.type.dtype
+
+    def is_exact(var: Var) -> bool:
+        number = number_of(var)
+        return var.type.dtype == dtype or (
+            number is not None and float(dtype.type(number)) == number
+        )
+
+    inputs = filter(None, (*found.sides, found.value, found.cotangent, found.bias))
+    asks_for_more = any(
+        "HIGHEST" in op.attributes.get("precision_config", ()) for op in found.products
+    )
+    # A multiplier goes into the query, which rounds that once more.
+    rounds_more = found.multipliers and found.products[0].type.dtype != dtype
+    if asks_for_more or rounds_more or not all(is_exact(each.root.var) for each in inputs):
+        return FLOAT32
+    return dtype if all(_is_rounded(graph, x.var, dtype) for _, x, _ in found.outputs) else FLOAT32
+
+
+def _is_rounded(graph: Rewriter, var: Var, dtype: np.dtype) -> bool:
+    if var.type.dtype == dtype:
+        return True
+    return var not in graph.results and all(
+        op.name in (*VIEWS, "convert") and _is_rounded(graph, op.results[0], dtype)
+        for op in graph.users[var]
+    )

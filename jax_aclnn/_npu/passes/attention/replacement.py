@@ -1,0 +1,111 @@
+"""What an attention becomes: our operator, and what makes it right for a query that sees no key."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jax_aclnn._operators.transformer import dot_product_attention
+
+
+class Options(NamedTuple):
+    """The arrays after query, key and value are a multiplier, a bias and a mask, where they exist.
+
+    Attributes:
+        window: How many keys a query sees before its own position, and how many after it.
+        empty_rows: What a query that sees no key gets: the ``"mean"`` of the values, ``"zeros"`` or
+            ``"nan"``.
+        adds_mask: Whether the program adds its mask. Then even hidden scores have a gradient.
+    """
+
+    scale: float
+    window: tuple[int, int] | None
+    has_multiplier: bool
+    has_bias: bool
+    has_mask: bool
+    empty_rows: str
+    adds_mask: bool
+
+
+def attend(*arrays: Array, options: Options, is_differentiated: bool) -> Array:
+    """If it is differentiated, it repeats the forward pass of `gradients`, and the two merge."""
+    inputs, others = arrays[:3], _Others(arrays[3:], options)
+    result = jax.vjp(others.attend, *inputs)[0] if is_differentiated else others.attend(*inputs)
+    if options.empty_rows == "mean":
+        return result
+    return jnp.where(
+        others.is_empty(*inputs[:2]), jnp.nan if options.empty_rows == "nan" else 0, result
+    )
+
+
+def gradients(cotangent: Array, *arrays: Array, options: Options) -> tuple[Array, ...]:
+    (query, key, value), others = arrays[:3], _Others(arrays[3:], options)
+    pull_back = jax.vjp(others.attend, query, key, value)[1]
+    if options.empty_rows == "mean" and not options.adds_mask:
+        return pull_back(cotangent)
+    is_empty = others.is_empty(query, key)
+    if options.empty_rows == "mean":
+        of_even_weights = jax.vjp(lambda q, k: others.linearised(q, k, value), query, key)[1]
+        more = of_even_weights(jnp.where(is_empty, cotangent, 0))
+        of_query, of_key, of_value = pull_back(cotangent)
+        return of_query + more[0], of_key + more[1], of_value
+    of_query, of_key, of_value = pull_back(jnp.where(is_empty, 0, cotangent))
+    if options.empty_rows == "zeros":
+        return of_query, of_key, of_value
+    # Weights of NaN spoil all that their head sums over the queries.
+    by_head = jnp.broadcast_to(is_empty, (*query.shape[:3], 1)).any(1, keepdims=True)
+    is_spoilt = by_head.reshape(len(key), 1, key.shape[2], -1).any(-1, keepdims=True)
+    if options.adds_mask:
+        of_query, of_key = (
+            jnp.where(is_empty, jnp.nan, of_query),
+            jnp.where(is_spoilt, jnp.nan, of_key),
+        )
+    return of_query, of_key, jnp.where(is_spoilt, jnp.nan, of_value)
+
+
+class _Others:
+    def __init__(self, arrays: tuple[Array, ...], options: Options) -> None:
+        rest, self._options = iter(arrays), options
+        flags = options.has_multiplier, options.has_bias, options.has_mask
+        self._multiplier, self._bias, self._mask = (next(rest) if flag else None for flag in flags)
+
+    def _multiplied(self, query: Array) -> Array:
+        return query if self._multiplier is None else (query * self._multiplier).astype(query.dtype)
+
+    def attend(self, query: Array, key: Array, value: Array) -> Array:
+        # The operator has one size for all heads. Zeros change no score.
+        size, window = max(key.shape[-1], value.shape[-1]), self._options.window
+        padded = (
+            jnp.pad(x, [(0, 0)] * 3 + [(0, size - x.shape[-1])]) if x.shape[-1] < size else x
+            for x in (self._multiplied(query), key, value)
+        )
+        is_causal = window == (query.shape[1] - 1, 0)
+        result = dot_product_attention(
+            *padded,
+            mask=self._mask,
+            scale=self._options.scale,
+            is_causal=is_causal,
+        )
+        return result[..., : value.shape[-1]]
+
+    def is_empty(self, query: Array, key: Array) -> Array:
+        """With the axes of the result."""
+        visible = self._mask
+        assert visible is not None
+        if window := self._options.window:
+            distances = (
+                jnp.arange(key.shape[1], dtype="int32")
+                - jnp.arange(query.shape[1], dtype="int32")[:, None]
+            )
+            visible = visible & (-window[0] <= distances) & (distances <= window[1])
+        return ~visible.any(-1).mT[..., None]
+
+    def linearised(self, query: Array, key: Array, value: Array) -> Array:
+        """How the result changes with the scores where all weights are equal, in linear time."""
+        (batch, length, heads, size), dtype = query.shape, query.dtype
+        deviations = (value - value.mean(1, jnp.float32, keepdims=True)) / key.shape[1]
+        covariance = jnp.einsum("bskd,bske->bkde", key.astype(jnp.float32), deviations)
+        grouped = self._multiplied(query).reshape(batch, length, key.shape[2], -1, size)
+        change = jnp.einsum("btkgd,bkde->btkge", grouped.astype(jnp.float32), covariance)
+        return (self._options.scale * change).reshape(batch, length, heads, -1).astype(dtype)
