@@ -14,7 +14,10 @@ import jax
 
 import jax_aclnn
 from benchmarks import devices, timing
+from benchmarks.steps import large
+from benchmarks.steps.pieces import PIECES, Piece
 from benchmarks.steps.workloads import GPT2_SMALL, WORKLOADS, Step, Workload, gpt_step
+from jax_aclnn._npu.explain.records import estimate_seconds
 from jax_aclnn._table import table
 from jax_aclnn.testing import emulator
 
@@ -29,6 +32,11 @@ _COLUMNS = {
     "CANN calls": (1, ",.0f"),
     "waits": (1, ".0f"),
     "peak MiB": (2**20, ",.1f"),
+    "GB moved": (1e9, ",.1f"),
+    "TFLOP": (1e12, ",.2f"),
+    "peak GiB": (2**30, ",.2f"),
+    "roofline": (1, ",.2f"),
+    "bytes over the limit": (1, ",.2f"),
     "XLA peak MiB": (2**20, ",.1f"),
     "compile s": (1, ".1f"),
     "XLA compile s": (1, ".1f"),
@@ -40,18 +48,51 @@ _COLUMNS = {
 def count(workload: Workload, step: Step) -> Row:
     """The counts that need no run."""
     report = jax_aclnn.explain(step.function, step.static, *step.arguments)
-    runs = [(workload.loop_steps if each.in_loop else 1, each) for each in report.launches]
     row: Row = {
-        "launches": sum(times for times, _ in runs),
-        "MiB moved": sum(times * launch.device_bytes for times, launch in runs),
+        "launches": sum(launch.repeats for launch in report.launches),
+        "MiB moved": report.device_bytes,
         "waits": len(report.synchronisations),
         "peak MiB": report.peak_bytes,
     }
     if importlib.util.find_spec("torch"):
-        from benchmarks.steps import torch_counts
+        from benchmarks.steps import torch_counts, torch_models
 
-        row["torch launches"], row["torch MiB moved"] = torch_counts.count(workload)
+        counts = torch_counts.count(getattr(torch_models, workload.peer), workload.sizes)
+        row["torch launches"], row["torch MiB moved"] = counts.launches, counts.bytes
     return row
+
+
+def size_model(model: large.Model) -> dict[str, Row]:
+    """A row for us, one for PyTorch and one for the limit."""
+    step, work = model.build(**model.options)
+    report = jax_aclnn.explain(step.function, step.static, *step.arguments)
+    held = large.nbytes(step.arguments)
+    # A training step writes its state anew. A decoding step changes little of its cache.
+    least = held + (held if step.donated == 0 else 0)
+
+    def row(nbytes: int, flops: int, peak: int, seconds: float) -> Row:
+        roofline = seconds / estimate_seconds(0, {"bfloat16": work})
+        return {"GB moved": nbytes, "TFLOP": flops, "peak GiB": peak, "roofline": roofline}
+
+    figures = report.device_bytes, sum(report.flops.values()), report.peak_bytes
+    launches = {"launches": sum(launch.repeats for launch in report.launches)}
+    rows = {"": launches | row(*figures, report.estimated_seconds)}
+    if importlib.util.find_spec("torch"):
+        from benchmarks.steps import torch_counts, torch_large
+
+        peer = torch_counts.count(getattr(torch_large, model.peer), model.options)
+        figures = peer.bytes, peer.flops, peer.peak_bytes
+        rows["PyTorch"] = {"launches": peer.launches} | row(*figures, peer.seconds)
+    return rows | {"limit": row(least, work, held, estimate_seconds(least, {"bfloat16": work}))}
+
+
+def size_piece(piece: Piece) -> Row:
+    report = piece.explain()
+    return {
+        "launches": sum(launch.repeats for launch in report.launches),
+        "peak GiB": report.peak_bytes,
+        "bytes over the limit": report.device_bytes / piece.limit(),
+    }
 
 
 def _compile(step: Step, platform: str) -> tuple[Any, float]:
@@ -112,19 +153,26 @@ def _format(rows: dict[str, Row]) -> str:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.steps", description=__doc__)
-    parser.add_argument("steps", nargs="*", help=f"default: all of {', '.join(WORKLOADS)}")
+    known = [*WORKLOADS, *large.MODELS, *PIECES]
+    parser.add_argument("steps", nargs="*", help=f"default: all of {', '.join(known)}")
     parser.add_argument("--rounds", type=int, default=15, help="of timing, on a real NPU")
     parser.add_argument("--growth", action="store_true", help="compile GPT-2 at two depths instead")
     options = parser.parse_args(argv)
-    if unknown := [name for name in options.steps if name not in WORKLOADS]:
-        parser.error(f"{unknown[0]!r} is none of {', '.join(WORKLOADS)}")
+    if unknown := [name for name in options.steps if name not in known]:
+        parser.error(f"{unknown[0]!r} is none of {', '.join(known)}")
     jax_aclnn.use_npu(emulate="npu" not in os.environ.get("JAX_PLATFORMS", ""))
     print(f"On {jax.devices()[0]!r}, with JAX {jax.__version__}.")
     if options.growth:
         steps = {f"{n} layers": gpt_step(GPT2_SMALL | {"layers": n}) for n in (12, 120)}
-        rows = {name: {"compile s": _compile(step, "npu")[1]} for name, step in steps.items()}
-    else:
-        rows = {
-            name: _measure(WORKLOADS[name], options.rounds) for name in options.steps or WORKLOADS
-        }
-    print(_format(rows))
+        print(_format({name: {"compile s": _compile(x, "npu")[1]} for name, x in steps.items()}))
+        return
+    names = options.steps or known
+    small = {name: _measure(WORKLOADS[name], options.rounds) for name in names if name in WORKLOADS}
+    models = {
+        f"{name} {whose}".strip(): row
+        for name in names
+        if name in large.MODELS
+        for whose, row in size_model(large.MODELS[name]).items()
+    }
+    pieces = {name: size_piece(PIECES[name]) for name in names if name in PIECES}
+    print("\n\n".join(_format(rows) for rows in (small, models, pieces) if rows))

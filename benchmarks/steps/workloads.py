@@ -15,8 +15,8 @@ import numpy as np
 import jax_aclnn
 
 sys.path.append(str(Path(__file__).parents[2] / "examples"))
-gpt, llama, lstm, resnet, training, unet = map(
-    importlib.import_module, ("gpt", "llama", "lstm", "resnet", "training", "unet")
+gpt, llama, lstm, resnet, training, transformer, unet = map(
+    importlib.import_module, ("gpt", "llama", "lstm", "resnet", "training", "transformer", "unet")
 )
 
 THREE_LAYERS = {"layers": 3, "width": 32, "heads": 4, "length": 32, "vocabulary": 128}
@@ -55,14 +55,13 @@ class Step(NamedTuple):
 class Workload(NamedTuple):
     """A row of the table.
 
-    ``peer`` names the same model in `torch_models`, which gets ``sizes``. ``loop_steps`` is the
-    length of the model's loops. A large one is counted, but never run on the emulator.
+    ``peer`` names the same model in `torch_models`, which gets ``sizes``. A large one is counted,
+    but never run on the emulator.
     """
 
     build: Callable[[], Step]
     peer: str
     sizes: dict[str, int]
-    loop_steps: int = 1
     is_large: bool = False
 
 
@@ -150,5 +149,5 @@ WORKLOADS = {
         functools.partial(_example_step, resnet, RESNET_WIDTH), "resnet", {"width": RESNET_WIDTH}
     ),
     "unet": Workload(functools.partial(_example_step, unet), "unet", {}),
-    "lstm": Workload(functools.partial(_example_step, lstm), "lstm", {}, LSTM_STEPS),
+    "lstm": Workload(functools.partial(_example_step, lstm), "lstm", {}),
 }

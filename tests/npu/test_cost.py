@@ -1,8 +1,11 @@
 """The counts that docs/cost.md promises. They are exact, so they do not depend on the machine."""
 
 import importlib
+import math
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -63,3 +66,50 @@ def test_the_benchmark_counts_a_warm_steps_calls_and_can_time_it(load):
 def test_bytes_are_counted_as_the_manual_says(function, elements):
     [launch] = jax_aclnn.explain(function, np.ones((10, 10), np.float32)).launches
     assert launch.device_bytes == 4 * elements
+
+
+def shaped(*shape, dtype="bfloat16"):
+    return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
+
+
+def bytes_over_tensors(kernel, function, *args):
+    """What one launch moves, over the size of its arguments."""
+    [launch] = (
+        each for each in jax_aclnn.explain(function, *args).launches if each.kernel == kernel
+    )
+    tensors = (x for x in launch.arguments.values() if hasattr(x, "shape"))
+    return launch.device_bytes / sum(
+        math.prod(x.shape) * jnp.dtype(x.dtype).itemsize for x in tensors
+    )
+
+
+@pytest.mark.parametrize(
+    ("columns", "dtype", "is_repacked"),
+    [
+        (65_535, "bfloat16", False),
+        (65_536, "bfloat16", True),
+        (65_536, "float32", False),
+        (112, "bfloat16", False),
+        (120, "bfloat16", True),
+        (136, "bfloat16", False),
+    ],
+)
+def test_cann_repacks_a_factor_whose_rows_are_very_long_or_short(columns, dtype, is_repacked):
+    factors = shaped(1024, 1024, dtype=dtype), shaped(1024, columns, dtype=dtype)
+    ratio = bytes_over_tensors("aclnnMm", jnp.matmul, *factors)
+    assert ratio == pytest.approx(3 if is_repacked else 1, 0.02)
+
+
+def test_the_other_copies_that_cann_hides():
+    def pool(x):
+        return jax.lax.reduce_window(x, 0.0, jax.lax.add, (1, 1, 2, 2), (1, 1, 2, 2), "VALID")
+
+    def convolve(x, weight):
+        return jax.lax.conv(x, weight, (1, 1), "SAME")
+
+    images = shaped(8, 64, 32, 32, dtype="float32")
+    weight = shaped(64, 64, 3, 3, dtype="float32")
+    assert bytes_over_tensors("aclnnConvolution", convolve, images, weight) == 3
+    assert bytes_over_tensors("aclnnAvgPool2d", pool, images) == 3
+    halves = shaped(4096, 4096, dtype="float16")
+    assert bytes_over_tensors("aclnnReduceSum", jnp.sum, halves) == pytest.approx(5)

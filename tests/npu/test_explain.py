@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -84,9 +85,110 @@ def test_static_and_keyword_arguments_and_the_table():
     report = jax_aclnn.explain(function, array((4,)), times=4)
     assert "fft" in [operation.name for operation in report.host_operations]
     assert report.synchronisations == report.host_operations
-    assert re.search(
-        r"launches +2\n.*aclnnMul +2 +\S+test_explain.py:\d+\n.*fft +1", str(report), re.S
+    rows = r"launches +2\n.*aclnnMul +100% +2 .*test_explain.py:\d+ +100% .*fft +1 "
+    assert re.search(rows, str(report), re.S)
+
+
+def shaped(*shape, dtype="bfloat16"):
+    return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
+
+
+def repeated(step, times):
+    return lambda x: jax.lax.scan(lambda x, _: (step(x), None), x, length=times)[0]
+
+
+def test_the_totals_count_every_step_of_nested_loops():
+    function = repeated(lambda x: repeated(lambda x: x @ x, 5)(jnp.sin(x)), 3)
+    x = np.eye(16, dtype=np.float32)
+    report = jax_aclnn.explain(function, x)
+    with jax_aclnn.trace() as calls:
+        jax.jit(function)(x).block_until_ready()
+    assert sum(launch.repeats for launch in report.launches) == len(calls)
+    assert [each.repeats for each in report.launches if each.flops] == [15]
+    assert report.flops == {"float32": 15 * 2 * 16**3}
+    assert report.device_bytes == sum(x.repeats * x.device_bytes for x in report.launches)
+    assert report.device_bytes >= (15 * 3 + 3 * 2) * x.nbytes and report.notes == []
+
+
+def test_waits_and_collectives_have_repeats():
+    def step(x):
+        jax.debug.callback(lambda x: None, x)
+        return jax.lax.pcast(jax.lax.psum(x, "i"), "i", to="varying")
+
+    mesh = jax.sharding.Mesh(jax.devices()[:2], ("i",))
+    function = jax.shard_map(
+        repeated(step, 7), mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i")
     )
+    report = jax_aclnn.explain(
+        function, jax.device_put(array((4,)), jax.NamedSharding(mesh, jax.P("i")))
+    )
+    assert [each.repeats for each in (*report.collectives, *report.synchronisations)] == [7, 7]
+
+
+def test_a_loop_that_the_device_ends_counts_once_and_says_so():
+    def function(x):
+        return jax.lax.while_loop(lambda x: x[0, 0] < 9, lambda x: x @ x, x)
+
+    report = jax_aclnn.explain(function, shaped(16, 16))
+    assert report.flops == {"bfloat16": 2 * 16**3} and "counts once" in str(report)
+
+
+def convolve(x, weight):
+    return jax.lax.conv(x, weight, (2, 2), "SAME")
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "multiplications"),
+    [
+        (jnp.matmul, [(3, 32, 48), (3, 48, 64)], 3 * 32 * 48 * 64),
+        (lambda x, w, bias: x @ w + bias, [(32, 48), (48, 64), (64,)], 32 * 48 * 64),
+        (convolve, [(2, 16, 8, 8), (32, 16, 3, 3)], 2 * 32 * 4 * 4 * 16 * 9),
+        (
+            jax.grad(lambda *arrays: jnp.sin(convolve(*arrays)).sum(), (0, 1)),
+            [(2, 16, 9, 9), (32, 16, 3, 3)],
+            3 * 2 * 32 * 5 * 5 * 16 * 9,
+        ),
+    ],
+)
+def test_the_matrix_work(function, shapes, multiplications):
+    report = jax_aclnn.explain(function, *(shaped(*shape) for shape in shapes))
+    assert report.flops == {"bfloat16": 2 * multiplications}
+
+
+def test_the_roofline_takes_the_longer_of_bytes_and_matrix_work():
+    def seconds(function, dtype):
+        return jax_aclnn.explain(function, shaped(8192, 8192, dtype=dtype)).estimated_seconds
+
+    assert seconds(lambda x: x @ x, "bfloat16") == pytest.approx(2 * 8192**3 / 300e12)
+    assert seconds(lambda x: x @ x, "float32") == pytest.approx(2 * 8192**3 / 75e12)
+    assert seconds(jnp.sin, "float32") == pytest.approx(8 * 8192**2 / 1.6e12)
+
+
+class TwoLayers(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dense(4096, name="wide")(nn.Dense(16, name="narrow")(x))
+
+
+def test_launches_have_their_layer_and_the_line_in_the_library():
+    x = shaped(4096, 16, dtype="float32")
+    params = jax.eval_shape(TwoLayers().init, jax.random.key(0), x)
+    report = jax_aclnn.explain(jax.grad(lambda *a: (TwoLayers().apply(*a) ** 2).sum()), params, x)
+    products = [launch for launch in report.launches if launch.flops]
+    layers = ["narrow", "wide", "wide", "wide", "narrow"]
+    assert [re.search("narrow|wide", each.scope)[0] for each in products] == layers
+    assert all(re.search(r"flax/linen/linear.py:\d+$", each.source) for each in products)
+    assert re.search(r"\n  TwoLayers +\d+%.*\n    wide +\d\d%", str(report))
+    assert "\n  flax/linen/linear.py" in str(report)
+
+
+def test_what_the_real_compiler_refuses_is_refused():
+    def function(x):
+        return jax.ffi.ffi_call("nobody_registered_this", x)(x)
+
+    for run in (jax_aclnn.explain, lambda function, x: jax.jit(function)(x)):
+        with pytest.raises(Exception, match="nobody_registered_this"):
+            run(function, array((4,)))
 
 
 def test_the_xla_backend_explains_the_formula():

@@ -129,14 +129,32 @@ def test_an_unknown_operator_is_refused(run, capsys):
 
 def test_pytorchs_counts_are_those_that_the_npu_tests_assume(load):
     pytest.importorskip("torch")
-    count, workloads = load("steps.torch_counts").count, load("steps.workloads").WORKLOADS
-    assert count(workloads["gpt"])[0] == 121
-    assert count(workloads["gpt2_small"])[1] == pytest.approx(66e9, rel=0.01)
+    count, gpt = load("steps.torch_counts").count, load("steps.torch_models").gpt
+    assert count(gpt, load("steps.workloads").THREE_LAYERS).launches == 121
+    assert count(gpt, load("steps.workloads").GPT2_SMALL).bytes == pytest.approx(66e9, rel=0.01)
+
+
+@pytest.mark.parametrize("name", ["llama_4_layers", "experts", "decode_int8", "gpt2_dropout"])
+def test_pytorchs_large_models_do_the_matrix_work_that_the_limit_has(load, name):
+    pytest.importorskip("torch")
+    model = load("steps.large").MODELS[name]
+    options = dict(model.options)
+    options |= (
+        {"config": options["config"]._replace(layers=1)} if "config" in options else {"layers": 1}
+    )
+    counts = load("steps.torch_counts").count(
+        getattr(load("steps.torch_large"), model.peer), options
+    )
+    step, work = model.build(**options)
+    # The backward kernel of flash attention computes the scores again.
+    assert work <= counts.flops < 1.03 * work
+    assert counts.peak_bytes >= 0.99 * load("steps.large").nbytes(step.arguments)
 
 
 @pytest.mark.parametrize("name", ["decode", "llama", "resnet", "unet", "lstm"])
 def test_pytorchs_models_run(load, name):
     pytest.importorskip("torch")
     workload = load("steps.workloads").WORKLOADS[name]
-    getattr(load("steps.torch_models"), workload.peer)(**workload.sizes)()
-    assert min(load("steps.torch_counts").count(workload)) > 0
+    build = getattr(load("steps.torch_models"), workload.peer)
+    build(**workload.sizes)()
+    assert load("steps.torch_counts").count(build, workload.sizes).bytes > 0

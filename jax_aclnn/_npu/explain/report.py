@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from jax_aclnn._npu.explain.records import AI_CPU_MARK, PlannedCollective, PlannedLaunch, Step, Wait
@@ -93,13 +94,13 @@ def _summarise(report: Report) -> str:
         ("bytes read and written", _scaled(report.device_bytes, "B")),
         *((f"matrix work in {name}", _scaled(n, "FLOP")) for name, n in report.flops.items()),
         ("peak bytes", f"{report.peak_bytes:,} ({report.peak_bytes / 2**30:.2f} GiB)"),
-        ("roofline", f"{1e3 * report.estimated_seconds:.3g} ms, from assumed rates, not measured"),
+        ("roofline", f"{_duration(report.estimated_seconds)}, from assumed rates, not measured"),
     ]
     parts = [
         table(totals, "  "),
         _costs(report, "layer", _layer_rows(launches, report.estimated_seconds)),
         _costs(report, "kernel", _ranked(launches, _kernel_of)),
-        _costs(report, "line", _ranked(launches, lambda each: each.source)),
+        _costs(report, "line", _ranked(launches, lambda each: _short(each.source))),
         _listing("waits for", report.synchronisations, lambda each: each.name),
         _listing("missed its kernel", report.missed, lambda each: f"{each.name}: {each.reason}"),
         _collectives(report.collectives),
@@ -120,6 +121,15 @@ def _seconds(launches: Iterable[PlannedLaunch]) -> float:
 def _scaled(number: float, unit: str) -> str:
     power = min(len(f"{number:.0f}") - 1, 17) // 3
     return f"{number / 1000**power:.4g} {' kMGTP'[power].strip()}{unit}"
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.3g} s" if seconds >= 1 else f"{1e3 * seconds:.3g} ms"
+
+
+def _short(source: str) -> str:
+    """A library's file from its package on, and any other from the current folder."""
+    return source.rpartition("site-packages/")[2].removeprefix(f"{Path.cwd()}/")
 
 
 def _kernel_of(launch: PlannedLaunch) -> str:
@@ -187,7 +197,7 @@ def _costs(report: Report, heading: str, groups: Sequence[Row]) -> str:
 def _listing(heading: str, items: Iterable[Any], name_of: Callable[[Any], str]) -> str:
     counts: collections.Counter[tuple[str, str]] = collections.Counter()
     for each in items:
-        counts[name_of(each), each.source] += getattr(each, "repeats", 1)
+        counts[name_of(each), _short(each.source)] += getattr(each, "repeats", 1)
     rows = [(name, f"{n:,}", source) for (name, source), n in counts.most_common(_MOST_ROWS)]
     if len(counts) > len(rows):
         rows.append((f"{len(counts) - len(rows)} more", "", ""))
