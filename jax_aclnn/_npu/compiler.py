@@ -7,6 +7,7 @@ from jax_aclnn._npu.memory.buffer_assignment import assign_buffers
 from jax_aclnn._npu.passes import (
     all_reduces,
     argmax,
+    barriers,
     branches,
     draws,
     gelu,
@@ -21,7 +22,7 @@ from jax_aclnn._npu.passes import (
     softmax,
     unsupported,
 )
-from jax_aclnn._npu.passes.attention import fuse as attention
+from jax_aclnn._npu.passes.attention import fuse as attention, residuals
 from jax_aclnn._npu.passes.pipeline import Pass, run_passes
 from jax_aclnn._npu.select import rules  # noqa: F401 (importing registers them)
 from jax_aclnn._npu.select.selection import select_kernels
@@ -29,6 +30,7 @@ from jax_aclnn._npu.select.selection import select_kernels
 PASSES = (
     Pass(simplify.remove_dead_code, is_required=True, visits_inner_first=True),
     Pass(loops.capture_constant_carries),
+    Pass(barriers.see_through_barriers),
     Pass(simplify.fold_constants),
     Pass(branches.inline_known_branches, visits_inner_first=True),
     Pass(unsupported.refuse_dtypes, is_required=True),
@@ -36,12 +38,15 @@ PASSES = (
     Pass(branches.run_cheap_branches, visits_inner_first=True),
     Pass(products.apply_dot_algorithms),
     Pass(simplify.remove_identities),
+    Pass(residuals.recompute_attention_residuals),
+    Pass(loops.remove_dead_carries),
     # Whole layers come early, while their arithmetic still stands as JAX wrote it.
     Pass(attention.fuse_attention),
     Pass(norms.fuse_norms),
     Pass(softmax.fuse_softmax),
     Pass(masked_softmax.fuse_masked_softmax),
     Pass(gelu.fuse_gelu),
+    Pass(simplify.fold_constants),
     Pass(products.absorb_reversals),
     Pass(products.swap_factors),
     Pass(products.absorb_biases),

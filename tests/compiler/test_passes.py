@@ -8,6 +8,7 @@ from graphs import after, assert_prints, like, names
 from jax import lax
 
 from jax_aclnn._npu.ir.constants import MOST_FOLDED
+from jax_aclnn._npu.passes.branches import MOST_LAUNCHES
 from jax_aclnn._npu.passes.loops import trip_count
 
 
@@ -97,6 +98,80 @@ def test_what_inflates_leaves_only_a_loop_that_surely_runs(steps, left):
 
     graph = after("capture_constant_carries hoist_loop_invariants", function, 1, like(100))
     assert [name for name in names(loop_body(graph)) if name != "add"] == left
+
+
+@pytest.mark.parametrize(
+    "inflate",
+    [lambda x: jnp.exp(x[:, None] - x).T, lambda x: jnp.tile(x, 100).reshape(100, 100)],
+)
+def test_what_inflates_is_not_held_for_a_whole_loop(inflate):
+    def function(x):
+        return lax.fori_loop(0, 3, lambda i, y: inflate(jnp.sin(x)) @ y, x)
+
+    graph = after("capture_constant_carries hoist_loop_invariants", function, like(100))
+    assert "sine" not in names(loop_body(graph))
+    assert all(var.stored_size <= 100 for var in loop_body(graph).captures())
+
+
+def test_a_carry_that_nobody_needs_goes():
+    def function(x):
+        def step(i, carries):
+            read, feeding, printed, dead = carries
+            jax.debug.print("{}", printed)
+            return read + feeding, jnp.sin(feeding), jnp.cos(printed), jnp.tanh(dead + read)
+
+        return lax.fori_loop(0, 3, step, (x,) * 4)[0]
+
+    left = names(loop_body(after("remove_dead_carries", function, like(2))))
+    assert {"sine", "cosine"} <= set(left) and "tanh" not in left
+
+
+def test_constants_go_around_a_barrier_and_broadcasts_behind_it():
+    def function(x):
+        return lax.optimization_barrier((jnp.broadcast_to(x, (3, 2)), -lax.iota("float32", 2)))
+
+    assert_prints(
+        after("see_through_barriers", function, like(2)),
+        """
+        (%0: float32[2]) {
+          %1: float32[2] = iota(iota_dimension=0)
+          %2: float32[2] = negate(%1)
+          %3: float32[2] = optimization_barrier(%0)
+          %4: float32[3, 2] = broadcast_in_dim(%3, broadcast_dimensions=[1])
+          return %4, %2
+        }
+        """,
+    )
+
+
+def sines(x, count):
+    for _ in range(count):
+        x = lax.sin(x)
+    return x
+
+
+@pytest.mark.parametrize(
+    ("branch", "always_runs"),
+    [
+        (lambda x: sines(x, MOST_LAUNCHES), True),
+        (lambda x: sines(x, MOST_LAUNCHES + 1), False),
+        (lambda x: jnp.tile(x, 2**20)[:: 2**20], False),
+        (lambda x: lax.iota("float32", 2**21)[:: 2**20], False),
+    ],
+)
+def test_a_branch_that_may_be_skipped_runs_only_if_it_is_cheap(branch, always_runs):
+    function = lambda p, x: lax.cond(p, branch, lambda x: x, x)  # noqa: E731
+    graph = after("run_cheap_branches", function, like(dtype="bool"), like(2))
+    assert ("case" not in names(graph)) == always_runs
+
+
+def test_a_long_chain_of_views():
+    def function(x):
+        for _ in range(1100):
+            x = lax.slice(x, (1,), x.shape)
+        return -x
+
+    assert names(after("fold_constants", function, like(1200))) == ["negate"]
 
 
 def test_constants_reach_into_loops():

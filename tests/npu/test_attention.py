@@ -96,6 +96,29 @@ def test_the_memory_at_8192_tokens(attend, mask):
     assert report.flops["bfloat16"] == pytest.approx(full / 2 if mask == "causal" else full, 0.01)
 
 
+@pytest.mark.parametrize("wrap", [jax.checkpoint, lambda f: f], ids=["remat", "plain"])
+def test_a_scan_over_layers_keeps_its_mask_sparse_and_saves_no_scores(wrap):
+    def layers(q, k, v):
+        mask = causal(q, k)
+        return in_a_scan(wrap(lambda *arrays: spellings.jax_nn(*arrays, mask)))(q, k, v)
+
+    report = jax_aclnn.explain(with_gradients(layers), *real_size())
+    assert report.missed == [] and report.peak_bytes < 1.5 * 2**30
+    assert report.flops["bfloat16"] == pytest.approx(2 * 9 * 32 * 8192**2 * 128, 0.01)
+
+
+def test_a_scan_that_returns_its_weights_too():
+    def layers(q, k, v):
+        def layer(q, pair):
+            kept = []
+            return written_out(weights=lambda p: kept.append(p) or p)(q, *pair), kept[0]
+
+        q, weights = lax.scan(layer, q, (jnp.stack([k, v]), jnp.stack([v, k])), reverse=True)
+        return q + (weights**2).sum()
+
+    assert checked(with_gradients(layers), *inputs()).missed
+
+
 def from_positions(compare):
     return lambda n: compare(jnp.arange(n)[:, None], jnp.arange(n))
 
@@ -144,6 +167,7 @@ def causally(attend):
 SETTINGS = {
     "remat": (jax.checkpoint, 3),
     "scan with remat": (lambda f: in_a_scan(jax.checkpoint(f)), 3),
+    "scan": (in_a_scan, 3),
     "vmap": (
         lambda f: lambda q, k, v: jax.vmap(f, (0, None, None))(jnp.stack([q, -q]), k, v).sum(0),
         2,

@@ -77,7 +77,7 @@ def bytes_over_tensors(kernel, function, *args):
     [launch] = (
         each for each in jax_aclnn.explain(function, *args).launches if each.kernel == kernel
     )
-    tensors = (x for x in launch.arguments.values() if hasattr(x, "shape"))
+    tensors = (x for x in launch.arguments.values() if hasattr(x, "dtype"))
     return launch.device_bytes / sum(
         math.prod(x.shape) * jnp.dtype(x.dtype).itemsize for x in tensors
     )
@@ -102,7 +102,7 @@ def test_cann_repacks_a_factor_whose_rows_are_very_long_or_short(columns, dtype,
 
 def test_the_other_copies_that_cann_hides():
     def pool(x):
-        return jax.lax.reduce_window(x, 0.0, jax.lax.add, (1, 1, 2, 2), (1, 1, 2, 2), "VALID")
+        return jax.lax.reduce_window(x, 0.0, jax.lax.add, (1, 1, 3, 3), (1, 1, 2, 2), "VALID")
 
     def convolve(x, weight):
         return jax.lax.conv(x, weight, (1, 1), "SAME")
@@ -112,4 +112,6 @@ def test_the_other_copies_that_cann_hides():
     assert bytes_over_tensors("aclnnConvolution", convolve, images, weight) == 3
     assert bytes_over_tensors("aclnnAvgPool2d", pool, images) == 3
     halves = shaped(4096, 4096, dtype="float16")
-    assert bytes_over_tensors("aclnnReduceSum", jnp.sum, halves) == pytest.approx(5)
+    assert bytes_over_tensors(
+        "aclnnReduceSum", lambda x: jax.lax.reduce_sum(x, (0, 1)), halves
+    ) == pytest.approx(5)

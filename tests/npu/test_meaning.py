@@ -239,3 +239,25 @@ def test_sums_that_cancel_keep_their_order():
     assert on_npu(lambda xs: sum((x * 3).sum() for x in xs), leaves) == 24
     x, y = sharded(leaves[1], "i"), sharded(leaves[0], "i")
     assert jax.jit(lambda x, y: x.sum() + y.sum())(x, y) == 2
+
+
+@pytest.mark.parametrize("layer", [jax.nn.gelu, lambda x: x * lax.rsqrt((x * x).mean() + 1e-6)])
+@pytest.mark.parametrize(("dtype", "factor"), [(F32, 1e8), (BF16, 300)])
+def test_other_gradients_that_cancel_do_so_before_the_layers_is_added(layer, dtype, factor):
+    def gradient(x, g, a):
+        return jax.vjp(lambda x: (layer(x), x * a, -x * a), x)[1]((g, g, g))[0]
+
+    args = np.array([1, 2, 3, -1], dtype), np.ones(4, dtype), np.array(factor, dtype)
+    actual, expected = (np.float32(run(gradient, *args)) for run in (on_npu, on_cpu))
+    np.testing.assert_allclose(actual, expected, atol=0.02)
+
+
+@pytest.mark.parametrize("name", ["reshard_tokens", "ShardingOfMine"])
+def test_a_call_that_is_named_like_an_annotation_is_none(name):
+    with pytest.raises(Exception, match=name):
+        jax.ffi.ffi_call(name, jax.ShapeDtypeStruct((2,), F32))(jnp.ones(2))
+
+
+@pytest.mark.parametrize("dtype", ["int4", "uint4"])
+def test_a_folded_conversion_saturates(dtype):
+    check(lambda: jnp.array([9.0, -20, 500]).astype(dtype).astype("int32"))

@@ -23,7 +23,6 @@ _RETURNS = ("func.return", "stablehlo.return", "sdy.return")
 # These only advise XLA, and return their operands.
 _ANNOTATIONS = (
     "sharding_constraint", "reshard", "Sharding", "LayoutConstraint", "annotate_device_placement",
-    "xla.sdy.",
 )  # fmt: skip
 # On the operations of a program for one device, these mean nothing.
 _IGNORED_ATTRIBUTES = ("sdy.", "mhlo.sharding", "mhlo.frontend_attributes")
@@ -85,7 +84,7 @@ class _Reader:
                 )
             elif name == "manual_computation":  # `shard_map`, whose one shard is everything
                 results = self._inline(op.regions[0], operands, variables, caller, body)
-            elif name.startswith(_ANNOTATIONS):
+            elif _is_annotation(name):
                 results = operands
             else:
                 results = [Var(self._type(result.type)) for result in op.results]
@@ -112,10 +111,14 @@ def _name_of(op: Any) -> tuple[str, bool]:
         prefix, dot, whole = op.attributes["name"].value.partition(".")
         whole = whole if prefix + dot in ("chlo.", COMPOSITE_PREFIX) else ""
     elif name == "custom_call":
-        if (target := op.attributes["call_target_name"].value).startswith(_ANNOTATIONS):
+        if _is_annotation(target := op.attributes["call_target_name"].value):
             return target, False
         whole = target.partition("mhlo.")[2]
     else:
         return name, False
     whole = whole.replace("topk", "top_k")
     return (whole, True) if whole in TRAITS else (name, False)
+
+
+def _is_annotation(name: str) -> bool:
+    return name in _ANNOTATIONS or name.startswith("xla.sdy.")

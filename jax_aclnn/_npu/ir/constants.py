@@ -59,11 +59,11 @@ def as_one_number_if_it_is(array: np.ndarray) -> np.ndarray:
 
 def convert(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """A float that becomes an integer saturates, and NaN gives 0, as in XLA."""
-    if dtype.kind not in "iu" or array.dtype.kind in "biu":
+    if not dtypes.is_integer(dtype) or not dtypes.is_float(array.dtype):
         return array.astype(dtype)
     low, high = dtypes.value_range(dtype)
     wide = np.nan_to_num(array.astype(np.float64)).clip(low)
-    return np.where(wide >= high, dtype.type(high), wide.astype(dtype))
+    return np.where(wide >= high, np.array(high, dtype), wide.astype(dtype))
 
 
 def _broadcast(op: Operation, x: np.ndarray) -> np.ndarray:
@@ -144,11 +144,14 @@ def evaluate(op: Operation, operands: Sequence[np.ndarray]) -> np.ndarray | None
 
 def value_of(var: Var) -> np.ndarray | None:
     """The elements of a constant, of a short iota, or of a view of either."""
-    op = var.producer
-    if op and op.traits.is_view:
-        operand = value_of(op.operands[0])
-        return None if operand is None else evaluate(op, [operand])
-    return evaluate(op, []) if op and op.name in ("constant", "iota") else None
+    views = []
+    while (op := var.producer) and op.traits.is_view:
+        views.append(op)
+        [var] = op.operands
+    value = evaluate(op, []) if op and op.name in ("constant", "iota") else None
+    while views and value is not None:
+        value = evaluate(views.pop(), [value])
+    return value
 
 
 def number_of(var: Var) -> Any:

@@ -14,7 +14,11 @@ SUPPORTED = (BOOL, *INTEGERS, *FLOATS)
 
 
 def is_float(dtype: np.dtype) -> bool:
-    return dtype.kind == "f" or dtype == BFLOAT16
+    return jnp.issubdtype(dtype, jnp.floating)
+
+
+def is_integer(dtype: np.dtype) -> bool:
+    return jnp.issubdtype(dtype, jnp.integer)
 
 
 def bit_width(dtype: np.dtype) -> int:
@@ -44,6 +48,6 @@ def movable(dtype: np.dtype) -> np.dtype:
 
 def value_range(dtype: np.dtype) -> tuple[Any, Any]:
     """The least and the greatest value."""
-    if dtype.kind in "iu":
-        return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+    if is_integer(dtype):
+        return int(jnp.iinfo(dtype).min), int(jnp.iinfo(dtype).max)
     return (False, True) if dtype == BOOL else (-np.inf, np.inf)

@@ -23,6 +23,16 @@ class Var:
     def fits_register(self) -> bool:
         return self.type.size == 1 and dtypes.fits_register(self.type.dtype)
 
+    @property
+    def stored_size(self) -> int:
+        """How many elements it has in memory, where a broadcast or an iota repeats none."""
+        var, size = self, self.type.size
+        while var.producer and var.producer.traits.is_view:
+            [var] = var.producer.operands
+            size = min(size, var.type.size)
+        iota = var.made_by("iota")
+        return min(size, iota.type.shape[iota["iota_dimension"]]) if iota else size
+
     def made_by(self, *names: str) -> "Operation | None":
         """Its producer, if that has one of these names."""
         return self.producer if self.producer and self.producer.name in names else None
@@ -61,6 +71,15 @@ class Operation:
         return self.traits.is_elementwise and not (
             is_bitcast and self.operands[0].type.shape != self.type.shape
         )
+
+    @property
+    def is_free(self) -> bool:
+        """A constant or a view, but no reshape that would have to write out a broadcast."""
+        if self.name != "reshape":
+            return self.traits.is_view or self.name == "constant"
+        [x] = self.operands
+        sizes = [[size for size in each.shape if size != 1] for each in (x.type, self.type)]
+        return sizes[0] == sizes[1] or x.stored_size in (1, x.type.size)
 
     @property
     def has_effects(self) -> bool:

@@ -55,7 +55,7 @@ def _kind_if_small(op: Operation) -> Hashable:
 def _add_first(graph: Rewriter, last: Operation, terms: list[Var]) -> None:
     """A sum of all-reduces, as in the norm of sharded gradients, is one all-reduce of a sum."""
     alike: dict[Hashable, list[Operation]] = collections.defaultdict(list)
-    for op in filter(None, (graph.feeding(var, last, "all_reduce") for var in terms)):
+    for op in filter(None, (graph.single_use_producer(var, "all_reduce") for var in terms)):
         # A long sum in half precision would lose more than the short ones that it replaces.
         is_sum = combiner_name(op.regions[0]) == "add" and op.type.dtype.itemsize >= 4
         if is_sum and (kind := _kind_if_small(op)):

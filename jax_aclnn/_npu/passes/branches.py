@@ -13,6 +13,8 @@ MOST_BRANCHES = 4
 MOST_SMALL_ELEMENTS = 2**16
 # How many elements the branches may compute for each that they return. An optimiser needs 30.
 MOST_WORK = 64
+# So many small launches cost about as much as a wait, unless the branches return many arrays.
+MOST_LAUNCHES = 256
 
 
 def inline_known_branches(graph: Rewriter) -> None:
@@ -51,10 +53,14 @@ def _is_cheap(case: Operation) -> bool:
         return False
     returned = [var.type.size for var in case.results]
     computed = [
-        max(var.type.size for var in (*op.operands, *op.results))
+        max(
+            var.type.size if op.operands else var.stored_size for var in (*op.operands, *op.results)
+        )
         for op in inner
-        if op.operands and not op.traits.is_view
+        if not op.is_free
     ]
+    if len(computed) > max(MOST_LAUNCHES, MOST_WORK * len(returned)):
+        return False
     large = [size for size in computed if size > MOST_SMALL_ELEMENTS]
     return not large or (max(large) <= max(returned) and sum(large) <= MOST_WORK * sum(returned))
 

@@ -59,7 +59,7 @@ def reorderable_sums(graph: Rewriter) -> Iterator[tuple[Operation, list[Var]]]:
             continue
         terms, pending = [], [*last.operands[::-1]]
         while pending:
-            if op := graph.feeding(var := pending.pop(), last, "add"):
+            if op := graph.single_use_producer(var := pending.pop(), "add"):
                 pending += op.operands[::-1]
             else:
                 terms.append(var)

@@ -6,7 +6,7 @@ to the result and the gradients. Forward mode and higher derivatives stay as JAX
 
 import dataclasses
 import heapq
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -147,29 +147,44 @@ def _record(
             return True
     if layer.gradient or not layer.cotangent or var.type.shape != algebra.shape:
         return False
-    terms = _terms(algebra.graph, var, layer.cotangent)
+    sums = _sums(algebra.graph, var, layer.cotangent)
+    terms = _terms(var, sums)
     known = {term: formula for term in terms if (formula := algebra.formula(term))}
     # A path around the layer adds the cotangent itself.
     for own in (known.keys(), known.keys() - {layer.cotangent}):
         total = algebra.sum([known[term] for term in terms if term in own])
         if algebra.equals(total, formulas["gradient"], algebra.everywhere):
-            layer.gradient, layer.addends = var, [term for term in terms if term not in own]
+            # A sum of other terms alone stays whole, since those may cancel.
+            mixed = set(own)
+            for each in sorted(sums, key=algebra.graph.position_of):
+                mixed |= set() if mixed.isdisjoint(sums[each]) else {each}
+            parts = _terms(var, {each: sums[each] for each in sums if each in mixed})
+            layer.gradient, layer.addends = var, [part for part in parts if part not in own]
             return True
     return False
 
 
-def _terms(graph: Rewriter, var: Var, cotangent: Var) -> list[Var]:
-    """What ``var`` is the sum of, as far back as the backward pass of this layer goes."""
-    terms: list[Var] = []
+def _sums(graph: Rewriter, var: Var, cotangent: Var) -> dict[Var, Sequence[Var]]:
+    """The additions that end in ``var``, as far back as the backward pass of this layer goes."""
+    sums: dict[Var, Sequence[Var]] = {}
     pending, start = [var], graph.position_of(cotangent)
-    while pending:
+    while pending and len(sums) < _MOST_OPERATIONS:
         op = (var := pending.pop()).made_by("add", "convert")
-        is_sum = op and all(x.type.dtype in FLOATS for x in op.operands)
-        if op and is_sum and graph.position_of(var) > start and len(terms) < _MOST_OPERATIONS:
-            pending += op.operands[::-1]
-        else:
-            terms.append(var)
-    return terms
+        if (
+            op
+            and all(x.type.dtype in FLOATS for x in op.operands)
+            and graph.position_of(var) > start
+        ):
+            # A sum that is added twice would double the terms at each level.
+            if var in sums and op.name == "add":
+                return {}
+            sums[var] = op.operands
+            pending += op.operands
+    return sums
+
+
+def _terms(var: Var, sums: Mapping[Var, Sequence[Var]]) -> list[Var]:
+    return [term for x in sums[var] for term in _terms(x, sums)] if var in sums else [var]
 
 
 def kernel_dtype(graph: Rewriter, layer: Layer, x: Var) -> np.dtype:

@@ -33,7 +33,7 @@ def scatter_into_addends(graph: Rewriter) -> None:
         for sparse, dense in (
             itertools.permutations(op.operands) if op.type.dtype == FLOAT32 else ()
         ):
-            scatter = graph.feeding(sparse, op, "scatter")
+            scatter = graph.single_use_producer(sparse, "scatter")
             is_sum = scatter and combiner_name(scatter.regions[0]) == "add"
             if scatter and is_sum and number_of(scatter.operands[0]) == 0:
                 operands = [dense, *scatter.operands[1:]]

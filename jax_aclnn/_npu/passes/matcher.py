@@ -132,6 +132,13 @@ def _is_transparent(op: Operation) -> bool:
     return op.name in ("broadcast_in_dim", "transpose")
 
 
+def _rounded(number: float, dtype: np.dtype) -> float:
+    """The number as a program in this dtype has it, unless that is 0 or infinite."""
+    with np.errstate(all="ignore"):
+        rounded = float(dtype.type(number)) if dtype in FLOATS else number
+    return rounded if 0 < abs(rounded) < np.inf else number
+
+
 def without_ones(shape: Shape) -> Shape:
     return tuple(size for size in shape if size != 1)
 
@@ -181,7 +188,8 @@ def _match(pattern: Pattern, view: View, found: Match) -> Iterator[Match]:
         found = dataclasses.replace(found, axes=axes, operations=(*found.operations, op))
         yield from _match(pattern.operand, operand, found)
     elif not isinstance(pattern, Op):
-        yield found if number_of(view.var) == pattern else refusal(f"the number {pattern}")
+        is_same = number_of(view.var) in (pattern, _rounded(pattern, view.var.type.dtype))
+        yield found if is_same else refusal(f"the number {pattern}")
     elif not op or op.name != pattern.name or not _has_attributes(op, pattern):
         yield refusal(" ".join([pattern.name, *map(str, pattern.attributes.values())]))
     else:

@@ -54,7 +54,7 @@ def _axis_counts(dot: Operation) -> tuple[int, int]:
 def swap_factors(graph: Rewriter) -> None:
     """JAX writes a weight's gradient as the transpose of a product."""
     for op in graph.operations("transpose"):
-        if not (dot := graph.feeding(op.operands[0], op, "dot_general")):
+        if not (dot := graph.single_use_producer(op.operands[0], "dot_general")):
             continue
         (batch, right), rank = _axis_counts(dot), len(dot.type.shape)
         swapped = (*range(batch), *range(rank - right, rank), *range(batch, rank - right))
@@ -69,7 +69,7 @@ def swap_factors(graph: Rewriter) -> None:
 def absorb_biases(graph: Rewriter) -> None:
     for addition in graph.operations("add"):
         for result, addend in itertools.permutations(addition.operands):
-            op = graph.feeding(result, addition, "dot_general", "convolution")
+            op = graph.single_use_producer(result, "dot_general", "convolution")
             if not op or not all(x.type.dtype in FLOATS and x.type.size for x in op.operands):
                 continue
             if op.type.dtype in FLOATS and (bias := _as_bias(op, addend)):

@@ -65,16 +65,22 @@ class Rewriter:
         op = self.current(var).producer
         return self.positions.get(op, -1) if op else -1
 
+    def is_read(self, var: Var) -> bool:
+        return bool(self.users[var]) or var in self.results
+
     def only_user(self, var: Var, *names: str) -> Operation | None:
         if len(self.users[var]) != 1 or var in self.results:
             return None
         [op] = self.users[var]
         return op if op.name in names and op.operands.count(var) == 1 else None
 
-    def feeding(self, var: Var, user: Operation, *names: str) -> Operation | None:
-        """The producer of ``var``, if it would go away together with ``user``."""
+    def single_use_producer(self, var: Var, *names: str) -> Operation | None:
+        """The producer of ``var``, if it would go away together with its one reader."""
         op = var.made_by(*names)
-        return op if op in self.positions and self.only_user(var, user.name) else None
+        is_read_once = (
+            len(users := self.users[var]) == 1 and self._reads[next(iter(users))].count(var) == 1
+        )
+        return op if op in self.positions and is_read_once and var not in self.results else None
 
     def current(self, var: Var) -> Var:
         """What stands for ``var`` now."""
@@ -140,9 +146,12 @@ class Rewriter:
         return list(copy.results)
 
     def replace(self, var: Var, new: Var) -> None:
-        """Whoever read ``var`` now reads ``new``, reshaped and converted to match."""
+        """Whoever read ``var`` now reads ``new``, reshaped and converted to match.
+
+        A reader that only converts it back to the dtype of ``new`` is replaced by ``new`` too.
+        """
         var, new = self.current(var), self.current(new)
-        if var is new or not (self.users[var] or var in self.results):
+        if var is new or not self.is_read(var):
             return
         new = self.reshape(new, var.type.shape)
         if new.type.dtype != var.type.dtype:
@@ -252,8 +261,7 @@ class Rewriter:
         while pending:
             if (op := pending.pop()) is None or op not in self.positions:
                 continue
-            is_read = any(self.users[var] or var in self.results for var in op.results)
-            if not is_read and not op.has_effects:
+            if not any(map(self.is_read, op.results)) and not op.has_effects:
                 pending += self._remove(op)
 
 

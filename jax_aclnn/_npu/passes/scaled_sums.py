@@ -16,7 +16,7 @@ def fuse_scaled_sums(graph: Rewriter) -> None:
             continue
         orders = itertools.permutations(op.operands) if op.name == "add" else [op.operands]
         for x, addend in orders:
-            product = graph.feeding(addend, op, "multiply")
+            product = graph.single_use_producer(addend, "multiply")
             if product and None in map(number_of, product.operands):
                 operands, sign = [x, *product.operands], 1 if op.name == "add" else -1
                 graph.replace_operation(

@@ -25,7 +25,8 @@ class Attention:
         head: The factors that the first product sums over.
         multipliers: Arrays that scale the scores, and are the same for all keys.
         outputs: The variables that are the result or a gradient, by the names of `formulas`.
-        escapes: The values from inside it that something else reads, with that reader.
+        inside: The values between its inputs and its outputs.
+        escapes: Whether something else reads one of those.
         zeroes_empty_rows: Whether a query that sees no key gets zeros.
     """
 
@@ -41,7 +42,8 @@ class Attention:
     cotangent: Input | None = None
     products: list[Operation] = dataclasses.field(default_factory=list)
     outputs: list[tuple[str, Placed, Term]] = dataclasses.field(default_factory=list)
-    escapes: list[tuple[Var, Operation | None]] = dataclasses.field(default_factory=list)
+    inside: set[Var] = dataclasses.field(default_factory=set)
+    escapes: bool = False
     zeroes_empty_rows: bool = False
 
     def inputs(self) -> list[Input]:

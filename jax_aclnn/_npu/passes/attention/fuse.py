@@ -1,7 +1,7 @@
 """Replaces each attention that is found by the flash kernels."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -77,13 +77,15 @@ def _weighed_arrays(graph: Rewriter, power: Operation) -> set[Var]:
     return found
 
 
-def find(graph: Rewriter, power: Operation, path: Sequence[Operation]) -> Attention:
+def find(
+    graph: Rewriter, power: Operation, path: Sequence[Operation], ignored: Container[Operation] = ()
+) -> Attention:
     try:
-        if not (found := Search(graph, path, power, looks_far=True).run()).escapes:
+        if not (found := Search(graph, path, power, looks_far=True, ignored=ignored).run()).escapes:
             return found
     except MismatchError:
         pass
-    return Search(graph, path, power, looks_far=False).run()
+    return Search(graph, path, power, looks_far=False, ignored=ignored).run()
 
 
 class _Roles(NamedTuple):

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import heapq
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -61,14 +61,20 @@ class Search:
         power: The softmax's exponential.
         looks_far: Whether a scale of the query or key, and a repeat of their heads, count as part
             of the attention. Then their gradients must be used for nothing else.
+        ignored: Operations that may read values from inside it.
     """
 
     def __init__(
-        self, graph: Rewriter, path: Sequence[Operation], power: Operation, looks_far: bool
+        self,
+        graph: Rewriter,
+        path: Sequence[Operation],
+        power: Operation,
+        looks_far: bool,
+        ignored: Container[Operation],
     ) -> None:
         self._graph, self._power, self._looks_far = graph, power, looks_far
         self._inside: dict[Var, tuple[Axes, Term]] = {}
-        self._seen: set[Operation] = set(path)
+        self._seen, self._ignored = set(path), ignored
         self._pending: list[tuple[int, int, Operation]] = []
         self._undecided: dict[Term, Placed] = {}
         self.found = self._read_product(path[0])
@@ -84,8 +90,7 @@ class Search:
                 raise MismatchError(_OTHER_WEIGHTS)
             op = heapq.heappop(self._pending)[2]
             if not _can_evaluate(op):
-                inside = (var for var in (*op.operands, *op.captures()) if var in self._inside)
-                self.found.escapes += [(var, op) for var in inside]
+                self.found.escapes |= op not in self._ignored
                 continue
             [var], (axes, term) = op.results, self._read(op)
             if op is self._power:
@@ -100,11 +105,11 @@ class Search:
         # A sum may have met a constant that is the length of an axis only in the first trial.
         if not self.found.has_outputs_in(Trial(self.found.keys, 3)):
             raise MismatchError(_OTHER_WEIGHTS)
+        self.found.inside = set(self._inside)
         return self.found
 
     def _follow(self, var: Var) -> None:
-        if var in self._graph.results:
-            self.found.escapes.append((var, None))
+        self.found.escapes |= var in self._graph.results
         for op in self._graph.users[var].keys() - self._seen:
             self._seen.add(op)
             heapq.heappush(self._pending, (self._graph.positions[op], id(op), op))
