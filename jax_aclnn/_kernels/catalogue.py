@@ -164,12 +164,40 @@ CUMSUM = _kernel(
 
 # Matrix products, convolutions and pooling
 
+_GROUPED_OPTIONS = (
+    "bias", "scale", "offset", "antiquantScale", "antiquantOffset", "perTokenScale",
+    "activationInput", "activationQuantScale", "activationQuantOffset",
+)  # fmt: skip
 _FACTORS = f"{_SELF}, aclTensor* mat2"
 MATMUL = _kernel("Mm", _FACTORS, _OUT, _MATH_TYPE, is_matrix_product=True)
 BATCH_MATMUL = _kernel("BatchMatMul", _FACTORS, _OUT, _MATH_TYPE, is_matrix_product=True)
 MATMUL_WITH_BIAS = _kernel(
     "Addmm",
     *(_SELF, "aclTensor* mat1, aclTensor* mat2, aclScalar* beta", _ALPHA, _OUT, _MATH_TYPE),
+    is_matrix_product=True,
+)
+GROUPED_MATMUL = _kernel(
+    "GroupedMatmulV4",
+    "aclTensorList* x, aclTensorList* weight",
+    *(f"aclTensorList* {name}" for name in _GROUPED_OPTIONS[:6]),
+    "aclTensor* groupList",
+    *(f"aclTensorList* {name}" for name in _GROUPED_OPTIONS[6:]),
+    "int64_t splitItem, int64_t groupType, int64_t groupListType, int64_t actType",
+    *(_OUT_LIST, "out aclTensorList* activationFeatureOut, out aclTensorList* dynQuantScaleOut"),
+    is_matrix_product=True,
+)
+INT8_MATMUL = _kernel(
+    "QuantMatmulV5",
+    "aclTensor* x1, aclTensor* x2, aclTensor* x1Scale, aclTensor* x2Scale, aclTensor* yScale",
+    "aclTensor* x1Offset, aclTensor* x2Offset, aclTensor* yOffset, aclTensor* bias",
+    *("bool transposeX1, bool transposeX2, int64_t groupSize", _OUT),
+    is_matrix_product=True,
+)
+INT8_WEIGHT_MATMUL = _kernel(
+    "WeightQuantBatchMatmulV2",
+    "aclTensor* x, aclTensor* weight, aclTensor* antiquantScale, aclTensor* antiquantOffset",
+    "aclTensor* quantScale, aclTensor* quantOffset, aclTensor* bias, int antiquantGroupSize",
+    "out aclTensor* y",
     is_matrix_product=True,
 )
 

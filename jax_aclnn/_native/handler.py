@@ -26,6 +26,11 @@ def describe(runtime: str, kernels: Iterable[str]) -> dict[str, Any]:
     return _json_from("jax_aclnn_describe", runtime.encode(), " ".join(kernels).encode())
 
 
+def package_version(runtime: str, package: str) -> int:
+    """That of one of CANN's packages, such as 90100000 for 9.1.0, or 0 if it is not known."""
+    return library.load("handler").jax_aclnn_package_version(runtime.encode(), package.encode())
+
+
 def emulated_kernels() -> dict[str, list[list[str]]]:
     """The C type and name of each parameter of the kernels that the emulator has loaded."""
     return _json_from("jax_aclnn_emulator_kernels", name="emulator")

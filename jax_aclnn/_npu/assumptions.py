@@ -49,10 +49,8 @@ def find_breach(probe: Probe, device: Any) -> str | None:
                 is_right = np.isclose(*wide, tolerance, 0, equal_nan=True)
             for i in np.flatnonzero(~is_right):
                 given = ", ".join(x.dtype.name for x in arguments)
-                return (
-                    f"{function.__name__}({given}): element {i} is {actual.flat[i]}, "
-                    f"not {expected.flat[i]}"
-                )
+                name = getattr(function, "func", function).__name__
+                return f"{name}({given}): element {i} is {actual.flat[i]}, not {expected.flat[i]}"
     return None
 
 
@@ -66,6 +64,10 @@ def _pairs(*values: float) -> tuple[np.ndarray, ...]:
 
 def _clamp(x: jax.Array, most: np.integer) -> jax.Array:
     return lax.clamp(most * 0, x, most)
+
+
+def _sum(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    return lax.reduce_sum(x, axes)
 
 
 def _max_pool(x: jax.Array) -> jax.Array:
@@ -84,6 +86,15 @@ def _integers_wrap() -> Iterator[Comparison]:
         yield Comparison(lambda x: lax.reduce_prod(x, (0,)), (x | 1,), (x | 1).prod(dtype=dtype))
         yield Comparison(lax.cumsum, (x,), x.cumsum(dtype=dtype))
         yield Comparison(lambda x, y: x.at[np.arange(1000)[::-1]].add(y), (x, y), x + y[::-1])
+
+
+@_assumption
+def _bfloat16_adds_in_float32() -> Iterator[Comparison]:
+    """aclnnReduceSum of bfloat16 rounds only its totals."""
+    x = np.full((3001, 48), 1 + 2**-7, jnp.bfloat16)
+    for axes in ((0,), (1,), (0, 1)):
+        expected = x.astype(np.float32).sum(axes)
+        yield Comparison(functools.partial(_sum, axes=axes), (x,), expected, 2**-7)
 
 
 @_assumption

@@ -1,14 +1,14 @@
 """The CANN release that the compiler plans for: the live platform's, or else the newest."""
 
-NEWEST_RELEASE = 9, 1
+from jax_aclnn._kernels.npu_backend import live_npu
+from jax_aclnn._native import handler
 
-_release: tuple[int, int] = NEWEST_RELEASE
+OLDEST_RELEASE, NEWEST_RELEASE = (8, 5), (9, 1)
 
 
 def cann_release() -> tuple[int, int]:
-    return _release
-
-
-def set_cann_release(release: tuple[int, int]) -> None:
-    global _release
-    _release = release
+    """What we plan for the oldest is right on any, so that stands for one that does not tell."""
+    if (runtime := live_npu()) not in ("cann", "emulator"):
+        return NEWEST_RELEASE
+    # This package has the matrix products, and can be upgraded apart from the others.
+    return max(OLDEST_RELEASE, divmod(handler.package_version(runtime, "ops-nn") // 10**5, 100))

@@ -97,6 +97,9 @@ constexpr size_t kTensorAlignment = 32;
   X(aclmdlRIExecuteAsync, int(void*, void*)) \
   X(aclmdlRIDestroy, int(void*))
 
+// Null in a CANN before 8.5.
+#define JAX_ACLNN_VERSION_FUNCTIONS(X) X(aclsysGetVersionNum, int(char*, int32_t*))
+
 #define JAX_ACLNN_DESCRIPTOR_FUNCTIONS(X)                                                    \
   X(aclCreateTensor, aclTensor*(const int64_t*, uint64_t, int, const int64_t*, int64_t, int, \
                                 const int64_t*, uint64_t, void*))                            \
@@ -121,6 +124,7 @@ struct Api {
 #define JAX_ACLNN_FIELD(name, type) Pointer<type> name = nullptr;
   JAX_ACLNN_RUNTIME_FUNCTIONS(JAX_ACLNN_FIELD)
   JAX_ACLNN_CAPTURE_FUNCTIONS(JAX_ACLNN_FIELD)
+  JAX_ACLNN_VERSION_FUNCTIONS(JAX_ACLNN_FIELD)
   JAX_ACLNN_DESCRIPTOR_FUNCTIONS(JAX_ACLNN_FIELD)
   JAX_ACLNN_EXECUTOR_FUNCTIONS(JAX_ACLNN_FIELD)
 #undef JAX_ACLNN_FIELD

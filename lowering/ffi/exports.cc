@@ -126,6 +126,16 @@ const char* jax_aclnn_describe(const char* library, const char* kernels) {
   return ReturnJson([&] { return Describe(OrEmpty(library), OrEmpty(kernels)); });
 }
 
+int32_t jax_aclnn_package_version(const char* library, const char* package) {
+  Runtime* runtime = Runtime::IfLoaded(OrEmpty(library));
+  if (!runtime || !runtime->api().aclsysGetVersionNum) return 0;
+  std::string name = OrEmpty(package);
+  int32_t version = 0;
+  if (runtime->api().aclsysGetVersionNum(name.data(), &version) == 0) return version;
+  runtime->api().aclGetRecentErrMsg();  // which clears it, so that no later error quotes it
+  return 0;
+}
+
 uint64_t jax_aclnn_trace_begin(void) { return BeginTrace(); }
 
 const char* jax_aclnn_trace_end(uint64_t id) {

@@ -22,6 +22,9 @@ void jax_aclnn_ffi_version(int* major, int* minor);
 //        {"cached_bytes", "limit_bytes"}}
 const char* jax_aclnn_describe(const char* library, const char* kernels);
 
+// The version of one of a loaded library's packages, such as 90100000 for 9.1.0. 0 if unknown.
+int32_t jax_aclnn_package_version(const char* library, const char* package);
+
 // Traces are process-wide, and may nest or overlap.
 uint64_t jax_aclnn_trace_begin(void);
 // JSON: {"bytes_to_device", "bytes_to_host", "launches": [{"kernel", "library", "device",

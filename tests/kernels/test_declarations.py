@@ -18,6 +18,11 @@ needs_vendor = pytest.mark.skipif(not VENDOR_KERNELS.exists(), reason="needs the
 KERNELS = [k for op in all_operators() for k in op.kernels]
 
 
+def is_listed(kernel):
+    """The vendor's list leaves out its ops-transformer repository."""
+    return not re.search("Attention|Rotary|GroupedMatmul", kernel.name)
+
+
 def kinds(parameters):
     return [KINDS[re.sub(r"\bconst\b|\s", "", c_type)] for c_type, _ in parameters]
 
@@ -40,15 +45,14 @@ def test_the_catalogue_has_exactly_the_kernels_that_are_used():
 @needs_vendor
 def test_the_compilers_kernels_are_listed_for_its_chips():
     vendor = json.loads(VENDOR_KERNELS.read_text())
-    for kernel in COMPILER_KERNELS:
+    for kernel in filter(is_listed, COMPILER_KERNELS):
         assert {"910b", "A3"} <= set(vendor[kernel.name]["products"]), kernel
 
 
 @needs_vendor
 def test_signatures_and_chips_are_the_vendors():
     vendor = json.loads(VENDOR_KERNELS.read_text())
-    # The vendor's list leaves out its ops-transformer repository.
-    for kernel in (k for k in KERNELS if not k.name.startswith(("aclnnFlash", "aclnnRotary"))):
+    for kernel in filter(is_listed, KERNELS):
         entry = vendor[kernel.name]
         assert [p.kind for p in kernel.parameters] == kinds(entry["parameters"]), kernel
         chips = {"A2" if product == "910b" else product.upper() for product in entry["products"]}

@@ -113,7 +113,7 @@ def test_the_totals_count_every_step_of_nested_loops():
 def test_waits_and_collectives_have_repeats():
     def step(x):
         jax.debug.callback(lambda x: None, x)
-        return jax.lax.pcast(jax.lax.psum(x, "i"), "i", to="varying")
+        return x + jax.lax.psum(x, "i")
 
     mesh = jax.sharding.Mesh(jax.devices()[:2], ("i",))
     function = jax.shard_map(

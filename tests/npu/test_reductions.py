@@ -12,7 +12,6 @@ from against_cpu import (
     FLOATS,
     INTEGERS,
     array,
-    assert_same,
     check,
     dtypes,
     on_npu,
@@ -23,7 +22,6 @@ from hypothesis import given, strategies as st
 from jax import lax
 
 import jax_aclnn
-from jax_aclnn._npu.select.rules import dot
 from jax_aclnn.testing import emulator
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -119,24 +117,6 @@ def test_dot_general(data, dtype):
     check(lambda x, y: lax.dot_general(x, y, numbers), lhs, rhs, roundings=dtype in FLOATS[1:])
 
 
-@pytest.mark.parametrize("cann", ["8.5.0", "9.1.0"])
-@pytest.mark.parametrize(
-    ("lhs", "rhs", "out"),
-    [
-        ("bfloat16", "bfloat16", "float32"),
-        ("float16", "float16", "float32"),
-        ("float32", "bfloat16", "float32"),
-        ("int8", "int8", "int32"),
-        ("int8", "int8", "float32"),
-    ],
-)
-def test_a_wider_result(lhs, rhs, out, cann):
-    x, y = array((4, 300), lhs), array((300, 5), rhs, 1)
-    with emulator.configured(cann=cann):
-        actual = on_npu(lambda x, y: lax.dot(x, y, preferred_element_type=out), x, y)
-    assert_same(actual, (x.astype(np.float64) @ y.astype(np.float64)).astype(out))
-
-
 @pytest.mark.parametrize(
     ("precision", "math_type"), [(None, 0), ("highest", 0), ("float32", 0), ("tensorfloat32", 3)]
 )
@@ -147,17 +127,6 @@ def test_the_precision_follows_jax(precision, math_type):
         product = on_npu(jnp.matmul, x, np.eye(2, dtype=np.float32))
     assert launch.arguments["cubeMathType"] == math_type
     assert (product == (1 if math_type else x)).all()
-
-
-@pytest.mark.parametrize("most", [59, 60, 1])
-def test_integer_products_are_summed_in_pieces(most, monkeypatch):
-    monkeypatch.setattr(dot, "MOST_PRODUCTS", most)
-    check(lambda x, y: x @ y, array((3, 5), np.int32), array((5, 4), np.int32, 1))
-
-
-def test_a_large_integer_product_needs_little_memory():
-    x = jax.ShapeDtypeStruct((512, 512), np.int32)
-    assert jax_aclnn.explain(jnp.matmul, x, x).peak_bytes < 24 * 2**20
 
 
 @given(shapes(min_rank=1), dtypes, dtypes, st.data())

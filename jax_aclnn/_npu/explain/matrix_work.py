@@ -27,6 +27,12 @@ def _product(arguments: Arguments) -> int:
     return math.prod(arguments["out"].shape) * arguments["mat2"].shape[-2]
 
 
+def _grouped_product(arguments: Arguments) -> int:
+    """As if every row were in a group."""
+    [x], [weight] = arguments["x"], arguments["weight"]
+    return math.prod(x.shape) * weight.shape[-1]
+
+
 def _convolution(arguments: Arguments) -> int:
     """Each element on the side that the window does not slide over meets one filter."""
     side = "input" if arguments["transposed"] else "output"
@@ -59,6 +65,9 @@ _WORK: dict[str, tuple[str, Callable[[Arguments], int]]] = {
     kernels.MATMUL.name: ("mat2", _product),
     kernels.BATCH_MATMUL.name: ("mat2", _product),
     kernels.MATMUL_WITH_BIAS.name: ("mat2", _product),
+    kernels.GROUPED_MATMUL.name: ("x", _grouped_product),
+    kernels.INT8_MATMUL.name: ("x1", lambda x: math.prod(x["out"].shape) * x["x1"].shape[-1]),
+    kernels.INT8_WEIGHT_MATMUL.name: ("x", lambda x: math.prod(x["y"].shape) * x["x"].shape[-1]),
     kernels.CONVOLUTION.name: ("input", _convolution),
     kernels.CONVOLUTION_BACKWARD.name: ("input", _convolution),
     kernels.FLASH_ATTENTION.name: ("query", _attention),

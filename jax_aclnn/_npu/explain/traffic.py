@@ -13,13 +13,12 @@ from jax_aclnn._kernels.kernel import Kernel
 from jax_aclnn._npu.ir.dtypes import BFLOAT16, FLOAT32
 from jax_aclnn._npu.ir.program import Launch, Tensor
 from jax_aclnn._npu.select.matrices import is_dense, is_repacked, is_transposed
+from jax_aclnn._npu.select.rules.shapes import MOST_PIECES
 from jax_aclnn._npu.target import cann_release
 
 Arguments = Mapping[str, Any]
 Hidden = Callable[[Arguments], int]
 
-# The wrappers split and join at most this many tensors at once.
-_MOST_PIECES = 32
 # The matrix unit takes channels in blocks of this many bytes, and features and heads by 16.
 _CHANNEL_BYTES, _BLOCK = 32, 16
 
@@ -98,14 +97,9 @@ def _reduction(arguments: Arguments) -> int:
     return _through_float32(arguments["self"]) if arguments["dtype"] == FLOAT32 else 0
 
 
-@_hides(kernels.SPLIT)
-def _split(arguments: Arguments) -> int:
-    return 2 * _size(arguments["self"]) if len(arguments["out"]) > _MOST_PIECES else 0
-
-
 @_hides(kernels.CONCATENATE)
 def _concatenate(arguments: Arguments) -> int:
-    joins_twice = len(arguments["tensors"]) > _MOST_PIECES and cann_release() < (9, 0)
+    joins_twice = len(arguments["tensors"]) > MOST_PIECES and cann_release() < (9, 0)
     return 2 * _size(arguments["out"]) if joins_twice else 0
 
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Primitive
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
@@ -17,6 +18,9 @@ from jax_aclnn._npu.plugin import private_jax
 
 # A composite with this prefix stays whole, and the compiler has a rule under the rest of its name.
 COMPOSITE_PREFIX = "jax_aclnn."
+
+# The frontend attribute with which we mark the operations of a primitive's usual expansion.
+MARK = "jax_aclnn"
 
 # These become LAPACK's custom calls, as on the CPU, and so host operations.
 _FACTORISATIONS = (
@@ -41,6 +45,7 @@ def install() -> None:
         override(name, _lower_without_mesh)
     override("logistic", _lower_logistic)
     override("approx_top_k", _lower_exact_top_k)
+    override("ragged_dot_general", _lower_ragged_dot)
 
 
 def _lower_to_lapack(primitive: Primitive, ctx: Any, *operands: Any, **params: Any) -> Any:
@@ -97,6 +102,12 @@ def _lower_without_mesh(primitive: Primitive, ctx: Any, *operands: Any, **params
     return private_jax.default_lowering(primitive)(
         ctx.replace(avals_in=plain[0], avals_out=plain[1]), *operands, **params
     )
+
+
+def _lower_ragged_dot(primitive: Primitive, ctx: Any, *operands: Any, **params: Any) -> Any:
+    """The mark promises that the groups of the masked product follow each other."""
+    with set_xla_metadata(**{MARK: "ragged_dot"}):
+        return private_jax.default_lowering(primitive)(ctx, *operands, **params)
 
 
 def _lower_logistic(primitive: Primitive, ctx: Any, x: Any, **params: Any) -> Any:

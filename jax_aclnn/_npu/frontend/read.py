@@ -7,7 +7,7 @@ from typing import Any
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import chlo, sdy, stablehlo
 
-from jax_aclnn._npu.frontend.overrides import COMPOSITE_PREFIX
+from jax_aclnn._npu.frontend.overrides import COMPOSITE_PREFIX, MARK
 from jax_aclnn._npu.frontend.sources import source_of
 from jax_aclnn._npu.ir.attributes import (
     by_name,
@@ -24,8 +24,9 @@ _RETURNS = ("func.return", "stablehlo.return", "sdy.return")
 _ANNOTATIONS = (
     "sharding_constraint", "reshard", "Sharding", "LayoutConstraint", "annotate_device_placement",
 )  # fmt: skip
+_FRONTEND_ATTRIBUTES = "mhlo.frontend_attributes"
 # On the operations of a program for one device, these mean nothing.
-_IGNORED_ATTRIBUTES = ("sdy.", "mhlo.sharding", "mhlo.frontend_attributes")
+_IGNORED_ATTRIBUTES = ("sdy.", "mhlo.sharding", _FRONTEND_ATTRIBUTES)
 
 
 def read(artifact: bytes) -> Module:
@@ -97,9 +98,12 @@ class _Reader:
     def _attributes(self, op: Any, results: Sequence[Var]) -> dict[str, Any]:
         if op.name == "stablehlo.constant":
             return {"value": read_constant(op, results[0].type)}
+        attributes = by_name(op.attributes)
+        if op.name == "stablehlo.dot_general" and (marks := attributes.get(_FRONTEND_ATTRIBUTES)):
+            attributes |= {MARK: marks[MARK]} if MARK in marks else {}
         return {
             name: self._attribute(attribute)
-            for name, attribute in by_name(op.attributes).items()
+            for name, attribute in attributes.items()
             if not name.startswith(_IGNORED_ATTRIBUTES)
         }
 

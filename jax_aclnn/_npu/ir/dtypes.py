@@ -9,7 +9,8 @@ BOOL, INT32, INT64, UINT32, UINT64 = map(np.dtype, ("bool", "int32", "int64", "u
 FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = map(jnp.dtype, ("float16", "bfloat16", "float32", "float64"))
 
 INTEGERS = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
-FLOATS = (FLOAT16, BFLOAT16, FLOAT32)
+INT8, HALVES = INTEGERS[0], (FLOAT16, BFLOAT16)
+FLOATS = (*HALVES, FLOAT32)
 SUPPORTED = (BOOL, *INTEGERS, *FLOATS)
 
 

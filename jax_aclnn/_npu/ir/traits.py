@@ -68,7 +68,8 @@ _GROUPS = {
     "add_product in_range": _ELEMENTWISE._replace(dialect="aclnn"),
     """
     threefry2x32 argmax argmin biased_dot biased_convolution first_element split norm norm_gradient
-    batch_norm batch_norm_gradient softmax softmax_gradient gelu gelu_gradient
+    batch_norm batch_norm_gradient softmax softmax_gradient gelu gelu_gradient grouped_dot
+    dequantising_dot
     """: _PURE._replace(dialect="aclnn"),
 }
 

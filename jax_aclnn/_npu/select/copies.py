@@ -106,6 +106,11 @@ def whole(x: Value) -> Value:
     return copy(x)
 
 
+def dense(x: Value) -> Value:
+    """Row-major, but it may be a part of its storage."""
+    return x if x.is_row_major and not x.is_in_register else whole(x)
+
+
 def reshape(x: Value, shape: Shape) -> Value:
     """One size may be -1."""
     if -1 in shape:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from jax_aclnn._npu.ir.graph import Operation, Var
-from jax_aclnn._npu.passes.attention.factors import Factor, factors_of, resolved
-from jax_aclnn._npu.passes.attention.inputs import Input, Mask, Placed
+from jax_aclnn._npu.passes.attention.inputs import Input, Mask
 from jax_aclnn._npu.passes.attention.trial import Term, Trial, apply, summed
+from jax_aclnn._npu.passes.factors import Factor, Placed, factors_of, resolved
 
 # In a trial, this stands for any finite score that hides a key. It swallows what is added to it.
 _HIDDEN = -1e200

@@ -11,26 +11,22 @@ from jax_aclnn._npu.ir.constants import number_of
 from jax_aclnn._npu.ir.dtypes import BOOL, FLOAT32, FLOATS
 from jax_aclnn._npu.ir.graph import Operation, Var
 from jax_aclnn._npu.passes.attention import masks, replacement
-from jax_aclnn._npu.passes.attention.factors import (
+from jax_aclnn._npu.passes.attention.formulas import Attention
+from jax_aclnn._npu.passes.attention.inputs import Input, Mask, path_from_product
+from jax_aclnn._npu.passes.attention.search import Search
+from jax_aclnn._npu.passes.attention.trial import Trial
+from jax_aclnn._npu.passes.factors import (
+    VIEWS,
     Axes,
     Factor,
     MismatchError,
+    Placed,
     factors_of,
+    look_back,
     rearrange,
     resolved,
     size_of,
 )
-from jax_aclnn._npu.passes.attention.formulas import Attention
-from jax_aclnn._npu.passes.attention.inputs import (
-    VIEWS,
-    Input,
-    Mask,
-    Placed,
-    look_back,
-    path_from_product,
-)
-from jax_aclnn._npu.passes.attention.search import Search
-from jax_aclnn._npu.passes.attention.trial import Trial
 from jax_aclnn._npu.passes.rewriter import Rewriter
 
 _MOST_STEPS = 16
@@ -137,7 +133,7 @@ def _memory_order(array: Placed) -> list[Factor]:
         same = [x for x in op.operands if x.type.shape == op.type.shape] if op else []
         if not op or not op.is_elementwise or not same:
             break
-        roots = (look_back(Placed(var, array.axes), False)[0] for var in same)
+        roots = (look_back(Placed(var, array.axes)) for var in same)
         array = max(roots, key=lambda root: root.var.type.size)
     return factors_of(array.axes)
 
@@ -283,13 +279,12 @@ def _kernel_dtype(graph: Rewriter, found: Attention) -> np.dtype:
     rounds_more = found.multipliers and found.products[0].type.dtype != dtype
     if asks_for_more or rounds_more or not all(is_exact(each.root.var) for each in inputs):
         return FLOAT32
-    return dtype if all(_is_rounded(graph, x.var, dtype) for _, x, _ in found.outputs) else FLOAT32
 
+    def is_rounded(var: Var) -> bool:
+        readers = (op for op in graph.users[var] if found.inside.isdisjoint(op.results))
+        return var.type.dtype == dtype or (
+            var not in graph.results
+            and all(op.name in (*VIEWS, "convert") and is_rounded(op.results[0]) for op in readers)
+        )
 
-def _is_rounded(graph: Rewriter, var: Var, dtype: np.dtype) -> bool:
-    if var.type.dtype == dtype:
-        return True
-    return var not in graph.results and all(
-        op.name in (*VIEWS, "convert") and _is_rounded(graph, op.results[0], dtype)
-        for op in graph.users[var]
-    )
+    return dtype if all(is_rounded(output.var) for _, output, _ in found.outputs) else FLOAT32

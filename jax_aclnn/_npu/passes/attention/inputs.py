@@ -8,18 +8,11 @@ from typing import NamedTuple
 from jax_aclnn._npu.ir.constants import number_of
 from jax_aclnn._npu.ir.dtypes import FLOATS
 from jax_aclnn._npu.ir.graph import Operation, Var
-from jax_aclnn._npu.passes.attention import factors
-from jax_aclnn._npu.passes.attention.factors import Axes, Factor, factors_of
+from jax_aclnn._npu.passes import factors
 from jax_aclnn._npu.passes.attention.trial import Term
-from jax_aclnn._npu.passes.rewriter import is_widening
+from jax_aclnn._npu.passes.factors import VIEWS, Axes, Factor, Placed, factors_of, look_back
 
-VIEWS = "reshape", "transpose", "broadcast_in_dim"
 _MOST_STEPS = 20
-
-
-class Placed(NamedTuple):
-    var: Var
-    axes: Axes
 
 
 @dataclasses.dataclass(eq=False)
@@ -79,35 +72,12 @@ class Mask(NamedTuple):
     visible: Term
 
 
-def look_back(
-    used: Placed, through_scales: bool, stops: Container[Var] = ()
-) -> tuple[Placed, float]:
+def look_through_scales(used: Placed, stops: Container[Var] = ()) -> tuple[Placed, float]:
     """The root of an array, and the multiplier between them."""
-    (var, axes), multiplier = used, 1.0
-    while (op := var.producer) and var not in stops:
-        if op.name in VIEWS:
-            var, axes = op.operands[0], factors.before_view(op, axes)
-        elif op.name == "convert" and is_widening(op):
-            [var] = op.operands
-        elif through_scales and (scaled := constant_scale(op)):
-            var, multiplier = scaled[0], multiplier * scaled[1]
-        else:
-            break
-    return Placed(var, axes), multiplier
-
-
-def varying_factors(array: Placed, depth: int = 6) -> set[Factor]:
-    """Elementwise work on broadcast arrays, as on a mask, is broadcast too."""
-    op = array.var.producer
-    if op and op.name == "iota":
-        return set(factors.resolved(array.axes[op["iota_dimension"]]))
-    if number_of(array.var) is not None:
-        return set()
-    if not op or not op.is_elementwise or not depth:
-        return set(factors_of(array.axes))
-    operands = (Placed(var, array.axes) for var in op.operands if var.type.shape)
-    found = [varying_factors(look_back(each, False)[0], depth - 1) for each in operands]
-    return set(factors.resolved(factor for each in found for factor in each))
+    root, multiplier = look_back(used, stops), 1.0
+    while root.var not in stops and (op := root.var.producer) and (scaled := constant_scale(op)):
+        root, multiplier = look_back(Placed(scaled[0], root.axes), stops), multiplier * scaled[1]
+    return root, multiplier
 
 
 def constant_scale(op: Operation) -> tuple[Var, float] | None:
@@ -137,16 +107,3 @@ def path_from_product(scores: Var) -> list[Operation] | None:
                     paths[operand] = [op, *paths[var]]
                     pending.append(operand)
     return None
-
-
-def product_axes(op: Operation, lhs: Axes, rhs: Axes) -> tuple[Axes, list[Factor]]:
-    """Merges what a product lines up. Gives the result's axes, and the factors that it sums."""
-    numbers, shared = op["dot_dimension_numbers"], []
-    free = [dict(enumerate(lhs)), dict(enumerate(rhs))]
-    for kind in ("batching", "contracting"):
-        sides = (numbers[f"{side}_{kind}_dimensions"] for side in ("lhs", "rhs"))
-        pairs = [(free[0].pop(i), free[1].pop(j)) for i, j in zip(*sides, strict=True)]
-        for left, right in pairs:
-            factors.unify(left, right)
-        shared.append([left for left, _ in pairs])
-    return [*shared[0], *free[0].values(), *free[1].values()], factors_of(shared[1])

@@ -11,8 +11,8 @@ import numpy as np
 
 from jax_aclnn._npu.ir.constants import number_of
 from jax_aclnn._npu.ir.graph import Function, Operation, Var
-from jax_aclnn._npu.passes.attention.factors import MismatchError
 from jax_aclnn._npu.passes.attention.fuse import candidates, find
+from jax_aclnn._npu.passes.factors import MismatchError
 from jax_aclnn._npu.passes.loops import values_by_step
 from jax_aclnn._npu.passes.rewriter import Rewriter
 
@@ -88,6 +88,16 @@ def _values_of_attentions(body: Rewriter, writes: Container[Operation]) -> set[V
             continue
         values |= found.inside
         pending = [each.root.var for each in found.inputs()]
+        # A mask may be much larger than what it is made of.
+        made, most = list(pending), max(side.used.var.type.size for side in found.sides)
+        for var in made:
+            op = var.producer
+            is_cheap = op and (op.is_elementwise or op.traits.is_view or op.name == "iota")
+            if op and is_cheap and var.type.size > most and var not in values:
+                values.add(var)
+                made += op.operands
+        values.update(results := [output.var for _, output, _ in found.outputs])
+        pending += results
         for var in pending:
             for op in body.users[var]:
                 varying = [operand for operand in op.operands if number_of(operand) is None]

@@ -12,21 +12,28 @@ import numpy as np
 from jax_aclnn._npu.ir.constants import number_of
 from jax_aclnn._npu.ir.dtypes import FLOATS
 from jax_aclnn._npu.ir.graph import Operation, Var, combiner_name
-from jax_aclnn._npu.passes.attention import factors, masks
-from jax_aclnn._npu.passes.attention.factors import Axes, MismatchError, factors_of, new_axes
+from jax_aclnn._npu.passes import factors
+from jax_aclnn._npu.passes.attention import masks
 from jax_aclnn._npu.passes.attention.formulas import Attention, hidden_score
 from jax_aclnn._npu.passes.attention.inputs import (
-    VIEWS,
     Input,
     Mask,
-    Placed,
     constant_scale,
-    look_back,
+    look_through_scales,
     new_input,
+)
+from jax_aclnn._npu.passes.attention.trial import Term, Trial, apply, summed
+from jax_aclnn._npu.passes.factors import (
+    VIEWS,
+    Axes,
+    MismatchError,
+    Placed,
+    factors_of,
+    look_back,
+    new_axes,
     product_axes,
     varying_factors,
 )
-from jax_aclnn._npu.passes.attention.trial import Term, Trial, apply, summed
 from jax_aclnn._npu.passes.rewriter import Rewriter
 
 _MOST_OPERATIONS, _MOST_MASKS = 160, 3
@@ -119,7 +126,7 @@ class Search:
         axes, head = product_axes(product, sides[0].axes, sides[1].axes)
         for factor in (*factors_of(axes), *head):
             factor.is_fixed = True
-        inputs = [new_input(side, *look_back(side, self._looks_far)) for side in sides]
+        inputs = [new_input(side, *_root_of(side, self._looks_far)) for side in sides]
         scale = inputs[0].multiplier * inputs[1].multiplier
         terms = summed(apply(np.multiply, inputs[0].term, inputs[1].term), lambda: head)
         self._inside[product.results[0]] = axes, apply(lambda x: scale * x, terms)
@@ -162,7 +169,7 @@ class Search:
     def _new_input(self, var: Var, axes: Axes) -> Input:
         """One of the scores' shape, which varies only as its root does."""
         used = Placed(var, axes if var.type.shape else [])
-        made = new_input(used, *look_back(used, through_scales=False))
+        made = new_input(used, look_back(used))
         varying = varying_factors(made.root)
         made.varying = [factor for factor in factors_of(made.root.axes) if factor in varying]
         return made
@@ -291,7 +298,7 @@ class Search:
             is_hiding = var.type.dtype in FLOATS and masks.hides(number, var.type.dtype)
             return apply(lambda: np.float64(hidden_score(number) if is_hiding else number))
         for each in found.inputs():
-            root, multiplier = look_back(used, self._looks_far and each in found.sides, outputs)
+            root, multiplier = _root_of(used, self._looks_far and each in found.sides, outputs)
             if (number is None or self._may_be(each, axes)) and each.is_same(axes, root):
                 if found.keys and each is found.sides[1] and not found.value and multiplier == 1:
                     # The keys serve as values too. Any gradient reads the values before them.
@@ -301,9 +308,13 @@ class Search:
                     if multiplier != 1
                     else each.term
                 )
-        root, _ = look_back(used, False, outputs)
+        root = look_back(used, outputs)
         if not found.keys:
             raise MismatchError(_OTHER_WEIGHTS)
+        for _, output, term in found.outputs:
+            if output.var is root.var:  # as in the gradient of a division after the product
+                factors.unify(factors_of(output.axes), factors_of(root.axes))
+                return term
         return self._look_upstream(root) if is_score else self._new_value_or_cotangent(used, root)
 
     def _may_be(self, array: Input, axes: Axes) -> bool:
@@ -356,6 +367,12 @@ class Search:
             if fits and Trial(self.found.keys, 2).are_equal(term, formula):
                 return name
         return None
+
+
+def _root_of(
+    used: Placed, through_scales: bool, stops: Container[Var] = ()
+) -> tuple[Placed, float]:
+    return look_through_scales(used, stops) if through_scales else (look_back(used, stops), 1)
 
 
 def _can_evaluate(op: Operation) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_aclnn._npu.passes.attention.factors import Factor, MismatchError, resolved
+from jax_aclnn._npu.passes.factors import Factor, MismatchError, resolved
 
 _MOST_FACTORS = 10
 _TOLERANCE = 1e-9

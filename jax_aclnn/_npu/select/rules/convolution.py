@@ -14,14 +14,14 @@ import math
 from collections.abc import Sequence
 
 from jax_aclnn._kernels import catalogue as kernels
-from jax_aclnn._npu.ir.dtypes import BOOL, FLOAT32, is_float
+from jax_aclnn._npu.ir.dtypes import FLOAT32, is_float
 from jax_aclnn._npu.ir.graph import Operation
 from jax_aclnn._npu.ir.program import ArrayType, Shape
 from jax_aclnn._npu.select.builder import allocate, launch, launch_into
 from jax_aclnn._npu.select.copies import reshape
-from jax_aclnn._npu.select.rules.arithmetic import add, bitwise_or
+from jax_aclnn._npu.select.rules.arithmetic import add
 from jax_aclnn._npu.select.rules.conversions import convert
-from jax_aclnn._npu.select.rules.dot import as_matrices, math_type_of, multiply_rows, product_dtype
+from jax_aclnn._npu.select.rules.dot import as_factors, as_matrices, math_type_of, multiply_rows
 from jax_aclnn._npu.select.rules.shapes import pad, pad_for_windows, reverse
 from jax_aclnn._npu.select.selection import rule
 from jax_aclnn._npu.select.values import (
@@ -56,9 +56,9 @@ def _convolution(op: Operation, x: Value, weight: Value, bias: Value | None = No
         leading = (numbers[f"{side}_{name}_dimension"] for name in (first, second))
         return [*leading, *numbers[f"{side}_spatial_dimensions"]]
 
-    common = product_dtype(op, x, weight)
-    x = transpose(convert(x, common), order("input", "batch", "feature"))
-    weight = transpose(convert(weight, common), order("kernel", "output_feature", "input_feature"))
+    x, weight = as_factors(op, x, weight)
+    x = transpose(x, order("input", "batch", "feature"))
+    weight = transpose(weight, order("kernel", "output_feature", "input_feature"))
     if op["batch_group_count"] > 1:
         x = _split(x, 0, op["batch_group_count"])
     else:
@@ -70,9 +70,9 @@ def _convolution(op: Operation, x: Value, weight: Value, bias: Value | None = No
     flipped = tuple(
         3 + i for i, flag in enumerate(op.attributes.get("window_reversal", ())) if flag
     )
-    math_type = math_type_of(op, common)
+    math_type = math_type_of(op, x.dtype)
     if bias and not flipped and _is_plain_layer(x, weight, windows):
-        result = _as_forward(x, weight, windows, math_type, convert(bias, common))
+        result = _as_forward(x, weight, windows, math_type, convert(bias, x.dtype))
     else:
         # It sums over the first axis of both operands, which is the layer's batch. A large window
         # is no sign of it, and the backward kernel is not deterministic, so no layer may go there.
@@ -316,7 +316,7 @@ def _as_matrix_product(patches: Value, weight: Value, math_type: int) -> Value:
             )
             for half in ((0, middle), (middle, None))
         )
-        return (bitwise_or if first.dtype == BOOL else add)(first, second)
+        return add(first, second)
     rows = as_matrices(patches, [0], [2, *offsets])
     product = multiply_rows(rows, as_matrices(weight, [0], range(2, weight.ndim)), math_type)
     return transpose(reshape(product, shape), [0, 1, rank + 2, *range(2, rank + 2)])

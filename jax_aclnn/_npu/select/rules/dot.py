@@ -6,15 +6,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from jax_aclnn._kernels import catalogue as kernels
-from jax_aclnn._npu.ir.dtypes import BOOL, FLOAT32, is_float
+from jax_aclnn._npu.ir.dtypes import FLOAT32, HALVES, is_float
 from jax_aclnn._npu.ir.graph import Operation
 from jax_aclnn._npu.ir.program import ArrayType
-from jax_aclnn._npu.select.builder import launch
-from jax_aclnn._npu.select.copies import reshape
-from jax_aclnn._npu.select.rules.arithmetic import add, bitwise_and, bitwise_or, multiply
+from jax_aclnn._npu.select.builder import allocate, launch, launch_into
+from jax_aclnn._npu.select.copies import dense, reshape, whole
+from jax_aclnn._npu.select.matrices import LONGEST_ROW, is_repacked, is_transposed
+from jax_aclnn._npu.select.rules.arithmetic import add
 from jax_aclnn._npu.select.rules.conversions import convert
-from jax_aclnn._npu.select.rules.elementwise import as_wrapping
-from jax_aclnn._npu.select.rules.reductions import reduce_with_kernel
+from jax_aclnn._npu.select.rules.integer_dot import multiply_integers
+from jax_aclnn._npu.select.rules.shapes import concatenate
 from jax_aclnn._npu.select.selection import rule
 from jax_aclnn._npu.select.values import (
     Value,
@@ -23,11 +24,12 @@ from jax_aclnn._npu.select.values import (
     slice_axis,
     transpose,
 )
+from jax_aclnn._npu.target import cann_release
 
 # Two values of cubeMathType. HF32 is float32 with the precision of float16.
 _KEEP_DTYPE, _USE_HF32 = 0, 3
-# How many products of integers are held at once, unless the result is larger.
-MOST_PRODUCTS = 2**22
+# The most that the kernel for int8 weights takes, in whole blocks.
+_MOST_COLUMNS = LONGEST_ROW // 256 * 256
 
 
 def as_matrices(x: Value, batch: Sequence[int], contracted: Sequence[int]) -> Value:
@@ -42,11 +44,14 @@ def as_matrices(x: Value, batch: Sequence[int], contracted: Sequence[int]) -> Va
     return transpose(swapped, [0, 2, 1])
 
 
-def product_dtype(op: Operation, lhs: Value, rhs: Value) -> np.dtype:
-    """What the factors are converted to."""
-    # Before CANN 9.1, half precision is rounded even on its way into a float32 result.
-    is_mixed = not lhs.dtype == rhs.dtype == op.type.dtype
-    return FLOAT32 if is_mixed and any(is_float(x.dtype) for x in (lhs, rhs)) else op.type.dtype
+def as_factors(op: Operation, lhs: Value, rhs: Value) -> tuple[Value, Value]:
+    """Both in one dtype if they are floats. Integers stay narrow if their product is right so."""
+    dtype, factors = op.type.dtype, (lhs, rhs)
+    if any(is_float(x.dtype) for x in factors) and not lhs.dtype == rhs.dtype == dtype:
+        dtype = FLOAT32
+    elif dtype.kind in "iu" and dtype.itemsize <= 4 and all(x.dtype.itemsize <= 4 for x in factors):
+        return lhs, rhs
+    return convert(lhs, dtype), convert(rhs, dtype)
 
 
 def math_type_of(op: Operation, dtype: np.dtype) -> int:
@@ -60,57 +65,101 @@ def _dot_general(op: Operation, lhs: Value, rhs: Value, bias: Value | None = Non
     numbers, (shape, dtype) = op["dot_dimension_numbers"], op.type
     if lhs.size == 0:
         return full(shape, 0, dtype)
-    common = product_dtype(op, lhs, rhs)
+    batch = math.prod(lhs.shape[axis] for axis in numbers["lhs_batching_dimensions"])
+    is_widened = lhs.dtype == rhs.dtype and lhs.dtype in HALVES and dtype == FLOAT32
+    # An older CANN rounds a batch of products even on their way into a float32 result.
+    if not is_widened or (batch > 1 and cann_release() < (9, 1)):
+        lhs, rhs = as_factors(op, lhs, rhs)
     lhs, rhs = (
         as_matrices(
-            convert(x, common),
-            numbers[f"{side}_batching_dimensions"],
-            numbers[f"{side}_contracting_dimensions"],
+            x, *(numbers[f"{side}_{kind}_dimensions"] for kind in ("batching", "contracting"))
         )
         for side, x in (("lhs", lhs), ("rhs", rhs))
     )
-    math_type = math_type_of(op, common)
-    if bias:
-        product = _multiply_with_bias(lhs, rhs, reshape(convert(bias, common), (-1,)), math_type)
+    math_type, bias = math_type_of(op, lhs.dtype), bias and reshape(bias, (-1,))
+    if not is_float(lhs.dtype):
+        product = multiply_rows(lhs, rhs)
+    elif is_widened or _is_cheaper_in_float32(lhs, rhs):
+        product = _multiply_floats(lhs, rhs, math_type, FLOAT32)
+        product = add(product, convert(bias, FLOAT32)) if bias else product
+    elif bias:
+        product = _multiply_with_bias(lhs, rhs, convert(bias, lhs.dtype), math_type)
     else:
         product = multiply_rows(lhs, rhs, math_type)
     return reshape(convert(product, dtype), shape)
 
 
+def _is_cheaper_in_float32(lhs: Value, rhs: Value) -> bool:
+    """Whether rounding a float32 result ourselves costs less than CANN's repacking of all three."""
+    if lhs.shape[0] > 1 or lhs.shape[1] * rhs.shape[1] >= lhs.size + rhs.size:
+        return False
+    matrices = _matrix(lhs), transpose(_matrix(rhs), [1, 0])
+    return is_repacked(*matrices, lhs.dtype) and not is_repacked(*matrices, FLOAT32)
+
+
+def _matrix(x: Value) -> Value:
+    return reshape(x, x.shape[1:])
+
+
 def _multiply_with_bias(lhs: Value, rhs: Value, bias: Value, math_type: int) -> Value:
-    matrices = reshape(lhs, lhs.shape[1:]), transpose(reshape(rhs, rhs.shape[1:]), [1, 0])
+    matrices = _matrix(lhs), transpose(_matrix(rhs), [1, 0])
     out, one = ArrayType((lhs.shape[1], bias.size), lhs.dtype), np.float32(1)
     return launch(kernels.MATMUL_WITH_BIAS, bias, *matrices, one, one, math_type, out=out)
 
 
 def multiply_rows(lhs: Value, rhs: Value, math_type: int = _KEEP_DTYPE) -> Value:
-    """``lhs[b] @ rhs[b].T`` for each ``b``. Narrow integers come out wider."""
+    """``lhs[b] @ rhs[b].T`` for each ``b``. Narrow integers and bools come out as int32."""
     if is_float(lhs.dtype):
-        return _multiply_floats(lhs, rhs, math_type)
-    return _multiply_integers(as_wrapping(lhs), as_wrapping(rhs))
+        return _multiply_floats(lhs, rhs, math_type, lhs.dtype)
+    return multiply_integers(lhs, rhs)
 
 
-def _multiply_floats(lhs: Value, rhs: Value, math_type: int) -> Value:
+def _multiply_floats(lhs: Value, rhs: Value, math_type: int, dtype: np.dtype) -> Value:
     # The matrix unit reads a transposed view at no cost.
     rhs = transpose(rhs, [0, 2, 1])
-    out = ArrayType((*lhs.shape[:2], rhs.shape[2]), lhs.dtype)
+    out = ArrayType((*lhs.shape[:2], rhs.shape[2]), dtype)
     if out.shape[0] > 1:
         return launch(kernels.BATCH_MATMUL, lhs, rhs, math_type, out=out)
-    matrices = (reshape(x, x.shape[1:]) for x in (lhs, rhs))
+    matrices = _matrix(lhs), _matrix(rhs)
     product = launch(kernels.MATMUL, *matrices, math_type, out=out._replace(shape=out.shape[1:]))
     return reshape(product, out.shape)
 
 
-def _multiply_integers(lhs: Value, rhs: Value) -> Value:
-    """The matrix unit takes only floats, so multiply and sum, a few terms at a time."""
-    (batch, rows, depth), columns = lhs.shape, rhs.shape[1]
-    lhs, rhs = reshape(lhs, (batch, rows, 1, depth)), reshape(rhs, (batch, 1, columns, depth))
-    times, plus, combiner = (
-        (bitwise_and, bitwise_or, "or") if lhs.dtype == BOOL else (multiply, add, "add")
+@rule("grouped_dot")
+def _grouped_dot(op: Operation, x: Value, y: Value, totals: Value) -> Value:
+    """Group ``g`` has the rows of ``x`` up to ``totals[g]``. It leaves any later rows unwritten.
+
+    They are multiplied by ``y[g]``, or else contracted with the same rows of ``y``.
+    """
+    x, group_type = dense(x), 0
+    if op["contracts_rows"]:
+        x, y, group_type = transpose(x, [1, 0]), dense(y), 2
+    result, into_one_tensor = allocate(op.type), 3
+    inputs = (x,), (y,), *[None] * 6, totals, *[None] * 3
+    launch_into(
+        kernels.GROUPED_MATMUL, *inputs, into_one_tensor, group_type, 0, 0, (result,), None, None
     )
-    total = full((batch, rows, columns), 0, lhs.dtype)
-    step = max(1, MOST_PRODUCTS // total.size)
-    for start in range(0, depth, step):
-        products = times(*(slice_axis(x, 3, start, start + step) for x in (lhs, rhs)))
-        total = plus(total, reduce_with_kernel(combiner, products, [3]))
-    return total
+    return result
+
+
+@rule("dequantising_dot")
+def _dequantising_dot(op: Operation, x: Value, weights: Value, scale: Value) -> Value:
+    """The scale has a row for each group of the weights' rows, or is one number."""
+    groups, columns = scale.shape[0], weights.shape[1]
+    x = x if is_transposed(x) and x.shape[0] <= LONGEST_ROW else dense(x)
+
+    def product(start: int) -> Value:
+        part, scales = (
+            slice_axis(each, 1, start, start + _MOST_COLUMNS) if each.size > 1 else each
+            for each in (weights, scale)
+        )
+        if is_transposed(part):
+            # The kernel takes the scale to lie in memory as the weights do.
+            scales = transpose(whole(transpose(scales, [1, 0])), [1, 0])
+        else:
+            part, scales = dense(part), dense(scales)
+        options = *[None] * 4, part.shape[0] // groups if groups > 1 else 0
+        out = ArrayType((x.shape[0], part.shape[1]), x.dtype)
+        return launch(kernels.INT8_WEIGHT_MATMUL, x, part, scales, *options, out=out)
+
+    return concatenate(list(map(product, range(0, columns, _MOST_COLUMNS))), 1)

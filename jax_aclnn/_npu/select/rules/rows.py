@@ -15,10 +15,10 @@ from jax_aclnn._npu.ir import dtypes
 from jax_aclnn._npu.ir.constants import MOST_FOLDED
 from jax_aclnn._npu.ir.program import ArrayType, Shape
 from jax_aclnn._npu.select import builder
-from jax_aclnn._npu.select.copies import as_movable, reshape, retag
+from jax_aclnn._npu.select.copies import as_movable, reshape, retag, whole
 from jax_aclnn._npu.select.rules.arithmetic import add, clamp, minimum, multiply
 from jax_aclnn._npu.select.rules.elementwise import convert_integer
-from jax_aclnn._npu.select.values import Value, constant, full, slice_axis
+from jax_aclnn._npu.select.values import Value, constant, filling, full, slice_axis
 
 
 def index_dtype(count: int) -> np.dtype:
@@ -88,7 +88,16 @@ def select_rows(table: Value, index: Value) -> Value:
 
 def write_rows(table: Value, index: Value, rows: Value) -> None:
     """Of two rows for the same index, either may win."""
+    if table.dtype.itemsize == 1 and table.shape[1] % 2 == 0:
+        # The kernel leaves single bytes to the AI CPU.
+        table, rows = _as_pairs(table), _as_pairs(whole(rows))
     builder.launch_into(kernels.INDEX_COPY, as_movable(table), 0, index, as_movable(rows))
+
+
+def _as_pairs(x: Value) -> Value:
+    """For a matrix of bytes that starts where its storage does."""
+    assert x.is_row_major and not x.offset and not x.offset_register
+    return filling(x.storage, ArrayType((x.shape[0], x.shape[1] // 2), dtypes.FLOAT16))
 
 
 def read_windows(x: Value, window: Shape, starts: Mapping[int, Value], batch: Shape) -> Value:

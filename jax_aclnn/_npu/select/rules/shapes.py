@@ -10,7 +10,7 @@ from jax_aclnn._kernels.kernel import MAX_RANK
 from jax_aclnn._npu.ir.constants import MOST_FOLDED
 from jax_aclnn._npu.ir.dtypes import BFLOAT16, FLOAT16, FLOATS
 from jax_aclnn._npu.ir.graph import Operation
-from jax_aclnn._npu.ir.program import ArrayType
+from jax_aclnn._npu.ir.program import ArrayType, Shape
 from jax_aclnn._npu.select import builder
 from jax_aclnn._npu.select.copies import as_movable, copy_into, detach, reshape, retag
 from jax_aclnn._npu.select.rules.conversions import convert
@@ -28,6 +28,10 @@ from jax_aclnn._npu.select.values import (
     untranspose,
 )
 from jax_aclnn._npu.select.windows import Window
+from jax_aclnn._npu.target import cann_release
+
+# Beyond this many, CANN splits in two steps, and before 9.0 joins in two.
+MOST_PIECES = 32
 
 
 @rule("constant")
@@ -90,16 +94,34 @@ def concatenate(pieces: Sequence[Value], axis: int) -> Value:
         joined = concatenate([transpose(piece, order) for piece in pieces], order.index(axis))
         return untranspose(joined, order)
     moved = tuple(map(as_movable, pieces))
+    if len(moved) > MOST_PIECES and math.prod(shape[:axis]) == 1 and cann_release() < (9, 0):
+        return retag(_join_in_place(moved, axis, shape), first.dtype)
     joined = builder.launch(kernels.CONCATENATE, moved, axis, out=ArrayType(shape, moved[0].dtype))
     return retag(joined, first.dtype)
+
+
+def _join_in_place(pieces: Sequence[Value], axis: int, shape: Shape) -> Value:
+    joined, start = builder.allocate(ArrayType(shape, pieces[0].dtype)), 0
+    for first in range(0, len(pieces), MOST_PIECES):
+        some = tuple(pieces[first : first + MOST_PIECES])
+        stop = start + sum(piece.shape[axis] for piece in some)
+        builder.launch_into(kernels.CONCATENATE, some, axis, slice_axis(joined, axis, start, stop))
+        start = stop
+    return joined
 
 
 @rule("split")
 def _split(op: Operation, x: Value) -> list[Value]:
     """Each piece of a vector gets memory of its own, as a result needs."""
-    sizes, moved = tuple(var.type.size for var in op.results), as_movable(x)
+    moved, start = as_movable(x), 0
     pieces = tuple(builder.allocate(var.type._replace(dtype=moved.dtype)) for var in op.results)
-    builder.launch_into(kernels.SPLIT, moved, sizes, 0, pieces)
+    for first in range(0, len(pieces), MOST_PIECES):
+        some = pieces[first : first + MOST_PIECES]
+        sizes = tuple(piece.size for piece in some)
+        builder.launch_into(
+            kernels.SPLIT, slice_axis(moved, 0, start, start + sum(sizes)), sizes, 0, some
+        )
+        start += sum(sizes)
     return [retag(piece, x.dtype) for piece in pieces]
 
 

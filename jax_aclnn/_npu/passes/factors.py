@@ -6,12 +6,13 @@ factor everywhere. Two factors are merged when an operation lines them up.
 
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Container, Iterable, Sequence
+from typing import Any, NamedTuple
 
+from jax_aclnn._npu.ir.constants import number_of
 from jax_aclnn._npu.ir.graph import Operation, Var
 from jax_aclnn._npu.ir.program import Shape
-from jax_aclnn._npu.passes.rewriter import Rewriter
+from jax_aclnn._npu.passes.rewriter import Rewriter, is_widening
 
 
 class MismatchError(Exception):
@@ -30,7 +31,13 @@ class Factor:
 # The factors of each axis of an array, from the outermost. An axis of size 1 has none.
 Axes = Sequence[Sequence[Factor]]
 
+VIEWS = "reshape", "transpose", "broadcast_in_dim"
 _TANGLED = "its axes are mixed in a way that the kernel cannot take"
+
+
+class Placed(NamedTuple):
+    var: Var
+    axes: Axes
 
 
 def new_axes(shape: Iterable[int], is_fixed: bool = False) -> Axes:
@@ -104,6 +111,46 @@ def before_view(op: Operation, axes: Axes) -> Axes:
         return [axes[op["permutation"].index(axis)] for axis in range(len(shape))]
     places = zip(op["broadcast_dimensions"], shape, strict=True)
     return [axes[axis] if size != 1 else [] for axis, size in places]
+
+
+def look_back(used: Placed, stops: Container[Var] = ()) -> Placed:
+    """The array of which this is a view or an exact cast."""
+    var, axes = used
+    while var not in stops and (op := var.made_by("convert", *VIEWS)):
+        if op.name == "convert" and not is_widening(op):
+            break
+        try:
+            var, axes = op.operands[0], axes if op.name == "convert" else before_view(op, axes)
+        except MismatchError:  # such as a reshape from 3 by 4 to 4 by 3
+            break
+    return Placed(var, axes)
+
+
+def varying_factors(array: Placed, depth: int = 6) -> set[Factor]:
+    """Elementwise work on broadcast arrays, as on a mask, is broadcast too."""
+    op = array.var.producer
+    if op and op.name == "iota":
+        return set(resolved(array.axes[op["iota_dimension"]]))
+    if number_of(array.var) is not None:
+        return set()
+    if not op or not op.is_elementwise or not depth:
+        return set(factors_of(array.axes))
+    operands = (Placed(var, array.axes) for var in op.operands if var.type.shape)
+    found = [varying_factors(look_back(each), depth - 1) for each in operands]
+    return set(resolved(factor for each in found for factor in each))
+
+
+def product_axes(op: Operation, lhs: Axes, rhs: Axes) -> tuple[Axes, list[Factor]]:
+    """Merges what a product lines up. Gives the result's axes, and the factors that it sums."""
+    numbers, shared = op["dot_dimension_numbers"], []
+    free = [dict(enumerate(lhs)), dict(enumerate(rhs))]
+    for kind in ("batching", "contracting"):
+        sides = (numbers[f"{side}_{kind}_dimensions"] for side in ("lhs", "rhs"))
+        pairs = [(free[0].pop(i), free[1].pop(j)) for i, j in zip(*sides, strict=True)]
+        for left, right in pairs:
+            unify(left, right)
+        shared.append([left for left, _ in pairs])
+    return [*shared[0], *free[0].values(), *free[1].values()], factors_of(shared[1])
 
 
 def rearrange(graph: Rewriter, var: Var, axes: Axes, wanted: Axes) -> Var:
