@@ -130,7 +130,9 @@ void launch(const char* kernel, Executor executor, uintptr_t workspace, uint64_t
   std::vector<Range>& ranges = executor.ranges;
   if (size > 0) ranges.push_back({workspace, size, true});
   check_padding(ranges);
-  check_no_other_thread_is_launching(kernel, executor.planned_by, may_plan_in_globals(kernel));
+  if (m.executors.size() > 1) {
+    check_no_other_thread_is_launching(kernel, executor.planned_by, may_plan_in_globals(kernel));
+  }
   enqueue(queue, {kernel, ranges, [kernel, ranges, steps = std::move(executor.steps)] {
                     poison_outputs(ranges);
                     fault_if_planned(kernel);

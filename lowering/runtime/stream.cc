@@ -32,7 +32,8 @@ void Stream::Use(const std::function<void()>& body) {
   });
 }
 
-void Stream::MakingWay(const std::function<void(bool)>& allocate) {
+template <typename Attempt>
+void Stream::MakingWay(Attempt allocate) {
   for (bool is_full = false;; is_full = true) {
     try {
       return allocate(is_full);

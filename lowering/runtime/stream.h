@@ -94,8 +94,10 @@ class Stream {
     uint64_t tasks;  // So many come before it.
   };
 
-  // Calls `allocate`, and again after freeing more and more for as long as the device is full.
-  void MakingWay(const std::function<void(bool is_full)>& allocate);
+  // Calls `allocate(is_full)`, and again after freeing more and more for as long as the device is
+  // full.
+  template <typename Attempt>
+  void MakingWay(Attempt allocate);
   void RunPhases(const Launch& launch, const std::function<void()>& phases);
   void PollMarks();
   void WaitForDevice();

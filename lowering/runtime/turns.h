@@ -6,6 +6,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <mutex>
 #include <optional>
 #include <vector>
@@ -36,7 +37,7 @@ class Turns {
 
   void FinishUpTo(uint64_t turn) {
     std::lock_guard lock(mutex_);
-    finished_ = std::max(finished_, turn);
+    finished_ = std::max(finished_.load(), turn);
   }
   void FailUnfinished(const Error& error) {
     std::lock_guard lock(mutex_);
@@ -63,7 +64,9 @@ class Turns {
     }
     return std::nullopt;
   }
-  std::optional<Error> lasting_fault() const { return FaultIn({kNever, kNever}); }
+  std::optional<Error> lasting_fault() const {
+    return finished_ == kNever ? FaultIn({kNever, kNever}) : std::nullopt;
+  }
 
  private:
   static constexpr uint64_t kNever = UINT64_MAX;
@@ -74,8 +77,9 @@ class Turns {
   };
 
   mutable std::mutex mutex_;
-  uint64_t begun_ = 0, ended_ = 0, finished_ = 0;
-  std::vector<Fault> faults_;  // Oldest first.
+  uint64_t begun_ = 0, ended_ = 0;
+  std::atomic<uint64_t> finished_{0};  // So that asking for a lasting fault takes no lock.
+  std::vector<Fault> faults_;          // Oldest first.
 };
 
 }  // namespace jax_aclnn
