@@ -5,6 +5,10 @@ import jax
 from jax_aclnn._kernels import probe, targets
 from jax_aclnn._kernels.kernel import KERNEL_NAMES
 
+# No operator launches these now, but stored programs do.
+_RETIRED_KERNELS = frozenset({"aclnnFlashAttentionScore", "aclnnFlashAttentionScoreGrad"})
+targets.register_early(_RETIRED_KERNELS)
+
 
 def export_safety_checks() -> tuple[jax.export.DisabledSafetyCheck, ...]:
     """The `disabled_checks` that let `jax.export` store our custom calls.
@@ -22,7 +26,7 @@ def export_safety_checks() -> tuple[jax.export.DisabledSafetyCheck, ...]:
     """
     return tuple(
         jax.export.DisabledSafetyCheck.custom_call(targets.target_name(kernel))
-        for kernel in sorted(KERNEL_NAMES)
+        for kernel in sorted(KERNEL_NAMES | _RETIRED_KERNELS)
     )
 
 
@@ -35,7 +39,7 @@ def register_targets() -> None:
     Examples:
         >>> jax_aclnn.register_targets()
     """
-    for kernel in sorted(KERNEL_NAMES):
+    for kernel in sorted(KERNEL_NAMES | _RETIRED_KERNELS):
         for platform in ("cpu", "npu"):
             targets.register(kernel, platform)
     probe.verify_live_npu()

@@ -102,11 +102,16 @@ def _rotary_embedding(x, cos, sin, interleaved=False):
     return x * cos + turned * sin
 
 
-def _attention(query, key, value, mask=True, is_causal=False, scale=None):
+def _attention(
+    query, key, value, bias=0, mask=True, is_causal=False, scale=None, local_window_size=None
+):
     key, value = (x.repeat(query.shape[-2] // x.shape[-2], -2) for x in (key, value))
     scores = np.einsum("...qhd,...khd->...hqk", query, key) * (scale or query.shape[-1] ** -0.5)
     is_seen = mask & (np.tri(*scores.shape[-2:], dtype=bool) | (not is_causal))
-    weights = np.exp(_log_softmax(np.where(is_seen, scores, np.float64(-1e300))))
+    if local_window_size is not None:
+        left, right = np.broadcast_to(local_window_size, 2)
+        is_seen = np.triu(np.tril(is_seen, right), -left)
+    weights = np.exp(_log_softmax(np.where(is_seen, scores + bias, np.float64(-1e300))))
     return np.einsum("...hqk,...khd->...qhd", weights, value)
 
 

@@ -11,6 +11,7 @@ from jax import Array
 
 from jax_aclnn._core.arguments import as_scalar, one_of, unwrapped
 from jax_aclnn._errors import AclnnTypeError, AclnnValueError
+from jax_aclnn._numerics.attention import UNLIMITED
 from jax_aclnn._numerics.reductions import MEAN
 
 ReductionName = Literal["none", "mean", "sum"]
@@ -60,6 +61,26 @@ class OptionalAxis:
     def parse(self, owner: str, value: Any) -> int | str:
         is_default = value is None or value is DEFAULT_AXIS
         return DEFAULT_AXIS if is_default else as_integer(owner, self.name, value)
+
+
+@dataclasses.dataclass(frozen=True)
+class WindowSize:
+    """A static integer, a pair of them, or None for no limit."""
+
+    name: str = "local_window_size"
+    default: None = None
+
+    def parse(self, owner: str, value: Any) -> int | tuple[int, ...]:
+        def side(size: Any) -> int:
+            return max(-UNLIMITED, min(as_integer(owner, self.name, size), UNLIMITED))
+
+        if not isinstance(value, tuple | list):
+            return UNLIMITED if value is None else side(value)
+        if len(value) != 2:
+            raise AclnnValueError(
+                f"{owner}: {self.name} is {value!r}, but must be an integer or (left, right)."
+            )
+        return tuple(map(side, value))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,4 +151,4 @@ class Real:
         return float(value)
 
 
-Option = Integer | OptionalAxis | Choice | Reduction | Real
+Option = Integer | OptionalAxis | WindowSize | Choice | Reduction | Real

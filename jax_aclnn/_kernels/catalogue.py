@@ -303,20 +303,21 @@ ROTARY_EMBEDDING_BACKWARD = _kernel(
 )
 
 _ATTENDED = "aclTensor* query, aclTensor* key, aclTensor* value"
-_MASKS = """aclTensor* bias = null, aclTensor* dropMask = null, aclTensor* paddingMask = null,
+_MASKS = """aclTensor* bias, aclTensor* dropMask = null, aclTensor* paddingMask = null,
     aclTensor* mask"""
-# No band limits the keys, and with an innerPrecise of 2 a query that sees nothing gives zeros.
-_ATTENTION_OPTIONS = """aclIntArray* prefix = null, double scale, double keepProb = 1,
-    int64_t preTokens = 2147483647, int64_t nextTokens = 2147483647, int64_t heads,
-    char* layout = "BSND", int64_t innerPrecise = 2, int64_t sparseMode"""
+_ATTENTION_OPTIONS = """aclIntArray* prefix = null, aclIntArray* qStart = null,
+    aclIntArray* kvStart = null, double scale, double keepProb = 1, int64_t preTokens,
+    int64_t nextTokens, int64_t heads, char* layout = "BSND", int64_t innerPrecise,
+    int64_t sparseMode, int64_t pseType"""
+# Only the second versions can add a bias after scaling.
 FLASH_ATTENTION = _kernel(
-    "FlashAttentionScore",
+    "FlashAttentionScoreV2",
     *(_ATTENDED, _MASKS, _ATTENTION_OPTIONS),
     *("out aclTensor* max, out aclTensor* sum, out aclTensor* softmax = null", _OUT),
     chips="A2 A3",
 )
 FLASH_ATTENTION_BACKWARD = _kernel(
-    "FlashAttentionScoreGrad",
+    "FlashAttentionScoreGradV2",
     *(_ATTENDED, "aclTensor* dy", _MASKS),
     "aclTensor* max, aclTensor* sum, aclTensor* softmax = null, aclTensor* result",
     _ATTENTION_OPTIONS,

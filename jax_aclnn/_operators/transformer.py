@@ -122,25 +122,32 @@ def dot_product_attention(
     query: ArrayLike,
     key: ArrayLike,
     value: ArrayLike,
-    *,
+    bias: ArrayLike | None = None,
     mask: ArrayLike | None = None,
+    *,
     is_causal: bool = False,
     scale: ArrayLike | None = None,
+    local_window_size: int | tuple[int, int] | None = None,
 ) -> Array:
-    """`softmax(scale * query @ key.T) @ value` for each head, as `jax.nn.dot_product_attention`.
+    """`softmax(scale * query @ key.T + bias) @ value`, as `jax.nn.dot_product_attention`.
 
-    On the kernels it is flash attention, which stores no scores. Without a `mask` it then needs no
-    array of queries by keys at all.
+    On the kernels it is flash attention, which stores no scores. Without a `bias` or a `mask` it
+    then needs no array of queries by keys at all.
 
     Args:
         query: Of shape `(batch, queries, heads, size)`. Any number of axes may stand for `batch`.
         key: Of shape `(batch, keys, key_heads, size)`. With fewer heads than `query` has,
             neighbouring query heads share one.
         value: Of the shape of `key`.
-        mask: Booleans that broadcast to `(batch, heads, queries, keys)`, true where a query may
-            attend. A query that may attend nowhere gets the mean of all values.
+        bias: Floats that broadcast to `(batch, heads, queries, keys)`. Where it is `-inf` for all
+            of a query's keys, the result is finite. If its dtype is not that of `query`, the
+            kernels run in float32.
+        mask: Booleans that broadcast to the same shape, true where a query may attend. A query
+            that may attend nowhere gets the mean of all values.
         is_causal: Whether query `i` is also limited to the keys up to `i`.
         scale: By default `1 / sqrt(size)`. If it is traced, no kernel runs.
+        local_window_size: `(left, right)` also limits query `i` to the keys from `i - left` to
+            `i + right`. One integer stands for both.
 
     Examples:
         >>> x, value = jnp.zeros((1, 2, 1, 1)), jnp.array([2.0, 4.0]).reshape(1, 2, 1, 1)
@@ -150,4 +157,4 @@ def dot_product_attention(
     if scale is None:
         size = (1, *getattr(query, "shape", ()))[-1]
         scale = max(size, 1) ** -0.5
-    return DOT_PRODUCT_ATTENTION(query, key, value, mask, is_causal, scale)
+    return DOT_PRODUCT_ATTENTION(query, key, value, mask, bias, is_causal, scale, local_window_size)

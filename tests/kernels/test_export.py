@@ -127,16 +127,23 @@ STORED_SAMPLES = [
 ]
 
 
-def stored_arguments():
-    return [table.BY_NAME[name].arrays(Draw()) for name in STORED_SAMPLES]
+# Release 096e3a9 wrote this one in the same way. It has the first versions of the kernels.
+STORED_ATTENTION = ["dot_product_attention(is_causal=True, scale=0.3)"]
 
 
-def test_a_stored_program_of_version_1_runs_in_a_new_process(tmp_path, run_python):
-    exchange = tmp_path / "arrays.pickle"
-    exchange.write_bytes(pickle.dumps(stored_arguments()))
-    run_python(LOAD, STORED / "v1.jaxexport", exchange, JAX_EXPORT_DESERIALIZE_EXPIRED_VERSIONS="1")
+def stored_arguments(names=STORED_SAMPLES):
+    return [table.BY_NAME[name].arrays(Draw()) for name in names]
+
+
+@pytest.mark.parametrize(
+    ("file", "names"), [("v1", STORED_SAMPLES), ("v1_attention", STORED_ATTENTION)]
+)
+def test_a_stored_program_of_version_1_runs_in_a_new_process(file, names, tmp_path, run_python):
+    exchange, path = tmp_path / "arrays.pickle", STORED / f"{file}.jaxexport"
+    exchange.write_bytes(pickle.dumps(stored_arguments(names)))
+    run_python(LOAD, path, exchange, JAX_EXPORT_DESERIALIZE_EXPIRED_VERSIONS="1")
     results = pickle.loads(exchange.read_bytes())
-    for name, args, actual in zip(STORED_SAMPLES, stored_arguments(), results, strict=True):
+    for name, args, actual in zip(names, stored_arguments(names), results, strict=True):
         reference = table.reference_of(table.BY_NAME[name])
         assert_close(actual, (reference(*args), table.numerical_gradients(reference, args)))
 

@@ -56,7 +56,8 @@ def test_the_llama_on_the_fused_kernels_matches_plain_jax_on_the_cpu(dtype, tole
     task = llama.make_task(dtype)
     np.testing.assert_allclose(training.train(task, 6)[1], expected, tolerance)
     report = jax_aclnn.explain(training.step, task.loss, training.start(task), task.batch)
-    counts = collections.Counter(launch.kernel.removeprefix("aclnn") for launch in report.launches)
+    names = (launch.kernel.removeprefix("aclnn").removesuffix("V2") for launch in report.launches)
+    counts = collections.Counter(names)
     each_layer = {
         "FlashAttentionScore": 1,
         "RotaryPositionEmbedding": 2,

@@ -65,7 +65,7 @@ def test_the_loss_and_its_gradients(transformer, options, dtype, devices):
         np.testing.assert_allclose(x, y, atol=tolerance * abs(y).max())
     report = jax_aclnn.explain(function, *args)
     assert report.missed == report.synchronisations == []
-    assert "aclnnFlashAttentionScoreGrad" in kernels(report)
+    assert "aclnnFlashAttentionScoreGradV2" in kernels(report)
     assert ("aclnnGroupedMatmulV4" in kernels(report)) == bool(options)
 
 

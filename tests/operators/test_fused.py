@@ -21,7 +21,7 @@ DTYPES = [jnp.float32, jnp.float16, jnp.bfloat16]
 BFLOAT16_AND_LONG = [jnp.bfloat16, *map(long, DTYPES[:2])]
 # The jnp lowering takes other forms from this many elements, and for rows of up to 32.
 LARGE = 2**15
-# Attention's last sample masks every key, so it reads no query, and XLA folds it very slowly.
+# Of attention's samples, this one needs no array of queries by keys.
 CAUSAL = table.BY_NAME["dot_product_attention(is_causal=True, scale=0.3)"]
 ONE_EACH = list({sample.operator: sample for sample in [*SAMPLES, CAUSAL]}.values())
 FAMILIES = {

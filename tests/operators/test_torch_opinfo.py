@@ -49,8 +49,10 @@ def call_norm(function, x, shape, *rest, **options):
 
 
 def call_attention(function, *arrays, attn_mask=None, dropout_p=0, enable_gqa=False, **options):
-    if dropout_p or attn_mask is not None or arrays[1].shape != arrays[2].shape:
-        raise NotOurs("dropout, an additive mask, or values of another size")
+    if dropout_p or arrays[1].shape != arrays[2].shape:
+        raise NotOurs("dropout, or values of another size")
+    if attn_mask is not None:
+        options["mask" if attn_mask.dtype == bool else "bias"] = attn_mask
     # PyTorch's heads come before the length, and it broadcasts the axes before those.
     leading = np.broadcast_shapes(*(x.shape[:-2] for x in arrays))
     arrays = [jnp.broadcast_to(x, leading + x.shape[-2:]).swapaxes(-2, -3) for x in arrays]

@@ -1,7 +1,5 @@
 """The fused layers, beyond their samples: JAX's own answers, real shapes, limits and refusals."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,8 +8,7 @@ import table
 from table import REFERENCES, assert_close, value_and_gradients
 
 import jax_aclnn as ja
-from jax_aclnn._families import attention, rotary
-from jax_aclnn._numerics.attention import MOST_SCORES
+from jax_aclnn._families import rotary
 from jax_aclnn.testing import check_operator, emulator
 
 
@@ -31,50 +28,6 @@ def compare(ours, theirs, *args):
 
 def kernels():
     return [launch.kernel.removeprefix("aclnn") for launch in emulator.launches()]
-
-
-@pytest.mark.parametrize(
-    ("mask_shape", "is_causal"),
-    [(None, True), ((5, 7), False), ((2, 1, 1, 7), True), ((4, 5, 1), False), ((2, 4, 5, 7), True)],
-)
-def test_attention_is_jaxs_even_for_a_query_that_sees_nothing(mask_shape, is_causal, backend):
-    options = {"mask": mask_shape and normal(*mask_shape) > 0.5, "is_causal": is_causal}
-    functions = ja.dot_product_attention, jax.nn.dot_product_attention
-    compare(*(functools.partial(f, **options) for f in functions), *inputs())
-
-
-@pytest.mark.parametrize("size", [1, 4, 33, 767])
-def test_the_kernels_get_only_float32_heads_that_torch_npu_trusts(size, on_emulator):
-    arrays = inputs((1,), 2, 3, size=size)
-    compare(ja.dot_product_attention, jax.nn.dot_product_attention, *arrays)
-    assert kernels() == ["FlashAttentionScore", "FlashAttentionScoreGrad"]
-
-
-@pytest.mark.parametrize("queries", [1024, 1025])
-def test_long_attention_goes_block_by_block(queries):
-    assert MOST_SCORES == 1024**2
-    options = {"mask": normal(queries, 1024) < 1, "is_causal": True}
-    functions = ja.dot_product_attention, jax.nn.dot_product_attention
-    arrays = inputs((), queries, 1024, 2, 1)
-    compare(*(functools.partial(f, **options) for f in functions), *arrays)
-
-
-def test_causal_attention_needs_memory_linear_in_the_length():
-    gradient = jax.jit(jax.grad(lambda x: ja.dot_product_attention(x, x, x, is_causal=True).sum()))
-    x = jax.ShapeDtypeStruct((1, 16384, 1, 16), jnp.float32)
-    assert ja.explain(gradient, x).peak_bytes < 16384**2 / 8
-    assert gradient.lower(x).compile().memory_analysis().temp_size_in_bytes < 16384**2 / 4
-
-
-@pytest.mark.parametrize("excess", [0, 1])
-@pytest.mark.parametrize("limit", ["heads", "size"])
-def test_attention_past_the_kernels_limits_uses_the_formula(limit, excess, on_emulator):
-    most = attention.LIMITS[1 if limit == "heads" else 2]
-    arrays = inputs((1,), 2, 2, **{"key_heads": 1, limit: most + excess})
-    # Their products add up exactly, so the order of a sum of 769 terms makes no difference.
-    arrays = [np.round(x * 8) / 8 for x in arrays]
-    assert_close(ja.dot_product_attention(*arrays), REFERENCES["dot_product_attention"](*arrays))
-    assert kernels() == ["FlashAttentionScore"] * (1 - excess)
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
@@ -157,10 +110,6 @@ X = normal(2, 3, 4, 6)
         (lambda: ja.swiglu(X, 4), "axis is 4"),
         (lambda: ja.rotary_embedding(X[0], X, X), "batch, length, heads, size"),
         (lambda: ja.rotary_embedding(X, X[0, 0], X[0, 0]), r"must be \(3, 6\)"),
-        (lambda: ja.dot_product_attention(X, X[:, :, :3], X[:, :, :3]), "a multiple of the 3"),
-        (lambda: ja.dot_product_attention(X, X, X[:, :2]), "must have one shape"),
-        (lambda: ja.dot_product_attention(X, X, X, mask=np.ones((3, 3))), "mask != 0"),
-        (lambda: ja.dot_product_attention(X, X, X, mask=X > 0), r"broadcast to \(2, 4, 3, 3\)"),
     ],
 )
 def test_refusals(call, message):

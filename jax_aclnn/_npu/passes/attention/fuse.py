@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_aclnn._families.attention import LIMITS
+from jax_aclnn._families.attention_arguments import LIMITS
 from jax_aclnn._npu.ir.constants import number_of
 from jax_aclnn._npu.ir.dtypes import BOOL, FLOAT32, FLOATS
 from jax_aclnn._npu.ir.graph import Operation, Var

@@ -76,13 +76,15 @@ class _Others:
     def attend(self, query: Array, key: Array, value: Array) -> Array:
         # The operator has one size for all heads. Zeros change no score.
         size, window = max(key.shape[-1], value.shape[-1]), self._options.window
-        padded = (
+        is_causal = window == (query.shape[1] - 1, 0)
+        padded_query, padded_key, padded_value = (
             jnp.pad(x, [(0, 0)] * 3 + [(0, size - x.shape[-1])]) if x.shape[-1] < size else x
             for x in (self._multiplied(query), key, value)
         )
-        is_causal = window == (query.shape[1] - 1, 0)
         result = dot_product_attention(
-            *padded,
+            padded_query,
+            padded_key,
+            padded_value,
             mask=self._mask,
             scale=self._options.scale,
             is_causal=is_causal,
