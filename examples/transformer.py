@@ -60,7 +60,7 @@ def initialise(config: Config, key: Array, is_stacked: bool = True) -> Params:
         "down": (*experts, config.hidden, width),
     } | ({"router": (width, config.experts)} if experts else {})
 
-    def matrices(key: Array, shapes: dict[str, tuple[int, ...]]) -> Params:
+    def matrices(key: Array, shapes: dict[str, Any]) -> Params:
         pairs = zip(jax.random.split(key, len(shapes)), shapes.items(), strict=True)
         return {name: jax.random.normal(k, shape) * shape[-2] ** -0.5 for k, (name, shape) in pairs}
 
@@ -70,8 +70,8 @@ def initialise(config: Config, key: Array, is_stacked: bool = True) -> Params:
     first, *_ = keys_of_layers = jax.random.split(key, 1 + config.layers)
     layers = jax.vmap(layer)(keys_of_layers[1:])
     ends = {"embed": (config.vocabulary, width), "head": (width, config.vocabulary)}
-    layers = layers if is_stacked else unstack(layers)
-    return matrices(first, ends) | {"layers": layers, "norm": jnp.ones(width)}
+    rest = {"layers": layers if is_stacked else unstack(layers), "norm": jnp.ones(width)}
+    return matrices(first, ends) | rest
 
 
 def unstack(layers: Params) -> list[Params]:

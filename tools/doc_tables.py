@@ -43,11 +43,10 @@ _QUESTIONS: dict[str, Callable[[Any], Any]] = {
     "`jnp.linalg.qr`, orthogonal initialisers": jnp.linalg.qr,
     "`jnp.linalg.eigh`": jnp.linalg.eigh,
     "`jnp.linalg.svd`": jnp.linalg.svd,
-    "`jnp.linalg.eig`, with a real result": lambda x: abs(jnp.linalg.eigvals(x)),
+    "`jnp.linalg.eig`": jnp.linalg.eig,
     "`jax.scipy.linalg.schur`": jax.scipy.linalg.schur,
     "`jax.scipy.linalg.hessenberg`": lambda x: jax.scipy.linalg.hessenberg(x, calc_q=False),
-    "`jnp.fft`, with a real result": lambda x: abs(jnp.fft.fft(x)),
-    "A complex result": jnp.fft.fft,
+    "`jnp.fft`, complex64": lambda x: jnp.exp(jnp.fft.fft(x)),
     "`float8_e4m3fn`": lambda x: x.astype(jnp.float8_e4m3fn),
     "`int4`": lambda x: x.astype(jnp.int4),
 }
@@ -86,10 +85,7 @@ def functions() -> str:
 
 
 def _verdict(function: Callable[[Any], Any]) -> str:
-    try:
-        report = jax_aclnn.explain(function, jax.ShapeDtypeStruct((8, 8), jnp.float32))
-    except NotImplementedError:
-        return "Refused"
+    report = jax_aclnn.explain(function, jax.ShapeDtypeStruct((8, 8), jnp.float32))
     if report.host_operations:
         return "Runs on the host, with a warning"
     return "Runs, but the host waits for the NPU" if report.synchronisations else "Runs on the NPU"

@@ -1,8 +1,7 @@
 """Run JAX's own tests on the emulated npu platform, and count what becomes of them.
 
 It needs a checkout of jax-ml/jax at the tag of the installed version. Host operations are errors.
-A test that neither passes nor is refused for its dtype is run again on the CPU, and counts only if
-it passes there.
+A test that does not pass is run again on the CPU, and counts only if it passes there.
 """
 
 import argparse
@@ -33,7 +32,6 @@ SECONDS_FOR_A_TEST = 300
 # The first pattern that a failure's message matches gives its outcome.
 FAILURES = {
     "crashed": r"worker '\w+' crashed",
-    "lacks dtype": r"The npu platform has no (?!kernel)",
     "refused": r"UNIMPLEMENTED",
     "failed": r"",
 }
@@ -78,7 +76,7 @@ def run(
 
 
 def summarise(results: Mapping[str, Result]) -> str:
-    columns = (*COUNTED, "lacks dtype", "skipped", "not on cpu")
+    columns = (*COUNTED, "skipped", "not on cpu")
     counts: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     for test, result in sorted(results.items()):
         counts[test.partition(".py")[0]][result.outcome] += 1
@@ -87,7 +85,7 @@ def summarise(results: Mapping[str, Result]) -> str:
     rows += [[file, *(str(each[name]) for name in columns)] for file, each in counts.items()]
     lines = [row[0].ljust(26) + "".join(cell.rjust(12) for cell in row[1:]) for row in rows]
     share = total["passed"] / max(1, sum(total[name] for name in COUNTED))
-    lines += ["", f"{share:.1%} pass, of those that pass on the CPU and have our dtypes.", ""]
+    lines += ["", f"{share:.1%} pass, of those that pass on the CPU.", ""]
     lines += [
         f"{result.outcome}: {test}: {result.message[:200]}"
         for test, result in sorted(results.items())

@@ -91,10 +91,8 @@ class _GPT2(nn.Module):
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
-        dense, norm, embedding, attention = (
-            functools.partial(layer, dtype=jnp.bfloat16)
-            for layer in (nn.Dense, nn.LayerNorm, nn.Embed, nn.MultiHeadAttention)
-        )
+        layers: tuple[Any, ...] = nn.Dense, nn.LayerNorm, nn.Embed, nn.MultiHeadAttention
+        dense, norm, embedding, attention = (functools.partial(x, dtype="bfloat16") for x in layers)
         drop = nn.Dropout(DROPOUT, deterministic=False)
         embed, places = embedding(self.vocabulary, self.width), embedding(self.length, self.width)
         x = drop(embed(tokens) + places(jnp.arange(tokens.shape[1])))

@@ -11,6 +11,7 @@ from jax_aclnn._npu.passes import (
     branches,
     draws,
     gelu,
+    host_trips,
     leaves,
     lookups,
     loops,
@@ -22,10 +23,10 @@ from jax_aclnn._npu.passes import (
     scaled_sums,
     simplify,
     softmax,
-    unsupported,
 )
 from jax_aclnn._npu.passes.attention import fuse as attention, residuals
 from jax_aclnn._npu.passes.pipeline import Pass, run_passes
+from jax_aclnn._npu.passes.types import complex_pairs, small
 from jax_aclnn._npu.select import rules  # noqa: F401 (importing registers them)
 from jax_aclnn._npu.select.selection import select_kernels
 
@@ -36,11 +37,14 @@ PASSES = (
     Pass(barriers.see_through_barriers),
     Pass(simplify.fold_constants),
     Pass(branches.inline_known_branches, visits_inner_first=True),
-    Pass(unsupported.refuse_dtypes, is_required=True),
+    Pass(complex_pairs.split_complex, is_required=True, visits_scalar_bodies=True),
+    Pass(small.widen_small_types, is_required=True, visits_scalar_bodies=True),
+    Pass(simplify.remove_dead_code, is_required=True, visits_inner_first=True),
     Pass(argmax.recognise_argmax),
     Pass(branches.run_cheap_branches, visits_inner_first=True),
     Pass(products.apply_dot_algorithms),
     Pass(simplify.remove_identities),
+    Pass(host_trips.join_host_operations),
     Pass(residuals.recompute_attention_residuals),
     Pass(loops.remove_dead_carries),
     # Whole layers come early, while their arithmetic still stands as JAX wrote it.

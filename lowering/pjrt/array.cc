@@ -9,70 +9,62 @@
 namespace jax_aclnn::pjrt {
 namespace {
 
-// As JAX spells them, in the order of PJRT's numbers.
-constexpr const char* kTypeNames[] = {"invalid",
-                                      "bool",
-                                      "int8",
-                                      "int16",
-                                      "int32",
-                                      "int64",
-                                      "uint8",
-                                      "uint16",
-                                      "uint32",
-                                      "uint64",
-                                      "float16",
-                                      "float32",
-                                      "float64",
-                                      "bfloat16",
-                                      "complex64",
-                                      "complex128",
-                                      "float8_e5m2",
-                                      "float8_e4m3fn",
-                                      "float8_e4m3b11fnuz",
-                                      "float8_e5m2fnuz",
-                                      "float8_e4m3fnuz",
-                                      "int4",
-                                      "uint4",
-                                      "token",
-                                      "int2",
-                                      "uint2",
-                                      "float8_e4m3",
-                                      "float8_e3m4",
-                                      "float8_e8m0fnu",
-                                      "float4_e2m1fn",
-                                      "int1",
-                                      "uint1",
-                                      "float6_e2m3fn",
-                                      "float6_e3m2fn"};
+struct Element {
+  const char* name;  // As JAX spells it.
+  size_t bits;
+};
 
-size_t ElementBytes(ElementType type) {
-  switch (type) {
-    case kToken:
-      return 0;
-    case kPred:
-    case kS8:
-    case kU8:
-      return 1;
-    case kS16:
-    case kU16:
-    case kF16:
-    case kBf16:
-      return 2;
-    case kS32:
-    case kU32:
-    case kF32:
-      return 4;
-    case kS64:
-    case kU64:
-      return 8;
-    default:
-      const bool is_known = static_cast<size_t>(type) < std::size(kTypeNames);
-      throw Status(kUnimplemented,
-                   "The npu platform has no " +
-                       std::string(is_known ? kTypeNames[type] : "such type") +
-                       ". It has bool, integers of 8 to 64 bits, float16, bfloat16 and float32. "
-                       "Convert the array, or keep it on the CPU.");
-  }
+// In the order of PJRT's numbers. An element of fewer than 8 bits takes a byte, as in NumPy.
+constexpr Element kElements[] = {{"invalid", 0},
+                                 {"bool", 8},
+                                 {"int8", 8},
+                                 {"int16", 16},
+                                 {"int32", 32},
+                                 {"int64", 64},
+                                 {"uint8", 8},
+                                 {"uint16", 16},
+                                 {"uint32", 32},
+                                 {"uint64", 64},
+                                 {"float16", 16},
+                                 {"float32", 32},
+                                 {"float64", 64},
+                                 {"bfloat16", 16},
+                                 {"complex64", 64},
+                                 {"complex128", 128},
+                                 {"float8_e5m2", 8},
+                                 {"float8_e4m3fn", 8},
+                                 {"float8_e4m3b11fnuz", 8},
+                                 {"float8_e5m2fnuz", 8},
+                                 {"float8_e4m3fnuz", 8},
+                                 {"int4", 4},
+                                 {"uint4", 4},
+                                 {"token", 0},
+                                 {"int2", 2},
+                                 {"uint2", 2},
+                                 {"float8_e4m3", 8},
+                                 {"float8_e3m4", 8},
+                                 {"float8_e8m0fnu", 8},
+                                 {"float4_e2m1fn", 4},
+                                 {"int1", 1},
+                                 {"uint1", 1},
+                                 {"float6_e2m3fn", 6},
+                                 {"float6_e3m2fn", 6}};
+
+const Element& ElementOf(ElementType type) {
+  if (type > 0 && static_cast<size_t>(type) < std::size(kElements)) return kElements[type];
+  throw Status(kUnimplemented,
+               "The npu platform does not know PJRT's element type " + std::to_string(type) + '.');
+}
+
+size_t ElementBytes(ElementType type) { return (ElementOf(type).bits + 7) / 8; }
+
+// The spare bits of a byte may hold anything on the host. On the device they extend the sign of a
+// signed integer, so that kernels can read it as an int8, and are otherwise 0.
+void FillSpareBits(const Element& element, bool for_device, char* bytes, size_t count) {
+  const int mask = (1 << element.bits) - 1;
+  const int sign = for_device && element.name[0] == 'i' ? 1 << (element.bits - 1) : 0;
+  for (size_t i = 0; i < count; ++i)
+    bytes[i] = static_cast<char>(((bytes[i] & mask) ^ sign) - sign);
 }
 
 void CheckRowMajor(const Buffer_MemoryLayout* layout) {
@@ -106,7 +98,7 @@ Array* Upload(Device& device, ArrayType type, const void* data) {
     });
   } catch (...) {
     throw CurrentStatus("copying to " + device.name,
-                        kTypeNames[type.element] + FormatShape(type.dims));
+                        ElementOf(type.element).name + FormatShape(type.dims));
   }
   return new Array(std::move(type), std::move(memory), ready);
 }
@@ -123,12 +115,16 @@ void FromHost(Client_BufferFromHostBuffer& call) {
     run_bytes *= call.dims[--rank];
   }
   std::vector<char> packed;
-  if (rank > 0) {
+  const Element& element = ElementOf(call.type);
+  const bool is_copied = rank > 0 || (element.bits < 8 && bytes > 0);
+  if (element.bits < 8 && call.num_byte_strides == 0) run_bytes = bytes;
+  if (is_copied) {
     packed.reserve(bytes);
     Pack(static_cast<const char*>(call.data), call.dims, call.byte_strides, rank, run_bytes,
          packed);
+    if (element.bits < 8) FillSpareBits(element, true, packed.data(), bytes);
   }
-  call.buffer = Upload(device, std::move(type), rank > 0 ? packed.data() : call.data);
+  call.buffer = Upload(device, std::move(type), is_copied ? packed.data() : call.data);
   call.done_with_host_buffer = new Event{&device};
 }
 
@@ -144,10 +140,12 @@ void ToHost(Buffer_ToHostBuffer& call) {
   if (call.dst_size < array.type.bytes())
     throw Status(kInvalidArgument, "The host array is too small.");
   const auto copy = std::make_shared<std::packaged_task<void()>>(
-      [ready = array.ready, memory = array.memory(), to = call.dst]() mutable {
+      [ready = array.ready, memory = array.memory(), to = call.dst,
+       &element = ElementOf(array.type.element)]() mutable {
         const Allocation held = std::move(memory);  // The future keeps this function alive.
         ready.Await();
         ready.device->npu().stream.CopyFinishedToHost(to, *held);
+        if (element.bits < 8) FillSpareBits(element, false, static_cast<char*>(to), held->bytes);
       });
   Event copied{&array.device()};
   copied.copy = copy->get_future();
@@ -171,6 +169,13 @@ void CopyToMemory(Buffer_CopyToMemory& call) {
 }
 
 }  // namespace
+
+ElementType ElementNamed(std::string_view name) {
+  const auto is_named = [&](const Element& element) { return element.name == name; };
+  const Element* found = std::find_if(std::begin(kElements), std::end(kElements), is_named);
+  if (found != std::end(kElements)) return ElementType(found - kElements);
+  throw Status(kUnimplemented, "The npu platform has no " + std::string(name) + '.');
+}
 
 size_t ArrayType::bytes() const {
   size_t bytes = ElementBytes(element);

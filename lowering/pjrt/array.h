@@ -7,6 +7,9 @@
 
 namespace jax_aclnn::pjrt {
 
+// By the name that JAX has for it.
+ElementType ElementNamed(std::string_view name);
+
 struct ArrayType {
   // Refuses an element type that the platform lacks.
   size_t bytes() const;

@@ -67,7 +67,7 @@ LoadedProgram::LoadedProgram(const Client& client, std::string_view code, std::s
     *text = reader.Text();
   }
   for (auto* types : {&parameters_, &results_}) {
-    *types = reader.List([&] { return ArrayType{ElementType(reader.Word()), reader.Words()}; });
+    *types = reader.List([&] { return ArrayType{ElementNamed(reader.Text()), reader.Words()}; });
   }
   executor::Program program = executor::ReadProgram(reader.rest(), devices.size(), handlers);
   Reader::Require(program.parameter_count == parameters_.size() &&

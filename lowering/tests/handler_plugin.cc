@@ -79,7 +79,7 @@ struct Bytes {
   Bytes& Header(const char* name, std::initializer_list<int64_t> devices, int64_t number = 0) {
     Words({number, /*handlers*/ 0, static_cast<int64_t>(devices.size())}).Words(devices);
     Words({/*are replicas*/ 0}).Text("").Text("").Text("");
-    return Words({1, pjrt::kF32, 1, 2, 1, pjrt::kF32, 1, 2}).Text(name);
+    return Words({1}).Text("float32").Words({1, 2, 1}).Text("float32").Words({1, 2}).Text(name);
   }
   // From the parameters to the results. Slots and allocations have the same numbers.
   Bytes& Memory(const Floats& factors, bool donates = false) {

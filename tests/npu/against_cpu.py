@@ -96,6 +96,16 @@ def assert_same(actual, expected, roundings=0, atol=0):
     def compare(path, a, b):
         name = jax.tree_util.keystr(path)
         assert (a.shape, a.dtype) == (b.shape, b.dtype), name
+        if a.dtype.kind == "c":
+            rtol = roundings * TOLERANCES["float32"] * (1 if a.dtype == np.complex64 else 2**-29)
+            return np.testing.assert_allclose(a, b, rtol, atol, err_msg=name)
+        if a.dtype == np.float64:
+            return np.testing.assert_allclose(
+                a, b, roundings * 2**-29 * TOLERANCES["float32"], atol, err_msg=name
+            )
+        if a.dtype.itemsize == 1:
+            a, b = a.astype(np.float32), b.astype(np.float32)
+            return np.testing.assert_array_equal(a, b, name)
         if a.dtype not in FLOATS:
             return np.testing.assert_array_equal(a, b, name)
         tiny = float(jnp.finfo(a.dtype).tiny)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import jax_aclnn
+from jax_aclnn.testing import emulator
 
 # PyTorch eager's, which tests/project/test_benchmark.py counts afresh.
 TORCH_LAUNCHES, TORCH_BYTES = 121, 66e9
@@ -96,7 +97,8 @@ def bytes_over_tensors(kernel, function, *args):
 )
 def test_cann_repacks_a_factor_whose_rows_are_very_long_or_short(columns, dtype, is_repacked):
     factors = shaped(1024, 1024, dtype=dtype), shaped(1024, columns, dtype=dtype)
-    ratio = bytes_over_tensors("aclnnMm", jnp.matmul, *factors)
+    with emulator.configured(cann="9.0.0"):
+        ratio = bytes_over_tensors("aclnnMm", jnp.matmul, *factors)
     assert ratio == pytest.approx(3 if is_repacked else 1, 0.02)
 
 
@@ -115,3 +117,23 @@ def test_the_other_copies_that_cann_hides():
     assert bytes_over_tensors(
         "aclnnReduceSum", lambda x: jax.lax.reduce_sum(x, (0, 1)), halves
     ) == pytest.approx(5)
+
+
+@pytest.mark.parametrize("cann", ["8.5.0", "9.1.0"])
+@pytest.mark.parametrize(("size", "is_copied_twice"), [(2**14, True), (2**14 + 1, False)])
+def test_many_large_leaves_are_split_and_joined_in_one_pass(
+    size, is_copied_twice, cann, monkeypatch
+):
+    def function(leaves):
+        return [jnp.sin(jnp.cos(jnp.sin(x * 3 + 1))) for x in leaves]
+
+    monkeypatch.setenv("JAX_ACLNN_GENERATED_KERNELS", "0")
+    leaves = [np.full(size, i, np.float32) for i in range(64)]
+    with emulator.configured(cann=cann):
+        launches = jax_aclnn.explain(function, leaves).launches
+        np.testing.assert_allclose(
+            jax.jit(function)(leaves), np.sin(np.cos(np.sin(np.array(leaves) * 3 + 1))), 1e-5
+        )
+    moved = sum(x.device_bytes for x in launches if x.kernel in ("aclnnCat", "aclnnSplitWithSize"))
+    passes = 4 + is_copied_twice * (4 if cann == "8.5.0" else 2)
+    assert moved == passes * 64 * size * 4

@@ -127,17 +127,6 @@ def test_eight_threads():
             assert_same(result, np.arange(100, dtype=np.float32) * thread * 30)
 
 
-@pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize("name", ["float64", "complex64", "int4", "float8_e4m3fn"])
-def test_other_dtypes_are_refused_by_name(name):
-    with pytest.raises(FAILURES, match=f"UNIMPLEMENTED: The npu platform has no {name}"):
-        jax.device_put(np.zeros(2, jnp.dtype(name))).block_until_ready()
-    with pytest.raises(FAILURES, match=rf"(?s)UNIMPLEMENTED.* no {name}\..*test_device.py:\d+"):
-        jax.jit(lambda x: (x.astype(name) + x.astype(name)).real.astype(x.dtype))(
-            np.ones(2, np.float32)
-        )
-
-
 def test_compiled_programs_and_arrays_can_be_stored():
     x = pickle.loads(pickle.dumps(jnp.arange(3.0)))
     compiled = jax.jit(lambda x: jax_aclnn.hardshrink(x, 1) + 1).lower(x).compile()

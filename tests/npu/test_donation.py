@@ -34,7 +34,7 @@ def with_callback(state, batch):
 
 def with_host_operation(state, batch):
     first = state[0] + 1
-    return update([first, state[1]], jnp.fft.fft(batch + first).real / 16)
+    return update([first, state[1]], jnp.linalg.qr((batch + first)[..., None])[0][..., 0])
 
 
 def with_loop(state, batch):

@@ -46,7 +46,7 @@ def test_each_launch_has_the_users_line():
 
 def test_repeats_are_merged_and_dead_code_is_dropped():
     def function(x):
-        jnp.fft.fft(x)
+        jnp.linalg.qr(x[None])
         return jnp.sin(x) + jnp.sin(x), jax_aclnn.sigmoid(x) * jax_aclnn.sigmoid(x)
 
     kernels = [launch.kernel for launch in jax_aclnn.explain(function, array((4,))).launches]
@@ -81,11 +81,11 @@ def test_the_peak_is_what_the_device_reaches():
 
 
 def test_static_and_keyword_arguments_and_the_table():
-    function = jax.jit(lambda x, *, times: jnp.fft.fft(x**times).real, static_argnames="times")
-    report = jax_aclnn.explain(function, array((4,)), times=4)
-    assert "fft" in [operation.name for operation in report.host_operations]
+    function = jax.jit(lambda x, *, times: jnp.linalg.svdvals(x**times), static_argnames="times")
+    report = jax_aclnn.explain(function, array((4, 4)), times=4)
+    assert "svd" in [operation.name for operation in report.host_operations]
     assert report.synchronisations == report.host_operations
-    rows = r"launches +2\n.*aclnnMul +100% +2 .*test_explain.py:\d+ +100% .*fft +1 "
+    rows = r"launches +4\n.*aclnnMul +\d+% +2 .*test_explain.py:\d+ +100% .*svd +1 "
     assert re.search(rows, str(report), re.S)
 
 

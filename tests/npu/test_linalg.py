@@ -1,13 +1,16 @@
-"""Cholesky factors and triangular solves run on the device."""
+"""LU and Cholesky factors and triangular solves run on the device."""
 
 import itertools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from against_cpu import assert_same, check, on_cpu, on_npu
 from jax import lax
 
+import jax_aclnn
+from jax_aclnn._npu.select.rules import lu
 from jax_aclnn._npu.select.rules.linalg import LARGEST_BLOCK
 
 
@@ -54,6 +57,50 @@ def test_what_jax_builds_from_them():
         return jnp.linalg.solve(a, b), jnp.linalg.inv(a), jnp.linalg.slogdet(a)
 
     check(run, positive_definite(size=6)[::-1], normal(6, 2), roundings=4, atol=1e-5)
+
+
+@pytest.mark.parametrize("panel", [2, lu.WIDEST_PANEL])
+@pytest.mark.parametrize("shape", [(1, 1), (2, 2), (3, 7, 7), (2, 1, 9, 5), (5, 9), (1, 4), (4, 1)])
+def test_lu_has_lapacks_pivots(shape, panel, monkeypatch):
+    monkeypatch.setattr(lu, "WIDEST_PANEL", panel)
+
+    def function(a):
+        factors, pivots, order = lax.linalg.lu(a)
+        return factors, pivots, order, lax.linalg.lu_pivots_to_permutation(pivots, a.shape[-2])
+
+    check(function, normal(*shape), roundings=8, atol=1e-5)
+
+
+def test_lu_with_ties_and_singular_matrices():
+    a = np.float32(
+        [[[1, 2, 0], [-1, 0, 4], [1, 4, 4]], np.ones((3, 3)), np.zeros((3, 3)), np.eye(3)[::-1]]
+    )
+    check(lambda a: (lax.linalg.lu(a), jnp.linalg.slogdet(a)), a, roundings=2)
+    a[0, 1, 1] = np.nan
+    assert np.isnan(on_npu(lax.linalg.lu, a)[0]).any((1, 2)).tolist() == [True, False, False, False]
+
+
+def test_a_sharded_batch_of_solves():
+    a, b = normal(4, 5, 5), normal(4, 5, 1)
+    mesh = jax.sharding.Mesh(jax.devices()[:2], ("i",))
+    placed = jax.device_put((a, b), jax.NamedSharding(mesh, jax.P("i")))
+    np.testing.assert_allclose(jax.jit(jnp.linalg.solve)(*placed), np.linalg.solve(a, b), 1e-4)
+    report = jax_aclnn.explain(jnp.linalg.solve, *placed)
+    assert report.collectives == [] and sum(each.repeats for each in report.launches) < 100
+
+
+def lu_then_solve(a, b):
+    return jax.scipy.linalg.lu_solve(jax.scipy.linalg.lu_factor(a), b)
+
+
+@pytest.mark.parametrize(("size", "most"), [(2, 60), (256, 12 * 256)])
+@pytest.mark.parametrize(
+    "function", [jnp.linalg.solve, lu_then_solve, lambda a, b: jnp.linalg.cholesky(a)]
+)
+def test_the_launches_for_each_column(function, size, most):
+    report = jax_aclnn.explain(function, normal(size, size), normal(size))
+    assert sum(launch.repeats for launch in report.launches) <= most
+    assert report.synchronisations == [] and not any(each.on_ai_cpu for each in report.launches)
 
 
 def solve(a, b, lower):

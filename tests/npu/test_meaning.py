@@ -12,7 +12,9 @@ import jax_aclnn
 from jax_aclnn._npu.passes import branches
 
 BF16, F32 = jnp.bfloat16, jnp.float32
-on_the_host = pytest.mark.filterwarnings("ignore:The npu platform has no kernel")
+on_the_host = pytest.mark.filterwarnings(
+    "ignore:The npu platform has no kernel", "ignore:This program"
+)
 
 
 def check_rounding(function, *args):
@@ -41,15 +43,14 @@ def test_a_read_sees_each_round_of_an_update_whose_order_matters():
 
 
 @on_the_host
-@pytest.mark.usefixtures("host_operations")
-def test_a_gradient_through_the_host_has_every_devices_share():
+@pytest.mark.usefixtures("host_operations", "x64")
+@pytest.mark.parametrize("dtype", ["float32", "float64"], ids=["device", "host"])
+def test_a_gradient_through_an_fft_has_every_devices_share(dtype):
     gradient = jax.jit(jax.grad(lambda w, x: (abs(jnp.fft.fft(w) * x - 1) ** 2).sum()))
-    w, x = np.float32([1, 2, 0, 1]), np.arange(8, dtype=np.float32).reshape(2, 4)
+    w, x = np.array([1, 2, 0, 1], dtype), np.arange(8, dtype=dtype).reshape(2, 4)
     np.testing.assert_allclose(gradient(w, sharded(x, "i")), [80, 464, -192, 128], 1e-5)
 
 
-@on_the_host
-@pytest.mark.usefixtures("host_operations")
 @pytest.mark.parametrize(
     "exchange",
     [
@@ -81,7 +82,8 @@ def chosen_spectrum(x):
 
 
 @on_the_host
-@pytest.mark.usefixtures("host_operations")
+@pytest.mark.usefixtures("host_operations", "x64")
+@pytest.mark.parametrize("dtype", ["float32", "float64"], ids=["device", "host"])
 @pytest.mark.parametrize(
     "function",
     [
@@ -93,8 +95,8 @@ def chosen_spectrum(x):
         lambda x: [jnp.fft.fft(row).imag * 2 + 1 for row in x],
     ],
 )
-def test_the_host_runs_what_the_passes_left(function):
-    check(function, array((4, 4)), roundings=8, atol=1e-3)
+def test_complex_numbers_go_through_all_passes(function, dtype):
+    check(function, array((4, 4)).astype(dtype), roundings=8, atol=1e-3)
 
 
 CONFIDENT = np.float32([[8, 0, 0, 0], [0, 1, 9, 2], [1, 0, 2, 1], [0, -7, 0, 7]])

@@ -37,7 +37,7 @@ from jax_aclnn._npu.ir.program import (
 )
 from jax_aclnn._npu.plugin import private_jax
 from jax_aclnn._npu.select import host
-from jax_aclnn._npu.select.rules.custom_calls import FFI_HANDLERS
+from jax_aclnn._npu.select.targets import FFI_HANDLERS
 from jax_aclnn._trace import TensorInfo
 
 _OTHER_PLATFORM = (
@@ -123,6 +123,8 @@ def report_on(program: Program, devices: int, missed: Sequence[Missed]) -> Repor
         _UNCOUNTED_LOOP: any(isinstance(x, While) and x.trip_count is None for x in instructions),
         _BRANCHES: any(isinstance(each, Case) for each in instructions),
     }
+    if program.double_precision:
+        caveats[host.DOUBLE_PRECISION.format(program.double_precision[0])] = True
     lists = launches, host_operations, waits
     notes = [note for note, applies in caveats.items() if applies]
     return Report(program.name, *lists, program.peak_bytes, collectives, devices, [*missed], notes)

@@ -97,6 +97,11 @@ def _reduction(arguments: Arguments) -> int:
     return _through_float32(arguments["self"]) if arguments["dtype"] == FLOAT32 else 0
 
 
+@_hides(kernels.SPLIT)
+def _split(arguments: Arguments) -> int:
+    return 2 * _size(arguments["self"]) if len(arguments["out"]) > MOST_PIECES else 0
+
+
 @_hides(kernels.CONCATENATE)
 def _concatenate(arguments: Arguments) -> int:
     joins_twice = len(arguments["tensors"]) > MOST_PIECES and cann_release() < (9, 0)

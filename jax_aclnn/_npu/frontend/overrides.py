@@ -14,6 +14,7 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 from jax_aclnn._npu.frontend import python_callbacks
+from jax_aclnn._npu.ir import dtypes
 from jax_aclnn._npu.plugin import private_jax
 
 # A composite with this prefix stays whole, and the compiler has a rule under the rest of its name.
@@ -27,7 +28,6 @@ _FACTORISATIONS = (
     "eig", "eigh", "geqp3", "geqrf", "hessenberg", "householder_product", "schur", "svd",
     "tridiagonal",
 )  # fmt: skip
-_CALLBACKS = ("pure_callback", "io_callback", "debug_callback", "debug_print", "check")
 
 
 @functools.cache
@@ -36,16 +36,32 @@ def install() -> None:
     override = functools.partial(private_jax.set_lowering, "npu")
     for name in _FACTORISATIONS:
         override(name, _lower_to_lapack)
-    for name in _CALLBACKS:
+    for name in python_callbacks.USERS_CALLBACKS:
         override(name, python_callbacks.lower)
     for name in ("erfc", "erf_inv", "threefry2x32"):
         override(name, _lower_whole)
     override("iota_2x32_shape", _lower_counters)
-    for name in ("lu", "lu_pivots_to_permutation"):
-        override(name, _lower_without_mesh)
+    override("lu", _lower_lu)
+    override("lu_pivots_to_permutation", _lower_pivots)
     override("logistic", _lower_logistic)
     override("approx_top_k", _lower_exact_top_k)
     override("ragged_dot_general", _lower_ragged_dot)
+    private_jax.set_missing_lowerings("npu", _missing_lowering)
+
+
+def _missing_lowering(primitive: Primitive, only_cpu_has_one: bool) -> Any:
+    if primitive.name == "pallas_call":
+        return _lower_pallas_call
+    return python_callbacks.lower if only_cpu_has_one else None
+
+
+def _lower_pallas_call(primitive: Primitive, ctx: Any, *operands: Any, **params: Any) -> Any:
+    if not params["interpret"]:
+        raise NotImplementedError(
+            "The npu platform cannot compile a Pallas kernel. Pass interpret=True to pallas_call, "
+            "which runs it as plain JAX, or choose the library's implementation without Pallas."
+        )
+    return private_jax.default_lowering(primitive)(ctx, *operands, **params)
 
 
 def _lower_to_lapack(primitive: Primitive, ctx: Any, *operands: Any, **params: Any) -> Any:
@@ -55,23 +71,51 @@ def _lower_to_lapack(primitive: Primitive, ctx: Any, *operands: Any, **params: A
 # JAX's usual expansion of a primitive, for the composite to fall back on.
 _expansion_p = Primitive("expansion")
 _expansion_p.multiple_results = True
-_expansion_p.def_abstract_eval(lambda *operands, of, count, **params: operands[:count])
+_expansion_p.def_abstract_eval(lambda *operands, of, results, **params: results)
 mlir.register_lowering(
     _expansion_p,
-    lambda ctx, *operands, of, count, **params: private_jax.default_lowering(of)(
-        ctx, *operands, **params
-    ),
+    lambda ctx, *operands, of, results, **params: _lower_without_mesh(of, ctx, *operands, **params),
 )
 
 
 def _lower_whole(primitive: Primitive, ctx: Any, *operands: Any, **params: Any) -> Any:
-    """For an elementwise primitive whose rule is far cheaper than JAX's expansion."""
+    """For a primitive whose rule is far cheaper than JAX's expansion."""
 
     def expansion(*arrays: Array) -> list[Array]:
-        return _expansion_p.bind(*arrays, of=primitive, count=len(ctx.avals_out), **params)
+        return _expansion_p.bind(*arrays, of=primitive, results=tuple(ctx.avals_out), **params)
 
     composite = lax.composite(expansion, COMPOSITE_PREFIX + primitive.name)
     return mlir.lower_fun(lambda *arrays: composite(*jnp.broadcast_arrays(*arrays)))(ctx, *operands)
+
+
+def _lower_lu(primitive: Primitive, ctx: Any, a: Any) -> Any:
+    [(shape, dtype)] = ((x.shape, x.dtype) for x in ctx.avals_in)
+    if dtype in (dtypes.FLOAT64, dtypes.COMPLEX128):
+        return _lower_to_lapack(primitive, ctx, a)
+    has_rule = dtype in dtypes.FLOATS and all(isinstance(size, int) and size for size in shape)
+    # The rule numbers the rows in float32.
+    return (_lower_whole if has_rule and shape[-2] <= 2**24 else _lower_without_mesh)(
+        primitive, ctx, a
+    )
+
+
+def _lower_pivots(primitive: Primitive, ctx: Any, pivots: Any, *, permutation_size: Any) -> Any:
+    """Each swap is a permutation. Composing neighbours takes few rounds, and no loop."""
+    shape = ctx.avals_in[0].shape
+    if not all(isinstance(size, int) and size for size in (*shape, permutation_size)):
+        return _lower_without_mesh(primitive, ctx, pivots, permutation_size=permutation_size)
+
+    def compose(pivots: Array) -> Array:
+        rows = jnp.arange(permutation_size, dtype=pivots.dtype)
+        steps, others = rows[: shape[-1], None], pivots[..., None]
+        orders = jnp.where(rows == steps, others, jnp.where(rows == others, steps, rows))
+        while (count := orders.shape[-2]) > 1:
+            first, second = orders[..., : count - 1 : 2, :], orders[..., 1::2, :]
+            paired = jnp.take_along_axis(first, second, -1, mode="clip")
+            orders = jnp.concatenate([paired, orders[..., count - count % 2 :, :]], -2)
+        return orders[..., 0, :]
+
+    return mlir.lower_fun(compose, multiple_results=False)(ctx, pivots)
 
 
 def _lower_counters(

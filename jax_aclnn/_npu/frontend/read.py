@@ -121,6 +121,8 @@ def _name_of(op: Any) -> tuple[str, bool]:
     else:
         return name, False
     whole = whole.replace("topk", "top_k")
+    if name == "composite" and "complex" in str(op.operands[0].type if whole else ""):
+        return name, False  # Its expansion is real arithmetic.
     return (whole, True) if whole in TRAITS else (name, False)
 
 

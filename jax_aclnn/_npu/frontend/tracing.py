@@ -14,7 +14,7 @@ from jax_aclnn._npu.ir.program import ArrayType
 from jax_aclnn._npu.plugin import private_jax
 
 
-@functools.lru_cache(1024)
+@functools.lru_cache(512)
 def trace(function: Callable[..., Any], types: tuple[ArrayType, ...], **static: Any) -> Function:
     """For one device. Our operators become their kernels, with their repairs."""
     # The compiler runs under whatever settings the user's call had.
@@ -29,5 +29,5 @@ def trace(function: Callable[..., Any], types: tuple[ArrayType, ...], **static: 
     ):
         jitted = jax.jit(functools.partial(function, **static), keep_unused=True)
         traced = jitted.trace(*(jax.ShapeDtypeStruct(*each) for each in types))
-        module = traced.lower(lowering_platforms=("npu",)).compiler_ir()
+        module = private_jax.lower_with_constants(traced, "npu").compiler_ir()
     return read(private_jax.to_portable_artifact(module, stablehlo.get_current_version())).main

@@ -59,11 +59,11 @@ def as_one_number_if_it_is(array: np.ndarray) -> np.ndarray:
 
 def convert(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """A float that becomes an integer saturates, and NaN gives 0, as in XLA."""
-    if not dtypes.is_integer(dtype) or not dtypes.is_float(array.dtype):
+    if dtype.kind not in "iu" or array.dtype.kind in "biu":
         return array.astype(dtype)
     low, high = dtypes.value_range(dtype)
     wide = np.nan_to_num(array.astype(np.float64)).clip(low)
-    return np.where(wide >= high, np.array(high, dtype), wide.astype(dtype))
+    return np.where(wide >= high, dtype.type(high), wide.astype(dtype))
 
 
 def _broadcast(op: Operation, x: np.ndarray) -> np.ndarray:
@@ -133,8 +133,9 @@ def evaluate(op: Operation, operands: Sequence[np.ndarray]) -> np.ndarray | None
     if op.name in _REARRANGEMENTS:
         return _REARRANGEMENTS[op.name](op, *operands)
     function, operands = elementwise_function(op), list(map(distinct, operands))
-    # NumPy rounds complex arithmetic in its own way.
-    if not function or any(x.dtype.kind == "c" for x in operands):
+    # NumPy has its own arithmetic for these.
+    types = (var.type.dtype for var in (*op.operands, *op.results))
+    if not function or any(dtype.kind == "c" or dtypes.is_small(dtype) for dtype in types):
         return None
     if np.broadcast(*operands).size > MOST_FOLDED:
         return None

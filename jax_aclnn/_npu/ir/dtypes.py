@@ -11,6 +11,8 @@ FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = map(jnp.dtype, ("float16", "bfloat16", "fl
 INTEGERS = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
 INT8, HALVES = INTEGERS[0], (FLOAT16, BFLOAT16)
 FLOATS = (*HALVES, FLOAT32)
+COMPLEX64, COMPLEX128 = np.dtype("complex64"), np.dtype("complex128")
+# The AI Core computes in these.
 SUPPORTED = (BOOL, *INTEGERS, *FLOATS)
 
 
@@ -22,8 +24,20 @@ def is_integer(dtype: np.dtype) -> bool:
     return jnp.issubdtype(dtype, jnp.integer)
 
 
+def is_small(dtype: np.dtype) -> bool:
+    """An integer of under 8 bits, or a float of up to 8. It takes a byte."""
+    return dtype.itemsize == 1 and dtype not in SUPPORTED
+
+
+def as_stored(array: np.ndarray) -> np.ndarray:
+    """With the bytes that the device holds. Those of a small integer are its value as an int8."""
+    return array.astype(INT8) if is_small(array.dtype) and is_integer(array.dtype) else array
+
+
 def bit_width(dtype: np.dtype) -> int:
-    return 8 * dtype.itemsize
+    if not is_small(dtype):
+        return 8 * dtype.itemsize
+    return (jnp.finfo if is_float(dtype) else jnp.iinfo)(dtype).bits
 
 
 def signed(dtype: np.dtype) -> np.dtype:

@@ -271,6 +271,7 @@ class Program:
         allocations: What buffer assignment found a run to need: the arena, which holds the
             temporaries, and then those in which results may end up.
         is_replayable: Whether a warm run is worth capturing as a graph, and can be.
+        double_precision: The dtype and the source of its first arithmetic in double precision.
     """
 
     name: str
@@ -283,6 +284,7 @@ class Program:
     register_count: int
     allocations: Sequence[Allocation] = ()
     is_replayable: bool = False
+    double_precision: tuple[str, str] | None = None
 
     @property
     def peak_bytes(self) -> int:

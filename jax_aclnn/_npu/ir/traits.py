@@ -36,13 +36,14 @@ UNKNOWN = Traits()
 
 _PURE = Traits(is_pure=True)
 _LINEAR = _PURE._replace(is_linear_time=True)
-_VIEW = _LINEAR._replace(is_view=True)
+_VIEW = _LINEAR._replace(is_view=True, passes_operands_on=True)
 _ELEMENTWISE = _LINEAR._replace(is_elementwise=True)
 _INTEGER = _ELEMENTWISE._replace(runs_in_registers=True)
 
 _GROUPS = {
     "add multiply minimum maximum and or xor": _INTEGER._replace(is_associative=True),
-    "subtract negate divide remainder abs sign clamp not compare select convert": _INTEGER,
+    "subtract negate divide remainder abs sign clamp not compare convert": _INTEGER,
+    "select": _INTEGER._replace(passes_operands_on=True),
     """
     exponential exponential_minus_one log log_plus_one sqrt rsqrt cbrt power logistic sine cosine
     tan tanh atan2 floor ceil round_nearest_even round_nearest_afz is_finite reduce_precision
@@ -56,8 +57,11 @@ _GROUPS = {
     "partition_id replica_id": _PURE._replace(runs_in_registers=True),
     "iota reduce": _LINEAR,
     """
-    concatenate pad reverse dynamic_slice dynamic_update_slice gather scatter sort dot_general
-    convolution reduce_window select_and_scatter cholesky triangular_solve fft rng_bit_generator
+    concatenate pad reverse dynamic_slice dynamic_update_slice gather
+    """: _PURE._replace(passes_operands_on=True),
+    """
+    scatter sort dot_general convolution reduce_window select_and_scatter cholesky
+    triangular_solve fft rng_bit_generator
     """: _PURE,
     "top_k": _PURE._replace(dialect="chlo"),
     "while case": Traits(is_control_flow=True, passes_operands_on=True),
@@ -66,10 +70,11 @@ _GROUPS = {
     all_reduce all_gather reduce_scatter all_to_all collective_permute collective_broadcast
     """: Traits(is_collective=True, passes_operands_on=True),
     "add_product in_range": _ELEMENTWISE._replace(dialect="aclnn"),
+    "reinterpret": _ELEMENTWISE._replace(dialect="aclnn", passes_operands_on=True),
     """
     threefry2x32 argmax argmin biased_dot biased_convolution first_element split norm norm_gradient
     batch_norm batch_norm_gradient softmax softmax_gradient gelu gelu_gradient grouped_dot
-    dequantising_dot
+    dequantising_dot lu on_host
     """: _PURE._replace(dialect="aclnn"),
 }
 

@@ -70,16 +70,18 @@ def remove_dead_carries(graph: Rewriter) -> None:
     for loop in graph.operations("while", last_first=True):
         condition, body = loop.regions
         tested = set(Function([], condition.body, condition.results).captures())
-        reads = {op: (*op.operands, *op.captures()) for op in body.body}
+        reads = {var: (*op.operands, *op.captures()) for op in body.body for var in op.results}
         updates = dict(zip(body.parameters, body.results, strict=True))
         carries = zip(loop.results, condition.parameters, body.parameters, strict=True)
         pending = [x for result, y, x in carries if y in tested or graph.is_read(result)]
-        pending += (var for op in body.body if op.has_effects for var in reads[op])
+        pending += (
+            var for op in body.body if op.has_effects for var in (*op.operands, *op.captures())
+        )
         live: set[Var] = set()
         while pending:
             if (var := pending.pop()) not in live:
                 live.add(var)
-                pending += [updates[var]] if var in updates else reads.get(var.producer, ())
+                pending += [updates[var]] if var in updates else reads.get(var, ())
         kept = [i for i, var in enumerate(body.parameters) if var in live]
         if not kept or len(kept) == len(loop.results):
             continue

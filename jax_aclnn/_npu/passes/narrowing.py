@@ -1,5 +1,7 @@
 """Products and sums read their operands as they are stored, and not from a wider copy."""
 
+from typing import Any
+
 import numpy as np
 from jax import Array, lax
 
@@ -112,7 +114,8 @@ def _quantised(weights: Placed) -> tuple[Placed, Placed | None] | None:
     """The integers, and their scale."""
     op = weights.var.made_by("multiply")
     operands = [look_back(Placed(var, weights.axes)) for var in op.operands] if op else []
-    for widened, scale in [(weights, None), *([operands, operands[::-1]] if op else [])]:
+    choices: list[Any] = [(weights, None), *([operands, operands[::-1]] if op else [])]
+    for widened, scale in choices:
         convert = widened.var.made_by("convert")
         if convert and convert.operands[0].type.dtype == INT8:
             return look_back(Placed(convert.operands[0], widened.axes)), scale
@@ -130,8 +133,7 @@ def _dequantise_in_product(
 ) -> None:
     varying = varying_factors(scale) if scale else set()
     dtype, own, result = op.type.dtype, factors_of(weights.axes), factors_of(axes)
-    arrays = filter(None, (x, weights, scale))
-    if dtype not in HALVES or any(each.var.type.dtype != dtype for each in arrays):
+    if dtype not in HALVES or {each.var.type.dtype for each in (x, weights, scale or x)} != {dtype}:
         raise MismatchError("the kernel takes and gives only half precision")
     depth, columns = [f for f in own if f not in result], [f for f in own if f in result]
     rows = [factor for factor in factors_of(x.axes) if factor not in depth]
@@ -139,14 +141,14 @@ def _dequantise_in_product(
         raise MismatchError("the kernel takes no batch of matrices")
     if size_of(depth) > LONGEST_ROW:
         raise MismatchError(f"the kernel sums at most {LONGEST_ROW:,} terms")
-    scale = scale or Placed(graph.constant(np.ones((), dtype)), [])
+    scales = scale or Placed(graph.constant(np.ones((), dtype)), [])
     groups = depth[: max((i + 1 for i, factor in enumerate(depth) if factor in varying), default=0)]
     if groups and size_of(depth[len(groups) :]) % GROUP_MULTIPLE:
         raise MismatchError(f"its scale is not the same for each {GROUP_MULTIPLE} terms of a sum")
     operands = [
         rearrange(graph, *x, [rows, depth]),
         rearrange(graph, *integers, [depth, columns]),
-        rearrange(graph, *scale, [groups, columns if varying else []]),
+        rearrange(graph, *scales, [groups, columns if varying else []]),
     ]
     types = [ArrayType((size_of(rows), size_of(columns)), dtype)]
     [product] = graph.add("dequantising_dot", operands, types)

@@ -26,11 +26,13 @@ class Pass(NamedTuple):
     Attributes:
         is_required: Whether programs need it to run at all. Any other only makes them cheaper.
         visits_inner_first: Whether a loop's body comes before the function around it.
+        visits_scalar_bodies: Whether it also gets those of reductions, scatters and sorts.
     """
 
     run: Callable[[Rewriter], None]
     is_required: bool = False
     visits_inner_first: bool = False
+    visits_scalar_bodies: bool = False
 
     @property
     def name(self) -> str:
@@ -57,7 +59,10 @@ def _run(each: Pass, function: Function, module: Module, remarks: list[str]) -> 
     """Whether it changed anything."""
 
     def run_inside() -> bool:
-        regions = [f for op in function.body if op.traits.is_control_flow for f in op.regions]
+        outer = (
+            op for op in function.body if op.traits.is_control_flow or each.visits_scalar_bodies
+        )
+        regions = [region for op in outer for region in op.regions]
         return any([_run(each, region, module, remarks) for region in regions])
 
     is_edited = each.visits_inner_first and run_inside()

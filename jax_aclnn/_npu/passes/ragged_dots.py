@@ -83,7 +83,7 @@ def _gather_spread(graph: Rewriter, gather: Operation, axes: Axes, group: Factor
     [shard], axis = gather.operands, gather["all_gather_dim"]
     if set(resolved([group])) & set(resolved(axes[axis])):
         raise MismatchError(_HIDDEN)
-    local = [*axes[:axis], new_axes(shard.type.shape)[axis], *axes[axis + 1 :]]
+    local: Axes = [*axes[:axis], new_axes(shard.type.shape)[axis], *axes[axis + 1 :]]
     spread = _read_spread(graph, Placed(shard, local), group)
     if set(resolved(local[axis])) & set(factors_of(spread.ends.axes)):
         raise MismatchError(_HIDDEN)
@@ -154,8 +154,8 @@ def _group(graph: Rewriter, op: Operation) -> None:
     else:
         y, wanted = arranged(right, batch + group, depth, columns), [batch + rows, columns]
     types = [ArrayType(tuple(map(size_of, wanted)), dtype)]
-    product = graph.add("grouped_dot", [x, y, totals], types, contracts_rows=contracts_rows)
-    [product] = product if contracts_rows else zero_outside(*product)
+    [product] = graph.add("grouped_dot", [x, y, totals], types, contracts_rows=contracts_rows)
+    product = product if contracts_rows else zero_outside(product)[0]
     graph.replace(op.results[0], rearrange(graph, product, wanted, axes))
 
 

@@ -229,7 +229,7 @@ class Rewriter:
         self._insert(
             Operation(name, operands, results, attributes, regions, source), self._position
         )
-        return results
+        return list(results)
 
     def _insert(self, op: Operation, position: int) -> None:
         self._is_in_order, self.is_edited, self.positions[op] = False, True, position

@@ -20,6 +20,7 @@ from jax_aclnn._native import library
 from jax_aclnn._npu.compiler import compile_stablehlo
 from jax_aclnn._npu.errors import UnimplementedError
 from jax_aclnn._npu.frontend.partition import partition
+from jax_aclnn._npu.ir import dtypes
 from jax_aclnn._npu.ir.program import HostOperation, Tensor
 from jax_aclnn._npu.plugin import private_jax
 from jax_aclnn._npu.plugin.serialize import serialize
@@ -84,10 +85,9 @@ def _compile(artifact: bytes, options: bytes) -> bytes:
     )
     if not may_replay:
         program = dataclasses.replace(program, is_replayable=False)
-    if prepared := host.prepare_all(program):
-        for operation, _ in prepared:
-            if not operation.is_callback:
-                host.announce(operation)
+    prepared = host.prepare_all(program)
+    host.announce(program)
+    if prepared:
         _host_operations[number := next(_program_numbers)] = prepared
     return serialize(program, number, placement)
 
@@ -108,7 +108,8 @@ def _on_run_on_host(program: int, position: int, addresses: Any, reply: int) -> 
         operands, outputs = arrays[: len(operation.operands)], arrays[len(operation.operands) :]
         # JAX may keep an operand for longer than the plugin keeps its memory.
         for output, result in zip(outputs, function(*map(np.copy, operands)), strict=True):
-            output[...] = result
+            stored = dtypes.as_stored(np.asarray(result, output.dtype))
+            output.view(stored.dtype)[...] = stored
         return b""
 
     _answer(reply, run)

@@ -36,8 +36,40 @@ def set_lowering(platform: str, primitive_name: str, rule: Callable[..., Any]) -
     """
     known = [*mlir._lowerings, *mlir._platform_specific_lowerings["cpu"]]
     primitive = next(each for each in known if each.name == primitive_name)
-    entry = dataclasses.replace(_cpu_entry(primitive), rule=functools.partial(rule, primitive))
-    mlir._platform_specific_lowerings[platform].setdefault(primitive, entry)
+    mlir._platform_specific_lowerings[platform].setdefault(primitive, _entry(primitive, rule))
+
+
+def set_missing_lowerings(platform: str, rule_for: Callable[[Any, bool], Any]) -> None:
+    """For primitives that may not exist yet. JAX looks each up in a table of the platform's.
+
+    ``rule_for(primitive, only_cpu_has_one)`` gives a rule like `set_lowering`'s, or None.
+    """
+
+    class Lowerings(dict[Any, Any]):
+        def get(self, primitive: Any, default: Any = None) -> Any:
+            if own := super().get(primitive):
+                return own
+            is_for_cpu = primitive in mlir._platform_specific_lowerings["cpu"]
+            rule = rule_for(primitive, is_for_cpu and primitive not in mlir._lowerings)
+            return _entry(primitive, rule) if rule else default
+
+        def __contains__(self, primitive: Any) -> bool:
+            return self.get(primitive) is not None
+
+        __missing__ = get
+
+    tables = mlir._platform_specific_lowerings
+    tables[platform] = Lowerings(tables[platform])
+
+
+def lower_with_constants(traced: Any, platform: str) -> Any:
+    """A newer JAX would turn the large constants into arguments."""
+    parameters = mlir.LoweringParameters(hoist_constants_as_args=False)
+    return traced.lower(lowering_platforms=(platform,), _private_parameters=parameters)
+
+
+def _entry(primitive: Any, rule: Callable[..., Any]) -> Any:
+    return dataclasses.replace(_cpu_entry(primitive), rule=functools.partial(rule, primitive))
 
 
 def _cpu_entry(primitive: Any) -> Any:

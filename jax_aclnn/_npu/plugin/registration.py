@@ -12,7 +12,7 @@ from jax_aclnn._kernels.npu_backend import live_npu
 from jax_aclnn._native import handler, library
 from jax_aclnn._npu.frontend import overrides
 from jax_aclnn._npu.plugin import bridge, private_jax
-from jax_aclnn._npu.select.rules.custom_calls import FFI_HANDLERS
+from jax_aclnn._npu.select.targets import FFI_HANDLERS
 
 OVERRIDE_VARIABLE = "JAX_ACLNN_ALLOW_UNCHECKED"
 

@@ -38,13 +38,13 @@ from jax_aclnn._npu.ir.program import (
     While,
 )
 
-# PJRT and XLA's FFI number the first dtypes alike.
-_COMMON_TYPES = {
+_FFI_TYPES = {
     "bool": 1, "int8": 2, "int16": 3, "int32": 4, "int64": 5, "uint8": 6, "uint16": 7, "uint32": 8,
     "uint64": 9, "float16": 10, "float32": 11, "float64": 12,
+    "complex64": 15, "bfloat16": 16, "complex128": 18, "float8_e5m2": 19, "float8_e4m3fn": 20,
+    "float8_e4m3b11fnuz": 23, "float8_e5m2fnuz": 24, "float8_e4m3fnuz": 25, "float8_e4m3": 28,
+    "float8_e3m4": 29, "float8_e8m0fnu": 33,
 }  # fmt: skip
-_PJRT_TYPES = _COMMON_TYPES | {"bfloat16": 13, TOKEN.dtype.name: 23}
-_FFI_TYPES = _COMMON_TYPES | {"bfloat16": 16, "complex64": 15, "complex128": 18}
 _FFI_TOKEN = 17
 _FFI_ARRAY, _FFI_DICTIONARY, _FFI_SCALAR, _FFI_STRING = 1, 2, 3, 4
 
@@ -111,7 +111,7 @@ def _pack(*fields: Any) -> bytes:
 
 
 def _array_type(array_type: ArrayType) -> tuple[Any, ...]:
-    return _PJRT_TYPES[array_type.dtype.name], [] if array_type == TOKEN else list(array_type.shape)
+    return ("token", []) if array_type == TOKEN else (array_type.dtype.name, list(array_type.shape))
 
 
 class _Writer:

@@ -50,7 +50,11 @@ def copy_into(target: Value, x: Value) -> None:
     """``target`` is a view of a new or a `writable` array."""
     if target.size == 0:
         return
-    target, x = as_movable(target), as_movable(broadcast_to(x, target.shape))
+    x = broadcast_to(x, target.shape)
+    if x.dtype == dtypes.COMPLEX128:  # No integer is that wide.
+        halves = (retag(each, dtypes.INT64) for each in (target, x))
+        target, x = (each.view((*each.shape, 2), (*each.strides, 1)) for each in halves)
+    target, x = as_movable(target), as_movable(x)
     if target.ndim > MAX_RANK:
         target, x = merge_axes([target, x])
     if target.ndim <= MAX_RANK:
@@ -102,7 +106,7 @@ def whole(x: Value) -> Value:
     if is_whole(x):
         return x
     if x.is_constant and (x.size <= MOST_FOLDED or unbroadcast(x).size == x.size):
-        return filling(x.to_numpy().tobytes(), x.type)
+        return filling(dtypes.as_stored(x.to_numpy()).tobytes(), x.type)
     return copy(x)
 
 

@@ -21,9 +21,21 @@ from jax_aclnn._npu.select.values import Value
 
 POLICY_VARIABLE = "JAX_ACLNN_HOST_OPERATIONS"
 
+_NO_KERNEL = {
+    "warn": "The npu platform has no kernel for this {}, so it runs on the host. Each run waits "
+    "for the device, and copies the operands and results.",
+    "error": f"The npu platform has no kernel for this {{}}, and {POLICY_VARIABLE} is 'error'. Set "
+    "it to 'warn' to run it on the host.",
+}
+DOUBLE_PRECISION = (
+    "This program computes in {}, which the npu platform leaves to the slow AI CPU or to the host. "
+    "To avoid that, turn jax_enable_x64 off, or give its arrays and Python numbers 32-bit dtypes."
+)
+
 _LAPACK_NAMES = {
     "syevd": "eigh", "geev": "eig", "gesdd": "svd", "gesvd": "svd", "geqrf": "qr", "geqp3": "qr",
-    "orgqr": "qr", "gees": "schur", "gehrd": "hessenberg", "sytrd": "tridiagonal",
+    "orgqr": "qr", "gees": "schur", "gehrd": "hessenberg", "sytrd": "tridiagonal", "heevd": "eigh",
+    "ungqr": "qr", "hetrd": "tridiagonal", "getrf": "lu",
 }  # fmt: skip
 # The collectives that JAX writes as custom calls.
 _COLLECTIVE_CALLS = ("ragged_all_to_all",)
@@ -36,29 +48,36 @@ def policy() -> str:
     return chosen
 
 
-def announce(operation: HostOperation) -> None:
-    """Warn or refuse, as the user chose."""
-    if policy() == "error":
-        raise UnimplementedError(
-            f"The npu platform has no kernel for this {operation.name}, and {POLICY_VARIABLE} is "
-            f"'error'. Set it to 'warn' to run it on the host.{called_from(operation.source)}"
-        )
-    _warn_once(operation.name, operation.source)
+def announce(program: Program) -> None:
+    """Warn once of all that the AI Core cannot run, or refuse it, as the user chose."""
+    steps = (each for each, _ in walk(program.body))
+    trips = [each for each in steps if isinstance(each, HostOperation) and not each.is_callback]
+    sentences, source = [], ""
+    if trips:
+        names = ", ".join(dict.fromkeys(", ".join(each.name for each in trips).split(", ")))
+        sentences, source = [_NO_KERNEL[policy()].format(names)], trips[0].source
+    if program.double_precision:
+        sentences.append(DOUBLE_PRECISION.format(program.double_precision[0]))
+        source = source or program.double_precision[1]
+    message = " ".join(sentences) + called_from(source)
+    if trips and policy() == "error":
+        raise UnimplementedError(message)
+    if sentences:
+        _warn_once(message)
 
 
 @functools.cache
-def _warn_once(name: str, source: str) -> None:
-    warnings.warn(
-        f"The npu platform has no kernel for this {name}, so it runs on the host. Each run waits "
-        f"for the device, and copies the operands and results.{called_from(source)}",
-        RuntimeWarning,
-        stacklevel=1,
-    )
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+def is_collective(op: Operation) -> bool:
+    return op.traits.is_collective or name_of(op) in _COLLECTIVE_CALLS
 
 
 def run_on_host(op: Operation, *operands: Value) -> list[Value]:
-    name = _name_of(op)
-    if op.traits.is_collective or name in _COLLECTIVE_CALLS:
+    name = op.attributes.get("names") or name_of(op)
+    if is_collective(op):
         raise UnimplementedError(
             f"The npu platform has no form of this {name}, and the host cannot stand in for it, "
             f"since it sees only one device.{called_from(op.source)}"
@@ -72,7 +91,7 @@ def run_on_host(op: Operation, *operands: Value) -> list[Value]:
     body = [
         Operation("constant", [], [copies[var]], {"value": known[var]}, [], "") for var in known
     ]
-    alone = Function([], [op], op.results).copy(copies)
+    alone = (op.regions[0] if op.name == "on_host" else Function([], [op], op.results)).copy(copies)
     inputs = [var for var in given if var not in known]
     function = Function([copies[var] for var in inputs], [*body, *alone.body], alone.results)
     prepare = functools.partial(_compile_for_cpu, function)
@@ -109,7 +128,7 @@ def _prepare(operation: HostOperation) -> Callable[..., Sequence[np.ndarray]]:
         ) from error
 
 
-def _name_of(op: Operation) -> str:
+def name_of(op: Operation) -> str:
     """The name that a user of JAX would know."""
     name = op.attributes.get("call_target_name", op.name)
     routine = re.fullmatch(r"lapack_\w(\w+)_ffi", name)

@@ -3,18 +3,60 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+
 from jax_aclnn._npu.errors import NoKernelError
+from jax_aclnn._npu.ir.dtypes import COMPLEX64, COMPLEX128, FLOAT64
 from jax_aclnn._npu.ir.graph import Function, Module, Operation
 from jax_aclnn._npu.ir.program import Program
 from jax_aclnn._npu.select import builder
 from jax_aclnn._npu.select.copies import copy, whole
 from jax_aclnn._npu.select.host import run_on_host
+from jax_aclnn._npu.select.targets import is_known_target
 from jax_aclnn._npu.select.values import Value, empty, filling
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 # A rule takes the operation and the values of its operands. It returns a value or a list of them.
 RULES: dict[str, Callable[..., Any]] = {}
+
+
+# These have rules that are exact in float64. Their kernels then run on the AI CPU.
+_IN_FLOAT64 = """
+    add subtract multiply divide remainder negate abs sign maximum minimum clamp compare is_finite
+    exponential log sqrt power floor ceil convert bitcast_convert iota reduce scatter sort top_k
+""".split()  # noqa: SIM905
+
+
+def _dtypes_of(op: Operation) -> set[np.dtype]:
+    return {var.type.dtype for var in (*op.operands, *op.results)}
+
+
+def computes_in_double(op: Operation) -> bool:
+    is_move = op.traits.passes_operands_on or op.name in (
+        "real",
+        "imag",
+        "complex",
+        "bitcast_convert",
+    )
+    is_folded = op.name == "convert" and op.operands[0].made_by("constant")
+    return not (is_move or is_folded) and not _dtypes_of(op).isdisjoint((FLOAT64, COMPLEX128))
+
+
+def needs_host(op: Operation) -> bool:
+    """Whether it has no rule, or none for its dtypes. A rule may still find that it has no form."""
+    if op.name == "custom_call":
+        return not is_known_target(op["call_target_name"])
+    if op.name not in RULES:
+        return True
+    if op.traits.is_control_flow:
+        return False
+    if any(needs_host(inner) for region in op.regions for inner in region.body):
+        return True
+    if computes_in_double(op):
+        return op.name not in _IN_FLOAT64 or COMPLEX128 in _dtypes_of(op)
+    is_move = op.traits.passes_operands_on or op.regions or op.name in ("real", "imag", "complex")
+    return COMPLEX64 in _dtypes_of(op) and not is_move
 
 
 def rule(*names: str) -> Callable[[Rule], Rule]:
@@ -36,9 +78,14 @@ def select_kernels(module: Module, device_counts: dict[str, int]) -> Program:
         results = [(builder.slot_of(copy(x) if x in kept else whole(x)), x.type) for x in values]
     constants = {slot: data for data, slot in state.constant_slots.items()}
     counts = len(state.slot_bytes), state.register_count
-    return Program(
-        module.name, types, module.donated, constants, state.instructions, results, *counts
-    )
+    fields = module.name, types, module.donated, constants, state.instructions, results, *counts
+    return Program(*fields, double_precision=_first_in_double(module.main))
+
+
+def _first_in_double(main: Function) -> tuple[str, str] | None:
+    for op in filter(computes_in_double, main.walk()):
+        return str(COMPLEX128 if COMPLEX128 in _dtypes_of(op) else FLOAT64), op.source
+    return None
 
 
 def emit_function(function: Function, arguments: Sequence[Value]) -> list[Value]:
@@ -58,8 +105,7 @@ def emit_function(function: Function, arguments: Sequence[Value]) -> list[Value]
 def _apply(op: Operation, operands: list[Value]) -> list[Value]:
     if not any(result.type.size for result in op.results) and not op.has_effects:
         return [empty(result.type) for result in op.results]
-    is_complex = any(var.type.dtype.kind == "c" for var in (*op.operands, *op.results))
-    if op.name not in RULES or (is_complex and not op.traits.passes_operands_on):
+    if needs_host(op):
         return run_on_host(op, *operands)
     try:
         results = RULES[op.name](op, *operands)

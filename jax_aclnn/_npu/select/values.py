@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jax_aclnn._npu.ir.constants import distinct
+from jax_aclnn._npu.ir.dtypes import as_stored
 from jax_aclnn._npu.ir.program import ArrayType, Register, Shape, Slot
 
 
@@ -91,7 +92,7 @@ def constant(elements: Any) -> Value:
     """From a NumPy array. Its broadcast axes stay broadcast."""
     array = np.asarray(elements)
     elements = distinct(array)
-    stored = filling(elements.tobytes(), ArrayType(elements.shape, array.dtype))
+    stored = filling(as_stored(elements).tobytes(), ArrayType(elements.shape, array.dtype))
     return broadcast_to(stored, array.shape)
 
 

@@ -25,7 +25,8 @@ Shape check_reduction(const Tensor& self, const std::vector<int64_t>& dims, bool
 // A2 has no vector addition of bfloat16 (Ascend910B3.ini), so such a sum must be widened.
 template <class F>
 auto accumulating_in(aclDataType dtype, F f) {
-  const bool rounds = dtype == ACL_FLOAT16 || (dtype == ACL_BF16 && !std::is_same_v<F, std::plus<>>);
+  const bool rounds =
+      dtype == ACL_FLOAT16 || (dtype == ACL_BF16 && !std::is_same_v<F, std::plus<>>);
   return [=](auto total, auto value) {
     return rounds ? round_to(dtype, f(total, value)) : f(total, value);
   };

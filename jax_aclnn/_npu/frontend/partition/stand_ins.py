@@ -5,6 +5,7 @@ all the rows for ``top_k``. So each travels as a custom call that is split along
 """
 
 import functools
+import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +17,8 @@ from jax_aclnn._npu.frontend.partition.editing import find, insert_before, repla
 from jax_aclnn._npu.ir.attributes import by_name
 
 _TARGET = "jax_aclnn_stand_in"
+# How many last axes cannot be split, for those that are not elementwise.
+_WHOLE_AXES = {"top_k": 1, "lu": 2}
 _SHARDINGS = ("sdy.sharding", "mhlo.sharding")
 
 
@@ -38,13 +41,14 @@ def hide(module: ir.Module) -> list[Hidden]:
         if whole not in hidden:
             hidden.append(whole)
         types = [result.type for result in op.results]
-        if whole.name == "top_k":
-            results = _stand_in(op, hidden.index(whole), list(op.operands), types)
+        if whole.name in _WHOLE_AXES:
+            whole_axes = _WHOLE_AXES[whole.name]
+            results = _stand_in(op, hidden.index(whole), list(op.operands), types, whole_axes)
         else:
             # XLA splits a call only if it has an axis beyond its rows.
             padded = ir.RankedTensorType.get([*types[0].shape, 1], types[0].element_type)
             x = _reshape(op, op.operands, padded)
-            results = _reshape(op, _stand_in(op, hidden.index(whole), x, [padded]), types[0])
+            results = _reshape(op, _stand_in(op, hidden.index(whole), x, [padded], 1), types[0])
         for key in _SHARDINGS:
             if key in op.attributes:
                 results[0].owner.attributes[key] = op.attributes[key]
@@ -60,35 +64,37 @@ def restore(module: ir.Module, hidden: list[Hidden]) -> None:
             continue
         name, attributes, is_ours = hidden[int(op.attributes["backend_config"].value)]
         types = [result.type for result in op.results]
-        if name == "top_k":
-            replace(op, insert_before(op, "chlo.top_k", op.operands, types, attributes))
-            continue
-        plain = ir.RankedTensorType.get(types[0].shape[:-1], types[0].element_type)
+        operands, unpadded = list(op.operands), types
+        if name not in _WHOLE_AXES:
+            unpadded = [ir.RankedTensorType.get(types[0].shape[:-1], types[0].element_type)]
+            operands = _reshape(op, operands, unpadded[0])
         if is_ours:
             attributes = {
                 "name": ir.StringAttr.get(COMPOSITE_PREFIX + name),
-                "decomposition": decomposition(name, plain),
+                "decomposition": decomposition(name, operands[0].type, *unpadded),
             }
         kind = "stablehlo.composite" if is_ours else f"chlo.{name}"
-        results = insert_before(op, kind, _reshape(op, op.operands, plain), [plain], attributes)
-        replace(op, _reshape(op, results, types[0]))
+        results = insert_before(op, kind, operands, unpadded, attributes)
+        replace(op, results if name in _WHOLE_AXES else _reshape(op, results, types[0]))
 
 
 def _reshape(op: Any, operands: Any, array_type: Any) -> list[Any]:
     return insert_before(op, "stablehlo.reshape", operands, [array_type], {})
 
 
-def _stand_in(op: Any, number: int, operands: list[Any], types: list[Any]) -> list[Any]:
-    """A call of one operand, which may be split along every axis but its last."""
-    rows = types[0].rank - 1
+def _stand_in(
+    op: Any, number: int, operands: list[Any], types: list[Any], whole_axes: int
+) -> list[Any]:
+    """A call of one operand, which may be split along every axis but its last ``whole_axes``."""
+    rows = operands[0].type.rank - whole_axes
     attributes = {
         "call_target_name": ir.StringAttr.get(_TARGET),
         "backend_config": ir.StringAttr.get(str(number)),
         "mhlo.frontend_attributes": ir.Attribute.parse(f'{{num_batch_dims = "{rows}"}}'),
-        "sdy.sharding_rule": ir.Attribute.parse(_sharding_rule([operands[0].type, *types])),
+        "sdy.sharding_rule": ir.Attribute.parse(_sharding_rule([operands[0].type, *types], rows)),
         # The partitioner aborts the process on a call that has no layouts.
-        "operand_layouts": _row_major(rows + 1, 1),
-        "result_layouts": _row_major(rows + 1, len(types)),
+        "operand_layouts": _row_major([operands[0].type]),
+        "result_layouts": _row_major(types),
     }
     return insert_before(op, "stablehlo.custom_call", operands, types, attributes)
 
@@ -106,7 +112,8 @@ def _recognise(op: Any) -> Hidden | None:
         label, options, prefixes = "call_target_name", "mhlo.attributes", ("mhlo.", "chlo.")
     prefix, dot, name = op.attributes[label].value.partition(".")
     name = name.replace("topk", "top_k")
-    if prefix + dot not in prefixes or not op.context.is_registered_operation(f"chlo.{name}"):
+    is_known = name in _WHOLE_AXES or op.context.is_registered_operation(f"chlo.{name}")
+    if prefix + dot not in prefixes or not is_known:
         return None
     attributes = by_name(op.attributes[options]) if options in op.attributes else {}
     return Hidden(name, attributes, prefix + dot == COMPOSITE_PREFIX)
@@ -115,35 +122,40 @@ def _recognise(op: Any) -> Hidden | None:
 def _can_split(whole: Hidden, op: Any) -> bool:
     """Any other is left to XLA, which expands it."""
     types = [x.type for x in (*op.operands, *op.results)]
-    if op.regions or any(0 in each.shape for each in types):
+    if op.regions or any(0 in each.shape or "complex" in str(each) for each in types):
         return False
-    if whole.name == "top_k":
-        return not whole.is_ours
-    return len(types) == 2 and types[0] == types[1]
+    return whole.name in _WHOLE_AXES or (len(types) == 2 and types[0] == types[1])
 
 
-def _row_major(rank: int, count: int) -> Any:
-    layout = ir.Attribute.parse(f"dense<{list(range(rank))[::-1]}> : tensor<{rank}xindex>")
-    return ir.ArrayAttr.get([layout] * count)
+def _row_major(types: list[Any]) -> Any:
+    orders = (list(reversed(range(each.rank))) for each in types)
+    layouts = (f"dense<{order}> : tensor<{len(order)}xindex>" for order in orders)
+    return ir.Attribute.parse(f"[{', '.join(layouts)}]")
 
 
-def _sharding_rule(types: list[Any]) -> str:
-    """Shardy's rule, for an operand and its results: the rows are common factors."""
-    rows = types[0].rank - 1
-    sizes = types[0].shape[:-1] + [each.shape[-1] for each in types]
+def _sharding_rule(types: list[Any], rows: int) -> str:
+    """For Shardy: the rows are shared, and each array has its other axes to itself."""
+    sizes = types[0].shape[:rows] + [size for each in types for size in each.shape[rows:]]
     names = [chr(ord("i") + n) if n < 18 else f"z_{n - 17}" for n in range(len(sizes))]
-    operand, *results = (f"[{', '.join([*names[:rows], last])}]" for last in names[rows:])
+    own = iter(names[rows:])
+    operand, *results = (
+        f"[{', '.join([*names[:rows], *itertools.islice(own, each.rank - rows)])}]"
+        for each in types
+    )
     listed = ", ".join(f"{name}={size}" for name, size in zip(names, sizes, strict=True))
     return f"#sdy.op_sharding_rule<({operand})->({', '.join(results)}) {{{listed}}}, custom>"
 
 
-def _add_decomposition(module: ir.Module, name: str, array_type: Any) -> Any:
-    """What a composite falls back on. The one that it came with is for the unsplit array."""
+def _add_decomposition(module: ir.Module, name: str, operand: Any, *results: Any) -> Any:
+    """A composite must have one, though our compiler reads only the name."""
     symbol = f"{COMPOSITE_PREFIX}{name}.{len(module.body.operations)}"
     with ir.InsertionPoint(module.body):
-        function: Any = func.FuncOp(symbol, ([array_type], [array_type]))
+        function: Any = func.FuncOp(symbol, ([operand], list(results)))
         function.attributes["sym_visibility"] = ir.StringAttr.get("private")
     with ir.InsertionPoint(entry := function.add_entry_block()):
-        op = ir.Operation.create(f"chlo.{name}", [array_type], list(entry.arguments))
+        target: Any = {"call_target_name": ir.StringAttr.get(name)}
+        op = ir.Operation.create(
+            "stablehlo.custom_call", list(results), list(entry.arguments), target
+        )
         func.ReturnOp(list(op.results))
     return ir.FlatSymbolRefAttr.get(symbol)

@@ -123,9 +123,9 @@ def _recompute(
     # An input that the loop scans over is a row of a stack already.
     write, sources = stacks[0].write, {}
     for var in inputs:
-        op = var.made_by("dynamic_slice")
-        if op and op.operands[0] not in own and _rows(forward, op) == _rows(forward, write):
-            sources[var] = op.operands[0]
+        read = var.made_by("dynamic_slice")
+        if read and read.operands[0] not in own and _rows(forward, read) == _rows(forward, write):
+            sources[var] = read.operands[0]
     others = [var for var in inputs if var not in sources]
     sources |= zip(others, _save(graph, forward, others, write), strict=True)
 

@@ -12,6 +12,7 @@ from jax_aclnn._npu.select.rules import (  # noqa: F401
     gather,
     layers,
     linalg,
+    lu,
     random,
     reduce_window,
     reductions,

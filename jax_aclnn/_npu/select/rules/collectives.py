@@ -7,7 +7,7 @@ from jax_aclnn._npu.errors import UnimplementedError, called_from
 from jax_aclnn._npu.ir import dtypes
 from jax_aclnn._npu.ir.dtypes import BOOL, FLOAT32, INT32, is_float
 from jax_aclnn._npu.ir.graph import Operation, combiner_name
-from jax_aclnn._npu.ir.program import REDUCTIONS, Argument, ArrayType, Collective, Launch, Shape
+from jax_aclnn._npu.ir.program import REDUCTIONS, Argument, Collective, Launch, Shape
 from jax_aclnn._npu.select import builder
 from jax_aclnn._npu.select.copies import as_movable, copy_into, reshape, retag, whole
 from jax_aclnn._npu.select.rules.arithmetic import (
@@ -21,7 +21,7 @@ from jax_aclnn._npu.select.rules.conversions import convert
 from jax_aclnn._npu.select.rules.elementwise import as_wrapping, from_wrapping
 from jax_aclnn._npu.select.rules.reductions import reduce_by_pairs
 from jax_aclnn._npu.select.selection import rule
-from jax_aclnn._npu.select.values import Value, filling, full, memory_order, transpose, untranspose
+from jax_aclnn._npu.select.values import Value, full, memory_order, transpose, untranspose
 
 Groups = tuple[tuple[int, ...], ...]
 
@@ -43,12 +43,12 @@ def _sorted(groups: Groups) -> Groups:
     return tuple(tuple(sorted(group)) for group in groups)
 
 
-def _without_complex(x: Value) -> Value:
-    return as_movable(x) if x.dtype.kind == "c" else x
+def _sendable(x: Value) -> Value:
+    return x if x.dtype in dtypes.SUPPORTED else as_movable(x)
 
 
 def _launch(name: str, x: Value, result: Value, collective: Collective) -> Value:
-    sent, received = (builder.tensor_of(_without_complex(each)) for each in (whole(x), result))
+    sent, received = (builder.tensor_of(_sendable(each)) for each in (whole(x), result))
     arguments = Argument("send", "tensor", sent), Argument("receive", "tensor", received, True)
     builder.emit(Launch(name, arguments, builder.current().source, collective=collective))
     return result
@@ -73,9 +73,6 @@ def _join(x: Value, axis: int) -> Value:
 
 def _reduce(combiner: str, x: Value, call: Callable[[Value, str], Value]) -> Value:
     """HCCL reduces no unsigned integer and no bool, and promises nothing of NaN or of overflow."""
-    if x.dtype.kind == "c":
-        pairs = call(filling(whole(x).storage, ArrayType((*x.shape, 2), FLOAT32)), combiner)
-        return filling(whole(pairs).storage, ArrayType(pairs.shape[:-1], x.dtype))
     if combiner == "add" and is_float(x.dtype):
         return call(x, combiner)
     if combiner == "multiply" and is_float(x.dtype):
@@ -92,12 +89,8 @@ def _reduce(combiner: str, x: Value, call: Callable[[Value, str], Value]) -> Val
 
 def _combiner(op: Operation, x: Value) -> str | None:
     name = combiner_name(op.regions[0]) or ""
-    if x.dtype.kind == "c" and name != "add":
-        raise UnimplementedError(
-            f"Between devices the npu platform only adds complex numbers.{called_from(op.source)}"
-        )
     name = _ON_BOOLS.get(name, name) if x.dtype == BOOL else name
-    return name if name in REDUCTIONS else None
+    return name if name in REDUCTIONS and x.dtype in dtypes.SUPPORTED else None
 
 
 def _reduce_ranks(op: Operation, x: Value) -> Value:

@@ -4,7 +4,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_aclnn._npu.ir import constants, dtypes
-from jax_aclnn._npu.ir.dtypes import BOOL, FLOAT32, INT32, INT64, UINT32, UINT64, is_float
+from jax_aclnn._npu.ir.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    HALVES,
+    INT32,
+    INT64,
+    UINT32,
+    UINT64,
+    is_float,
+)
 from jax_aclnn._npu.ir.graph import Operation
 from jax_aclnn._npu.select.copies import retag, whole
 from jax_aclnn._npu.select.rules.arithmetic import (
@@ -20,19 +30,36 @@ from jax_aclnn._npu.select.rules.arithmetic import (
     select,
     subtract,
 )
-from jax_aclnn._npu.select.rules.elementwise import as_wrapping, cast, convert_integer
+from jax_aclnn._npu.select.rules.elementwise import (
+    as_wrapping,
+    at_least_float32,
+    cast,
+    convert_integer,
+)
 from jax_aclnn._npu.select.rules.shifts import shift_right_logical
 from jax_aclnn._npu.select.selection import rule
-from jax_aclnn._npu.select.values import Value, constant, filling
+from jax_aclnn._npu.select.values import Value, broadcast_to, constant, filling, unbroadcast
 
 
 @rule("convert")
 def _convert(op: Operation, x: Value) -> Value:
-    if x.dtype in dtypes.SUPPORTED:
+    if not x.is_constant or FLOAT64 not in (x.dtype, op.type.dtype):
         return convert(x, op.type.dtype)
-    # Only a constant gets here, and the device never sees its dtype.
+    # With x64 on, JAX writes each Python float as a float64, which must not cost the AI CPU.
     with np.errstate(all="ignore"):
-        return constant(constants.convert(x.to_numpy(), op.type.dtype))
+        return broadcast_to(
+            constant(constants.convert(unbroadcast(x).to_numpy(), op.type.dtype)), x.shape
+        )
+
+
+@rule("reinterpret")
+def _reinterpret(op: Operation, x: Value) -> Value:
+    return retag(x, op.type.dtype)
+
+
+@rule("real", "imag")
+def _part(op: Operation, x: Value) -> Value:
+    return retag(x, op.type.dtype, part=op.name == "imag")
 
 
 def convert(x: Value, dtype: np.dtype) -> Value:
@@ -40,9 +67,13 @@ def convert(x: Value, dtype: np.dtype) -> Value:
         return x
     if dtype == BOOL:
         return not_equal(x, 0)
+    if FLOAT64 in (x.dtype, dtype) and {x.dtype, dtype} & {*HALVES}:
+        x = cast(x, FLOAT32)
     if is_float(dtype):
         return cast(x, dtype) if is_float(x.dtype) or x.dtype == BOOL else _to_float(x, dtype)
-    return _to_integer(cast(x, FLOAT32), dtype) if is_float(x.dtype) else convert_integer(x, dtype)
+    return (
+        _to_integer(at_least_float32(x), dtype) if is_float(x.dtype) else convert_integer(x, dtype)
+    )
 
 
 def _to_float(x: Value, dtype: np.dtype) -> Value:
@@ -51,14 +82,15 @@ def _to_float(x: Value, dtype: np.dtype) -> Value:
     # Halve what int64 cannot hold. Keeping the lowest bit keeps the rounding right.
     x = retag(x, INT64)
     halved = bitwise_or(shift_right_logical(x, 1), bitwise_and(x, 1))
-    return cast(select(less(x, 0), multiply(cast(halved, FLOAT32), 2), cast(x, FLOAT32)), dtype)
+    wide = max(dtype, FLOAT32, key=dtypes.bit_width)
+    return cast(select(less(x, 0), multiply(cast(halved, wide), 2), cast(x, wide)), dtype)
 
 
 def _to_integer(x: Value, dtype: np.dtype) -> Value:
     """Saturates and makes NaN 0, as XLA does. The kernel promises neither."""
     low, high = dtypes.value_range(dtype)
-    too_large = np.float32(high + 1)
-    inside = select(equal(x, x), clamp(low, x, np.nextafter(too_large, np.float32(0))), 0)
+    too_large = x.dtype.type(high + 1)
+    inside = select(equal(x, x), clamp(low, x, np.nextafter(too_large, too_large * 0)), 0)
     if dtype == UINT64:
         inside = select(less(inside, 2.0**63), inside, subtract(inside, 2.0**64))
     result = convert_integer(cast(inside, INT32 if high < 2**31 else INT64), dtype)

@@ -5,18 +5,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jax_aclnn._kernels import decoding
-from jax_aclnn._npu.errors import NoKernelError
+from jax_aclnn._npu.errors import UnimplementedError, called_from
 from jax_aclnn._npu.frontend import python_callbacks
+from jax_aclnn._npu.ir import dtypes
 from jax_aclnn._npu.ir.graph import Operation
 from jax_aclnn._npu.ir.program import Argument, ArrayType, ForeignCall, Launch, Tensor
 from jax_aclnn._npu.select import builder
 from jax_aclnn._npu.select.copies import reshape, whole, writable
 from jax_aclnn._npu.select.host import call_python
 from jax_aclnn._npu.select.selection import rule
+from jax_aclnn._npu.select.targets import FFI_HANDLERS
 from jax_aclnn._npu.select.values import Value, slice_axis, transpose
-
-# The address of each FFI handler that was registered for `npu`.
-FFI_HANDLERS: dict[str, int] = {}
 
 
 @rule("custom_call")
@@ -31,13 +30,14 @@ def _custom_call(op: Operation, *operands: Value) -> Sequence[Value]:
     if target in FFI_HANDLERS:
         return _call_handler(op, attributes, operands)
     if target in python_callbacks.TARGETS:
-        prepare = functools.partial(python_callbacks.prepare, int(attributes["index"]))
-        return call_python(op, "callback", prepare, operands, is_callback=True)
-    if target == "dce_sink":  # which only keeps its operand from being dropped
-        return []
-    if target == "AllocateBuffer":
-        return [builder.allocate(result.type) for result in op.results]
-    raise NoKernelError
+        key = int(attributes["index"])
+        name, prepare = (
+            python_callbacks.primitive_of(key),
+            functools.partial(python_callbacks.prepare, key),
+        )
+        return call_python(op, name or "callback", prepare, operands, is_callback=not name)
+    # The others give uninitialised memory, or only keep an operand from being dropped.
+    return [builder.allocate(result.type) for result in op.results]
 
 
 def _aliases(op: Operation) -> tuple[tuple[int, int], ...]:
@@ -82,6 +82,13 @@ def _call_handler(
     op: Operation, attributes: Mapping[str, Any], operands: Sequence[Value]
 ) -> list[Value]:
     """A buffer has its array's shape, but holds the axes in the order that its layout gives."""
+
+    for dtype in (var.type.dtype for var in (*op.operands, *op.results)):
+        if dtype.itemsize == 1 and dtypes.bit_width(dtype) < 8:
+            raise UnimplementedError(
+                f"The npu platform gives {dtype} a byte for each element, but an FFI handler "
+                f"expects them packed. Pass it another dtype.{called_from(op.source)}"
+            )
 
     def major_to_minor(kind: str, variables: Sequence[Any]) -> list[list[int]]:
         if layouts := op.attributes.get(f"{kind}_layouts"):

@@ -18,6 +18,7 @@ from jax_aclnn._npu.select.rules.arithmetic import (
     subtract,
 )
 from jax_aclnn._npu.select.rules.elementwise import (
+    at_least_float32,
     cast,
     convert_integer,
     elementwise,
@@ -71,8 +72,9 @@ def _remainder(x: Value, y: Value) -> Value:
         return subtract(x, multiply(divide(x, y), y))
     # The AI Core subtracts a rounded multiple, which is wrong for a large quotient. The AI CPU,
     # which float64 goes to, calls fmod.
-    wide = (cast(cast(operand, FLOAT32), FLOAT64) for operand in (x, y))
-    return cast(cast(launch_elementwise(kernels.FMOD, *wide), FLOAT32), x.dtype)
+    wide = (cast(at_least_float32(operand), FLOAT64) for operand in (x, y))
+    rest = launch_elementwise(kernels.FMOD, *wide)
+    return rest if x.dtype == FLOAT64 else cast(cast(rest, FLOAT32), x.dtype)
 
 
 @elementwise("power")

@@ -137,6 +137,10 @@ def cast(x: Value, dtype: np.dtype) -> Value:
     return launch_elementwise(kernels.CAST, x, dtype, gives=dtype)
 
 
+def at_least_float32(x: Value) -> Value:
+    return cast(x, dtypes.FLOAT32) if x.dtype in dtypes.HALVES else x
+
+
 def convert_integer(x: Value, dtype: np.dtype) -> Value:
     """From an integer or bool to an integer, wrapping. Narrowing is a view of the low bytes."""
     if x.dtype != dtype and x.is_in_register and dtypes.fits_register(dtype):

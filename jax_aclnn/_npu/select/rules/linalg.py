@@ -6,11 +6,14 @@ not positive definite. Matrices here have the axes (batch, row, column).
 
 import math
 
+import numpy as np
+
+from jax_aclnn._kernels import catalogue as kernels
 from jax_aclnn._npu.ir.dtypes import FLOAT32, INT32
 from jax_aclnn._npu.ir.graph import Operation
 from jax_aclnn._npu.ir.program import ArrayType, Register
 from jax_aclnn._npu.select import builder
-from jax_aclnn._npu.select.copies import copy_into, reshape
+from jax_aclnn._npu.select.copies import copy, copy_into, reshape, whole
 from jax_aclnn._npu.select.loops import counted_loop, slice_at
 from jax_aclnn._npu.select.rules.arithmetic import less, less_equal, multiply, select, subtract
 from jax_aclnn._npu.select.rules.conversions import convert
@@ -23,10 +26,10 @@ from jax_aclnn._npu.select.selection import rule
 from jax_aclnn._npu.select.values import Value, full, slice_axis, transpose
 
 # A larger matrix is split in two.
-LARGEST_BLOCK = 64
+LARGEST_BLOCK = 128
 
 
-def _as_batch(x: Value) -> Value:
+def as_batch(x: Value) -> Value:
     return reshape(convert(x, FLOAT32), (-1, *x.shape[-2:]))
 
 
@@ -34,7 +37,7 @@ def _transposed(x: Value) -> Value:
     return transpose(x, [0, 2, 1])
 
 
-def _matmul(a: Value, b: Value) -> Value:
+def matmul(a: Value, b: Value) -> Value:
     return multiply_rows(a, _transposed(b))
 
 
@@ -53,41 +56,43 @@ def _quarters(a: Value) -> tuple[Value, ...]:
     return tuple(quarter for half in _halve(a, 1) for quarter in _halve(half, 2))
 
 
+def subtract_product_from(target: Value, x: Value, y: Value) -> None:
+    if target.size:
+        builder.launch_into(kernels.ADD_PRODUCT, target, x, y, np.float32(-1), target)
+
+
 def _substitute(a: Value, b: Value, is_lower: bool, has_unit_diagonal: bool) -> Value:
-    """A row at a time. The other triangle of ``a`` spoils only the rows that are finished."""
-    x, size = builder.allocate(b.type), a.shape[1]
-
-    def step(i: Register, rest: Value) -> list[Value]:
-        j = i if is_lower else builder.compute("subtract", size - 1, i)
-        row, column = slice_at(rest, 1, j), slice_at(a, 2, j)
-        if not has_unit_diagonal:
-            row = divide(row, slice_at(column, 1, j))
-        copy_into(slice_at(x, 1, j), row)
-        return [subtract(rest, multiply(column, row))]
-
-    counted_loop(size, step, b)
-    return x
+    """With the columns of ``a`` divided by its diagonal, each row takes one launch."""
+    scaled = a if has_unit_diagonal else divide(a, _transposed(_diagonal(a)))
+    # With the rows outermost, those that a step changes lie together.
+    columns, x = whole(transpose(scaled, [2, 1, 0])), copy(transpose(b, [1, 0, 2]))
+    for j in range(size := a.shape[1])[:: 1 if is_lower else -1]:
+        later = (j + 1, size) if is_lower else (0, j)
+        column = transpose(slice_axis(slice_axis(columns, 0, j, j + 1), 1, *later), [1, 2, 0])
+        subtract_product_from(slice_axis(x, 0, *later), column, slice_axis(x, 0, j, j + 1))
+    x = transpose(x, [1, 0, 2])
+    return x if has_unit_diagonal else divide(x, _diagonal(a))
 
 
-def _solve(a: Value, b: Value, is_lower: bool, has_unit_diagonal: bool = False) -> Value:
+def solve(a: Value, b: Value, is_lower: bool, has_unit_diagonal: bool = False) -> Value:
     """The ``x`` of ``a @ x = b``. Only one triangle of ``a`` is read."""
     if a.shape[1] <= LARGEST_BLOCK:
         return _substitute(a, b, is_lower, has_unit_diagonal)
     # An upper triangle is solved from the bottom.
     order = 1 if is_lower else -1
     (first, _, corner, second), (b_first, b_second) = _quarters(a)[::order], _halve(b, 1)[::order]
-    x_first = _solve(first, b_first, is_lower, has_unit_diagonal)
-    rest = subtract(b_second, _matmul(corner, x_first))
-    return concatenate([x_first, _solve(second, rest, is_lower, has_unit_diagonal)][::order], 1)
+    x_first = solve(first, b_first, is_lower, has_unit_diagonal)
+    rest = subtract(b_second, matmul(corner, x_first))
+    return concatenate([x_first, solve(second, rest, is_lower, has_unit_diagonal)][::order], 1)
 
 
 @rule("triangular_solve")
 def _triangular_solve(op: Operation, a: Value, b: Value) -> Value:
-    a, b, is_lower, is_left = _as_batch(a), _as_batch(b), op["lower"], op["left_side"]
+    a, b, is_lower, is_left = as_batch(a), as_batch(b), op["lower"], op["left_side"]
     # x @ a = b is a.T @ x.T = b.T.
     if (op["transpose_a"] == "NO_TRANSPOSE") != is_left:
         a, is_lower = _transposed(a), not is_lower
-    x = _solve(a, b if is_left else _transposed(b), is_lower, op["unit_diagonal"])
+    x = solve(a, b if is_left else _transposed(b), is_lower, op["unit_diagonal"])
     return reshape(convert(x if is_left else _transposed(x), op.type.dtype), op.type.shape)
 
 
@@ -111,7 +116,7 @@ def _factor(a: Value) -> Value:
         return _factor_by_columns(a)
     first, unread, corner, second = _quarters(a)
     first = _factor(first)
-    corner = _transposed(_solve(first, _transposed(corner), is_lower=True))
+    corner = _transposed(solve(first, _transposed(corner), is_lower=True))
     second = _factor(subtract(second, multiply_rows(corner, corner)))
     top = concatenate([first, full(unread.shape, 0, FLOAT32)], 2)
     return concatenate([top, concatenate([corner, second], 2)], 1)
@@ -121,7 +126,7 @@ def _factor(a: Value) -> Value:
 def _cholesky(op: Operation, a: Value) -> Value:
     """A matrix that is not positive definite gives NaN."""
     is_lower = op.attributes.get("lower", False)
-    factor = _factor(_as_batch(a) if is_lower else _transposed(_as_batch(a)))
+    factor = _factor(as_batch(a) if is_lower else _transposed(as_batch(a)))
     is_definite = reduce_with_kernel("and", less(0, _diagonal(factor)), [1, 2])
     factor = select(reshape(is_definite, (-1, 1, 1)), factor, math.nan)
     return reshape(convert(factor if is_lower else _transposed(factor), a.dtype), a.shape)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from jax_aclnn._kernels import catalogue as kernels
 from jax_aclnn._kernels.kernel import MAX_RANK
 from jax_aclnn._npu.ir import dtypes
-from jax_aclnn._npu.ir.dtypes import BFLOAT16, BOOL, FLOAT32, is_float
+from jax_aclnn._npu.ir.dtypes import BFLOAT16, BOOL, FLOAT32, HALVES, is_float
 from jax_aclnn._npu.ir.graph import Function, Operation, combiner_name
 from jax_aclnn._npu.ir.program import ArrayType
 from jax_aclnn._npu.select.bodies import apply_body, identity_of
@@ -64,8 +64,8 @@ def reduce_with_kernel(combiner: str, x: Value, axes: Sequence[int]) -> Value:
             launch(kernel, keys, axes, False, out=ArrayType(shape, keys.dtype)), x.dtype
         )
     # float32 costs a widened copy. The chip cannot add bfloat16 without widening it anyway.
-    terms, is_widened = as_wrapping(x), x.dtype == BFLOAT16 and combiner == "add"
-    out = ArrayType(shape, FLOAT32 if is_float(x.dtype) and not is_widened else terms.dtype)
+    terms, widens_itself = as_wrapping(x), x.dtype == BFLOAT16 and combiner == "add"
+    out = ArrayType(shape, FLOAT32 if x.dtype in HALVES and not widens_itself else terms.dtype)
     kernel, dim = (kernels.SUM, axes) if combiner == "add" else (kernels.PRODUCT, axes[0])
     return convert(launch(kernel, terms, dim, False, out.dtype, out=out), x.dtype)
 

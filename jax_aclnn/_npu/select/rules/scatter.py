@@ -89,7 +89,7 @@ def _update(
         return x
     if combiner == "subtract":
         combiner, update = "add", negate(update)
-    if combiner == "add" and x.number == 0 and dtypes.is_float(x.dtype) and x.size < 2**31:
+    if combiner == "add" and x.number == 0 and x.dtype in dtypes.FLOATS and x.size < 2**31:
         result = builder.allocate(x.type)
         _add_to_zeros(result, locate(result, update))
         return result

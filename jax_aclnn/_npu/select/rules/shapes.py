@@ -12,15 +12,17 @@ from jax_aclnn._npu.ir.dtypes import BFLOAT16, FLOAT16, FLOATS
 from jax_aclnn._npu.ir.graph import Operation
 from jax_aclnn._npu.ir.program import ArrayType, Shape
 from jax_aclnn._npu.select import builder
-from jax_aclnn._npu.select.copies import as_movable, copy_into, detach, reshape, retag
+from jax_aclnn._npu.select.copies import as_movable, copy_into, detach, reshape, retag, whole
 from jax_aclnn._npu.select.rules.conversions import convert
 from jax_aclnn._npu.select.rules.rows import arange
 from jax_aclnn._npu.select.selection import rule
 from jax_aclnn._npu.select.values import (
     Value,
     broadcast_in_dim,
+    broadcast_shapes,
     broadcast_to,
     constant,
+    filling,
     memory_order,
     slice_axis,
     transpose,
@@ -32,6 +34,8 @@ from jax_aclnn._npu.target import cann_release
 
 # Beyond this many, CANN splits in two steps, and before 9.0 joins in two.
 MOST_PIECES = 32
+# For up to this many bytes, that costs less than more launches.
+MOST_COPIED_TWICE = 2**22
 
 
 @rule("constant")
@@ -94,10 +98,21 @@ def concatenate(pieces: Sequence[Value], axis: int) -> Value:
         joined = concatenate([transpose(piece, order) for piece in pieces], order.index(axis))
         return untranspose(joined, order)
     moved = tuple(map(as_movable, pieces))
-    if len(moved) > MOST_PIECES and math.prod(shape[:axis]) == 1 and cann_release() < (9, 0):
+    is_large = (
+        len(moved) > MOST_PIECES and math.prod(shape) * first.dtype.itemsize > MOST_COPIED_TWICE
+    )
+    if is_large and math.prod(shape[:axis]) == 1 and cann_release() < (9, 0):
         return retag(_join_in_place(moved, axis, shape), first.dtype)
     joined = builder.launch(kernels.CONCATENATE, moved, axis, out=ArrayType(shape, moved[0].dtype))
     return retag(joined, first.dtype)
+
+
+@rule("complex")
+def _complex(op: Operation, *parts: Value) -> Value:
+    shape = broadcast_shapes(*(part.shape for part in parts))
+    columns = (broadcast_to(part, shape) for part in parts)
+    pairs = whole(concatenate([reshape(x, (x.size, 1)) for x in columns], 1))
+    return filling(pairs.storage, ArrayType(shape, op.type.dtype))
 
 
 def _join_in_place(pieces: Sequence[Value], axis: int, shape: Shape) -> Value:
@@ -115,8 +130,9 @@ def _split(op: Operation, x: Value) -> list[Value]:
     """Each piece of a vector gets memory of its own, as a result needs."""
     moved, start = as_movable(x), 0
     pieces = tuple(builder.allocate(var.type._replace(dtype=moved.dtype)) for var in op.results)
-    for first in range(0, len(pieces), MOST_PIECES):
-        some = pieces[first : first + MOST_PIECES]
+    step = MOST_PIECES if x.type.nbytes > MOST_COPIED_TWICE else len(pieces)
+    for first in range(0, len(pieces), step):
+        some = pieces[first : first + step]
         sizes = tuple(piece.size for piece in some)
         builder.launch_into(
             kernels.SPLIT, slice_axis(moved, 0, start, start + sum(sizes)), sizes, 0, some
