@@ -14,6 +14,8 @@ LIMITS = 2**20, 256, 768
 # Values of sparseMode. For the last two, a triangle of fixed size stands for a mask of any size.
 _GIVEN_MASK, _CAUSAL, _BAND_FROM_THE_END = 0, 2, 4
 _TRIANGLE_SIDE = 2048
+# Up to this length, a mask of the scores' own size is much smaller than the triangle.
+_LONGEST_WITH_OWN_MASK = 1024
 # The vendor's default for preTokens and nextTokens.
 _ALL_TOKENS = 2**31 - 1
 # Values of innerPrecise. The second is slower.
@@ -73,9 +75,10 @@ def _lengths(call: Call) -> tuple[Any, Any]:
 def _mask_and_band(call: Call, batch: tuple[int, ...]) -> tuple[Array | Shared | None, int, Window]:
     """The mask, the sparse mode, and the band outside which the kernels skip whole tiles."""
     window, (queries, keys) = window_of(call), _lengths(call)
-    if not may_have_empty_rows(call):
-        if not window.is_limited:
-            return None, _GIVEN_MASK, window
+    if "mask" not in call.operands and not window.is_limited:
+        return None, _GIVEN_MASK, window
+    is_short = all(isinstance(n, int) and n <= _LONGEST_WITH_OWN_MASK for n in (queries, keys))
+    if not may_have_empty_rows(call) and not is_short:
         if window == (UNLIMITED, 0):
             return _triangle(), _CAUSAL, Window()
         if band := _counted_from_the_end(window, queries, keys):

@@ -200,6 +200,19 @@ INT8_WEIGHT_MATMUL = _kernel(
     "out aclTensor* y",
     is_matrix_product=True,
 )
+CACHED_ATTENTION = _kernel(
+    "FusedInferAttentionScoreV2",
+    """aclTensor* query, aclTensorList* key, aclTensorList* value, aclTensor* bias, aclTensor* mask,
+    aclIntArray* lengths, aclIntArray* keyLengths, aclTensor* deqScale1, aclTensor* quantScale1,
+    aclTensor* deqScale2, aclTensor* quantScale2, aclTensor* quantOffset2,
+    aclTensor* antiquantScale, aclTensor* antiquantOffset, aclTensor* blockTable,
+    aclTensor* queryPadding, aclTensor* keyPadding, aclTensor* keyScale, aclTensor* keyOffset,
+    aclTensor* valueScale, aclTensor* valueOffset, aclTensor* keyPrefix, aclTensor* valuePrefix,
+    aclIntArray* prefixLength, int64_t heads, double scale, int64_t preTokens, int64_t nextTokens,
+    char* layout, int64_t keyHeads, int64_t sparseMode, int64_t innerPrecise, int64_t blockSize,
+    int64_t antiquantMode, bool hasLogSum, int64_t keyScaleMode, int64_t valueScaleMode""",
+    *(_OUT, "out aclTensor* logSum"),
+)
 
 _GEOMETRY = """aclIntArray* stride, aclIntArray* padding, aclIntArray* dilation, bool transposed,
     aclIntArray* outputPadding"""

@@ -23,8 +23,7 @@ from scipy import special
 
 from jax_aclnn.testing import emulator
 
-INCREMENTAL, FUSED = "IncreFlashAttentionV4", "FusedInferAttentionScoreV2"
-both_kernels = pytest.mark.parametrize("kernel", [INCREMENTAL, FUSED])
+KERNEL = "FusedInferAttentionScoreV2"
 # [B, N, S, D]
 Q, K, V = (
     normal(2, n, s, 8, dtype="float16", seed=i) for i, (n, s) in enumerate([(6, 1), (3, 5), (3, 5)])
@@ -37,22 +36,20 @@ def laid_out(x, layout):
     return x.reshape(*x.shape[:2], -1) if layout == "BSH" else x
 
 
-def attend(kernel=FUSED, q=Q, k=K, v=V, layout="BNSD", view=np.asarray, soc=A2, **given):
+def attend(q=Q, k=K, v=V, layout="BNSD", view=np.asarray, soc=A2, **given):
     """Other arguments go by their names, and are otherwise NULL or 0."""
     given = dict(numHeads=q.shape[1], numKeyValueHeads=k.shape[1], scaleValue=0.5) | given
     q, k, v = (laid_out(x, layout) for x in (q, k, v))
     given |= dict(query=q, key=[view(k)], value=[view(v)], inputLayout=layout)
     given |= dict(attentionOut=Out(q.shape, q.dtype))
     if "lengths" in given:
-        given["actualSeqLengthsKv" if kernel == FUSED else "actualSeqLengths"] = given.pop(
-            "lengths"
-        )
+        given["actualSeqLengthsKv"] = given.pop("lengths")
     values = [
         given.pop(name.removesuffix("Optional"), None if "*" in c_type else 0)
-        for c_type, name in emulator.kernels()[f"aclnn{kernel}"]
+        for c_type, name in emulator.kernels()[f"aclnn{KERNEL}"]
     ]
     assert not given
-    return run(kernel, *values, soc=soc)
+    return run(KERNEL, *values, soc=soc)
 
 
 def scores(q, k):
@@ -68,13 +65,12 @@ def assert_close(result, expected, error=2e-3):
     assert_allclose(result.astype(float), expected, atol=error * abs(expected).max())
 
 
-@both_kernels
 @pytest.mark.parametrize("layout", ["BNSD", "BSND", "BSH"])
 @pytest.mark.parametrize("dtype, error", [("float16", 2e-3), ("bfloat16", 1e-2)])
-def test_grouped_heads_with_a_mask_and_a_bias_after_scaling(kernel, layout, dtype, error):
+def test_grouped_heads_with_a_mask_and_a_bias_after_scaling(layout, dtype, error):
     q, k, v, bias = (x.astype(dtype) for x in (Q, K, V, normal(1, 6, 1, 7)))
     mask = np.arange(6) % 3 == np.arange(2)[:, None, None, None]
-    result = attend(kernel, q, k, v, layout, attenMask=mask, pseShift=bias)
+    result = attend(q, k, v, layout, attenMask=mask, pseShift=bias)
     expected = reference(q, k, v, mask[..., :5], bias[..., :5].astype(float))
     assert_close(result, laid_out(expected, layout), error)
 
@@ -88,14 +84,13 @@ def test_the_logarithm_of_each_sum():
     assert_allclose(log_sums, special.logsumexp(scores(Q, K), -1, keepdims=True), 1e-5)
 
 
-@both_kernels
-def test_a_length_hides_nan_in_a_value_and_a_mask_does_not(kernel):
+def test_a_length_hides_nan_in_a_value_and_a_mask_does_not():
     hidden = np.arange(5) >= np.array([4, 2])[:, None, None, None]
     k, v = (np.where(hidden.swapaxes(2, 3), np.float16("nan"), x) for x in (K, V))
     expected = reference(hidden=hidden)
-    assert_close(attend(kernel, k=k, v=v, lengths=[4, 2]), expected)
-    assert_close(attend(kernel, k=k, attenMask=hidden), expected)
-    assert np.isnan(attend(kernel, v=v, attenMask=hidden)).all()
+    assert_close(attend(k=k, v=v, lengths=[4, 2]), expected)
+    assert_close(attend(k=k, attenMask=hidden), expected)
+    assert np.isnan(attend(v=v, attenMask=hidden)).all()
 
 
 def test_an_example_with_no_key():
@@ -113,7 +108,7 @@ def test_a_masked_key_outweighs_one_with_a_huge_negative_bias():
     q, k, v, bias = (x.astype("bfloat16") for x in (Q, K, V, np.full((1, 6, 1, 5), -1e30)))
     mask = np.tile(np.arange(5) == 3, (2, 1))
     assert_close(
-        attend(FUSED, q, k, v, pseShift=bias, attenMask=mask) * 64.0,
+        attend(q, k, v, pseShift=bias, attenMask=mask) * 64.0,
         v[:, :, 3:4].repeat(2, 1).astype(float),
     )
 
@@ -130,23 +125,23 @@ def table(shape, dtype, seed=0):
 
 
 @pytest.mark.parametrize(
-    "kernel, mode, shape, spread",
+    "mode, shape, spread",
     [
-        (INCREMENTAL, 0, (2,), (1, 1, 1, 1)),
-        (INCREMENTAL, 0, (2, 3, 1, 8), (1, 3, 1, 8)),
-        (INCREMENTAL, 0, (2, 1, 3, 8), (1, 3, 1, 8)),
-        (FUSED, 0, (2, 24), (1, 3, 1, 8)),
-        (FUSED, 1, (2, 2, 5), (2, 1, 5, 1)),
+        (0, (2,), (1, 1, 1, 1)),
+        (0, (2, 3, 1, 8), (1, 3, 1, 8)),
+        (0, (2, 1, 3, 8), (1, 3, 1, 8)),
+        (0, (2, 24), (1, 3, 1, 8)),
+        (1, (2, 2, 5), (2, 1, 5, 1)),
     ],
 )
-def test_an_int8_cache_with_stacked_scales(kernel, mode, shape, spread):
+def test_an_int8_cache_with_stacked_scales(mode, shape, spread):
     scales = table(shape, "float32" if mode else "float16")
     offsets = integers(*shape, dtype=scales.dtype, limit=9)
     k, v = (np.float64([K8, V8]) + offsets.reshape(2, *spread)) * scales.reshape(2, *spread)
     given = dict(antiquantScale=scales, antiquantOffset=offsets) | (
         dict(antiquantMode=1) if mode else {}
     )
-    assert_close(attend(kernel, Q, K8, V8, "BSND", **given).swapaxes(1, 2), reference(Q, k, v))
+    assert_close(attend(Q, K8, V8, "BSND", **given).swapaxes(1, 2), reference(Q, k, v))
 
 
 BY_MODE = [
@@ -175,7 +170,7 @@ def test_an_int8_cache_with_separate_scales(modes):
 
 def test_beside_an_int8_cache_the_query_keeps_two_or_three_bytes_of_its_largest_element():
     q, k = f16(6e4, 0.5).reshape(1, 1, 1, 2), np.int8([[0, 0], [0, 100]]).reshape(1, 1, 2, 2)
-    results = [attend(FUSED, q, k, k, antiquantScale=f16(1, 1), innerPrecise=n) for n in (0, 1)]
+    results = [attend(q, k, k, antiquantScale=f16(1, 1), innerPrecise=n) for n in (0, 1)]
     assert [result.flat[1] for result in results] == [100, 50]
 
 
@@ -204,23 +199,21 @@ def test_beside_an_int8_cache_the_query_keeps_two_or_three_bytes_of_its_largest_
         (561003, dict(soc=ASCEND_950)),
     ],
 )
-@both_kernels
-def test_refusals(kernel, status, options):
+def test_refusals(status, options):
     with fails_with(status):
-        attend(kernel, **options)
+        attend(**options)
 
 
 @pytest.mark.parametrize(
-    "kernel, status, options",
+    "status, options",
     [
-        (INCREMENTAL, TILING, dict(q=Q.repeat(2, 2))),
-        (INCREMENTAL, UNSUPPORTED, dict(blocktable=np.int32([[0], [1]]))),
-        (FUSED, UNSUPPORTED, dict(q=Q.repeat(2, 2))),
-        (FUSED, TILING, separately_scaled((1, 0))[0]),
-        (FUSED, TILING, separately_scaled((0, 1))[0] | dict(q=Q.astype("bfloat16"))),
-        (FUSED, TILING, separately_scaled((3, 3))[0] | dict(valueAntiquantScale=None)),
+        (UNSUPPORTED, dict(blockTable=np.int32([[0], [1]]))),
+        (UNSUPPORTED, dict(q=Q.repeat(2, 2))),
+        (TILING, separately_scaled((1, 0))[0]),
+        (TILING, separately_scaled((0, 1))[0] | dict(q=Q.astype("bfloat16"))),
+        (TILING, separately_scaled((3, 3))[0] | dict(valueAntiquantScale=None)),
     ],
 )
-def test_refusals_of_one_kernel(kernel, status, options):
+def test_refusals_of_scales_and_of_what_is_not_emulated(status, options):
     with fails_with(status):
-        attend(kernel, **options)
+        attend(**options)

@@ -201,6 +201,7 @@ def attention(author, x, w, b):
         (x[:, None, :, :1] > 0) == (x[:, None, None, :, 1] > 0),
     )
     scores = author.guarded(scores, scores)
+    scores = author.either(scores, scores, scores + distances.astype(scores.dtype) * 0.25)
     if mask is not None:
         if hidden == -jnp.inf:
             mask |= distances == 0
@@ -213,6 +214,20 @@ def attention(author, x, w, b):
         y = jnp.einsum("bnts,bsne->bnte", powers, v) / (total if total.shape[-1] == 1 else 2)
     y = author.value(y).astype(x.dtype)
     return y[:, 0] - y[:, 1] / 2
+
+
+@layer(2)
+def cached_attention(author, x, w, b):
+    """One query for each of two heads, which are wide enough for the decoding kernel."""
+    size, wide = x.shape[-1], jnp.tile(x, 32)[..., :32]
+    q, k, v = wide[:, :2] / 4, author.value(wide[:, ::-1] / 2), wide * w[0].astype(x.dtype)
+    scores = jnp.einsum("bnd,bsd->bns", q, k) * author.constant(32**-0.5)
+    is_shown = (x[:, : author.either(1, 2), :1] > 0) == (x[:, None, :, 1] > 0)
+    hidden = -1e30 if x.dtype != jnp.float16 else -jnp.inf
+    scores = jnp.where(is_shown | (jnp.arange(5) == 0), author.guarded(scores, scores), hidden)
+    _, powers, total = shifted_powers(author, scores)
+    y = jnp.einsum("bns,bsd->bnd", author.value(powers / total).astype(v.dtype), v)
+    return x + jnp.tile(y[:, :1] - y[:, 1:], 3)[..., :size].astype(x.dtype)
 
 
 @layer(1)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from against_cpu import on_cpu
+from flax import nnx
 from jax import lax
 
 import jax_aclnn
@@ -36,7 +37,7 @@ def flash_launches(report):
 def checked(function, *args, tolerance=None):
     """The report, after comparing the answers with the CPU's in float32."""
     dtype = args[0].dtype
-    wide = [x.astype(np.float32) if x.dtype == dtype else x for x in map(np.asarray, args)]
+    wide = jax.tree.map(lambda x: np.asarray(x, np.float32 if x.dtype == dtype else None), args)
     tolerance = tolerance or {"float32": 2e-5, "float16": 6e-3, "bfloat16": 5e-2}[dtype.name]
     actual, expected = jax.jit(function)(*args), on_cpu(function, *wide)
     for x, y in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
@@ -129,6 +130,8 @@ KNOWN_MASKS = {
     "cut from a larger one": (lambda n: jnp.tri(2 * n, dtype=bool)[:n, :n], 1 / 2),
     "not above": (lambda n: ~jnp.triu(jnp.ones((n, n), bool), 1), 1 / 2),
     "all true": (lambda n: jnp.ones((n, n), bool), 1),
+    "a window": (from_positions(lambda i, j: (i >= j) & (i - j < 3)), 3 / 4100),
+    "a window on both sides": (from_positions(lambda i, j: (j <= i + 1) & (j >= i - 2)), 4 / 4100),
     "blocks": (from_positions(lambda i, j: i // 4 >= j // 4), 1),
     "every other": (from_positions(lambda i, j: (i >= j) & ((i - j) % 2 == 0)), 1),
     "below the diagonal": (from_positions(lambda i, j: i > j), 1),
@@ -151,6 +154,59 @@ def test_only_a_band_becomes_a_sparse_mode(name):
         share = 1  # A newer JAX passes a large constant as an argument.
     [launch] = flash_launches(jax_aclnn.explain(attend, *real_size(4100)[1:]))
     assert launch.flops["bfloat16"] == pytest.approx(share * 4 * 32 * 4100**2 * 128, 0.01)
+
+
+@pytest.mark.parametrize("keys", [4, 6, 9])
+def test_the_window_of_jax_nn(keys):
+    def attend(q, k, v):
+        return jax.nn.dot_product_attention(q, k, v, is_causal=True, local_window_size=(1, 0))
+
+    assert_fused(with_gradients(attend), *inputs(keys=keys))
+
+
+def alibi(q):
+    slopes = 2.0 ** -np.arange(N, dtype=np.float32)[:, None, None]
+    return (slopes * (jnp.arange(S) - jnp.arange(T)[:, None])).astype(q.dtype)[None]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("mask", [None, mask_with_an_empty_row()], ids=["causal", "any"])
+def test_a_bias_that_is_known_to_be_moderate_beside_a_mask(mask, dtype):
+    def attend(q, k, v, mask):
+        return jax.nn.dot_product_attention(q, k, v, alibi(q), mask, is_causal=mask is None)
+
+    assert_fused(with_gradients(attend), *inputs(dtype), mask)
+
+
+def with_a_bias(q, k, v, bias):
+    return jax.nn.dot_product_attention(q, k, v, bias)
+
+
+@pytest.mark.parametrize("shape", [(B, N, T, S), (1, 1, T, S), (B, 1, 1, S)])
+def test_any_bias_that_is_not_learned(shape):
+    bias = np.random.default_rng(4).normal(size=shape).astype(np.float32)
+    bias[..., 1], bias[..., 4] = -np.inf, np.finfo(np.float32).min
+    assert_fused(with_gradients(with_a_bias), *inputs(), bias)
+
+
+def test_a_bias_that_hides_every_key_of_a_row():
+    bias, least = np.zeros((B, 1, T, S), np.float32), np.finfo(np.float32).min
+    bias[0, :, :3], bias[0, :, 1, :2], bias[0, :, 2, 3:] = least, -np.inf, least / 2
+    bias[1, :, 4] = -np.inf
+    assert_fused(with_a_bias, *inputs()[1:], bias, launches=1)
+
+
+def test_a_learned_bias_and_one_that_may_undo_a_mask_stay_apart():
+    def learned(g, q, k, v, bias):
+        return jax.vjp(with_a_bias, q, k, v, bias)[1](g)
+
+    def padded(q, k, v, bias):
+        return jax.nn.dot_product_attention(q, k, v, bias, is_causal=True)
+
+    bias = np.zeros((B, 1, 1, S), np.float32)
+    assert "learned" in checked(learned, *inputs(), bias).missed[0].reason
+    bias[0, ..., :2] = np.finfo(np.float32).min
+    assert "undo its mask" in checked(padded, *inputs()[1:], bias).missed[0].reason
 
 
 def in_a_scan(attend):
@@ -227,11 +283,14 @@ def test_modules():
     x, linen = inputs()[0].reshape(B, T, -1), nn.MultiHeadAttention(N)
     params = jax.jit(linen.init)(jax.random.key(0), x)
     module = eqx.nn.MultiheadAttention(N, N * D, key=jax.random.key(0))
+    stateful = nnx.MultiHeadAttention(N, N * D, decode=False, rngs=nnx.Rngs(0))
+    structure, state = nnx.split(stateful)
     losses = (
+        lambda x: (nnx.merge(structure, state)(x, mask=np.tri(T, dtype=bool)) ** 2).mean(),
         lambda x: (linen.apply(params, x, mask=nn.make_causal_mask(x[..., 0])) ** 2).mean(),
         lambda x: (jax.vmap(lambda x: module(x, x, x, np.tri(T, dtype=bool)))(x) ** 2).mean(),
     )
-    params, module = jax.device_get((params, module))
+    params, module, state = jax.device_get((params, module, state))
     for loss in losses:
         assert_fused(jax.value_and_grad(loss), x)
 

@@ -13,6 +13,7 @@ from table import REFERENCES, assert_close, long, value_and_gradients
 from test_transformer import compare, inputs, kernels, normal
 
 import jax_aclnn as ja
+from jax_aclnn._families import attention_arguments
 from jax_aclnn._families.attention_arguments import LIMITS
 from jax_aclnn._numerics.attention import MOST_SCORES, WINDOWED_BLOCK
 
@@ -23,6 +24,15 @@ def jaxs_attention(*args, mask=np.True_, **options):
 
 
 BOTH = ja.dot_product_attention, jaxs_attention
+
+
+@pytest.fixture(params=["own mask", "triangle"])
+def either_mask(request, monkeypatch):
+    """Only long inputs get the kernels' fixed triangle."""
+    if request.param == "triangle":
+        monkeypatch.setattr(attention_arguments, "_LONGEST_WITH_OWN_MASK", 0)
+        jax.clear_caches()
+        request.addfinalizer(jax.clear_caches)
 
 
 def compare_with_jax(*args, **options):
@@ -58,9 +68,19 @@ def test_a_window(queries, keys, window, is_causal, backend):
     compare_with_jax(*arrays, local_window_size=window, is_causal=is_causal)
 
 
+@pytest.mark.parametrize("window", [None, (2, 0)])
+@pytest.mark.parametrize("length", [1024, 1025])
+def test_on_both_sides_of_the_length_that_takes_the_triangle(length, window, on_emulator):
+    with ja.trace() as launches:
+        compare_with_jax(
+            *inputs((), length, length, 1, 1, 4), is_causal=True, local_window_size=window
+        )
+    assert ("2048" in str(launches)) == (length == 1025)
+
+
 @pytest.mark.long
 @pytest.mark.parametrize(("queries", "keys"), [(1, 4), (2, 5), (3, 3), (4, 2), (4, 1)])
-def test_every_window_on_the_kernels(queries, keys, on_emulator):
+def test_every_window_on_the_kernels(queries, keys, on_emulator, either_mask):
     arrays = inputs((), queries, keys, 1, 1, 4)
     for window in itertools.product([-2, -1, 0, 1, 3, 2**40], repeat=2):
         ours = functools.partial(ja.dot_product_attention, local_window_size=window)
@@ -84,7 +104,7 @@ def test_every_window_on_the_kernels(queries, keys, on_emulator):
     ],
 )
 def test_only_where_a_row_can_be_empty_does_the_kernel_pay_for_it(options, mode, inner_precise):
-    x = jax.ShapeDtypeStruct((1, 64, 2, 16), jnp.float32)
+    x = jax.ShapeDtypeStruct((1, 1025, 2, 16), jnp.float32)
     report = ja.explain(lambda x: ja.dot_product_attention(x, x, x, **options), x)
     [given] = (launch.arguments for launch in report.launches if "Attention" in launch.kernel)
     assert (given["sparseMode"], given["innerPrecise"]) == (mode, inner_precise)

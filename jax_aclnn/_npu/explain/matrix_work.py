@@ -60,6 +60,10 @@ def _attention(arguments: Arguments) -> int:
     return _scores(arguments) * (3 * key + 2 * value if "dy" in arguments else key + value)
 
 
+def _cached_attention(arguments: Arguments) -> int:
+    return 2 * math.prod(arguments["query"].shape) * arguments["key"][0].shape[1]
+
+
 # The parameter whose dtype counts, and the number of multiplications.
 _WORK: dict[str, tuple[str, Callable[[Arguments], int]]] = {
     kernels.MATMUL.name: ("mat2", _product),
@@ -70,6 +74,7 @@ _WORK: dict[str, tuple[str, Callable[[Arguments], int]]] = {
     kernels.INT8_WEIGHT_MATMUL.name: ("x", lambda x: math.prod(x["y"].shape) * x["x"].shape[-1]),
     kernels.CONVOLUTION.name: ("input", _convolution),
     kernels.CONVOLUTION_BACKWARD.name: ("input", _convolution),
+    kernels.CACHED_ATTENTION.name: ("query", _cached_attention),
     kernels.FLASH_ATTENTION.name: ("query", _attention),
     kernels.FLASH_ATTENTION_BACKWARD.name: ("query", _attention),
 }

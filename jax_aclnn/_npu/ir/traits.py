@@ -74,7 +74,7 @@ _GROUPS = {
     """
     threefry2x32 argmax argmin biased_dot biased_convolution first_element split norm norm_gradient
     batch_norm batch_norm_gradient softmax softmax_gradient gelu gelu_gradient grouped_dot
-    dequantising_dot lu on_host
+    dequantising_dot cached_attention lu on_host
     """: _PURE._replace(dialect="aclnn"),
 }
 

@@ -1,5 +1,5 @@
-// Attention of one query position to a cache, as the A2 and A3 compute it. Both kernels here share
-// one tiling, which makes nearly all the checks.
+// Attention of one query position to a cache, as the A2 and A3 compute it. Its tiling makes
+// nearly all the checks.
 #include "emulator/kernel.h"
 #include "emulator/kernels/attention.h"
 
@@ -247,34 +247,6 @@ void check_absent(Tensors tensors) {
 }
 
 }  // namespace
-
-ACLNN_KERNEL(aclnnIncreFlashAttentionV4, In query, InList key, InList value, Optional<In> pseShift,
-             Optional<In> attenMask, Optional<InInts> actualSeqLengths, Unused dequantScale1,
-             Unused quantScale1, Unused dequantScale2, Unused quantScale2, Unused quantOffset2,
-             Optional<In> antiquantScale, Optional<In> antiquantOffset, Unused blocktable,
-             Unused kvPaddingSize, int64_t numHeads, double scaleValue, char* inputLayout,
-             int64_t numKeyValueHeads, [[maybe_unused]] int64_t blockSize, int64_t innerPrecise,
-             Const<Out> attentionOut) {
-  check_absent({dequantScale1, quantScale1, dequantScale2, quantScale2, quantOffset2, blocktable,
-                kvPaddingSize});
-  const Scaling of_keys{antiquantScale, antiquantOffset, kByChannel, 0, 2};
-  const Scaling of_values{antiquantScale, antiquantOffset, kByChannel, 1, 2};
-  attend({query,
-          key,
-          value,
-          pseShift,
-          attenMask,
-          actualSeqLengths,
-          of_keys,
-          of_values,
-          numHeads,
-          numKeyValueHeads,
-          scaleValue,
-          inputLayout,
-          innerPrecise,
-          attentionOut,
-          {}});
-}
 
 // With one query position it ignores the band, and the lengths of the queries.
 ACLNN_KERNEL(aclnnFusedInferAttentionScoreV2, In query, InList key, InList value,

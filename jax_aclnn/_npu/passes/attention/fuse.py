@@ -1,8 +1,6 @@
 """Replaces each attention that is found by the flash kernels."""
 
-import functools
 from collections.abc import Container, Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -10,19 +8,15 @@ from jax_aclnn._families.attention_arguments import LIMITS
 from jax_aclnn._npu.ir.constants import number_of
 from jax_aclnn._npu.ir.dtypes import BOOL, FLOAT32, FLOATS
 from jax_aclnn._npu.ir.graph import Operation, Var
-from jax_aclnn._npu.passes.attention import masks, replacement
+from jax_aclnn._npu.passes.attention import decoding, masks, replacement
 from jax_aclnn._npu.passes.attention.formulas import Attention
-from jax_aclnn._npu.passes.attention.inputs import Input, Mask, path_from_product
+from jax_aclnn._npu.passes.attention.inputs import Mask, path_from_product
+from jax_aclnn._npu.passes.attention.roles import Roles, arranged, assign_roles, combined
 from jax_aclnn._npu.passes.attention.search import Search
 from jax_aclnn._npu.passes.attention.trial import Trial
 from jax_aclnn._npu.passes.factors import (
     VIEWS,
-    Axes,
-    Factor,
     MismatchError,
-    Placed,
-    factors_of,
-    look_back,
     rearrange,
     resolved,
     size_of,
@@ -30,6 +24,8 @@ from jax_aclnn._npu.passes.factors import (
 from jax_aclnn._npu.passes.rewriter import Rewriter
 
 _MOST_STEPS = 16
+# Up to here the operator takes a bias as it is, in every dtype.
+_LEAST_HIDING_BIAS = 60_000
 _GRADIENTS = "query", "key", "value"
 
 
@@ -84,60 +80,6 @@ def find(
     return Search(graph, path, power, looks_far=False, ignored=ignored).run()
 
 
-class _Roles(NamedTuple):
-    """The factors of the kernel's axes. The query's heads are ``key_heads`` and then ``group``."""
-
-    batch: list[Factor]
-    key_heads: list[Factor]
-    group: list[Factor]
-    queries: list[Factor]
-    keys: list[Factor]
-
-    def of_queries(self, size: Sequence[Factor]) -> Axes:
-        return [self.batch, self.queries, self.key_heads + self.group, size]
-
-    def of_keys(self, size: Sequence[Factor]) -> Axes:
-        return [self.batch, self.keys, self.key_heads, size]
-
-    def of_scores(self) -> Axes:
-        return [self.batch, self.key_heads + self.group, self.queries, self.keys]
-
-
-def _assign_roles(found: Attention) -> _Roles:
-    """Any choice is right. This one usually needs no copy, and no larger mask."""
-    masked = {
-        x
-        for each in (*(m.array for m in found.masks), found.bias)
-        if each
-        for x in resolved(each.varying)
-    }
-    shared, keys = found.shared_rows(), resolved(found.keys)
-    order = _memory_order(found.sides[1].root)
-    own = sorted(set(found.rows()) - set(shared), key=lambda x: (order + found.rows()).index(x))
-    # Repeated keys and the heads of a group are shared too, but have no axis in the first operand.
-    queries = sorted(shared, key=lambda factor: (factor in masked, factor.size))[-1:]
-    group = [factor for factor in shared if factor not in queries]
-    later = order[order.index(keys[0]) :] if keys[0] in order else own[-1:]
-    if queries and masked.intersection(own) and queries[0] in masked:
-        later = [factor for factor in own if factor not in masked]
-    key_heads = [factor for factor in own if factor in later]
-    if size_of(key_heads + group) > LIMITS[1]:
-        key_heads = []
-    return _Roles([x for x in own if x not in key_heads], key_heads, group, queries, keys)
-
-
-def _memory_order(array: Placed) -> list[Factor]:
-    """An elementwise result lies in memory as its operand does."""
-    for _ in range(_MOST_STEPS):
-        op = array.var.producer
-        same = [x for x in op.operands if x.type.shape == op.type.shape] if op else []
-        if not op or not op.is_elementwise or not same:
-            break
-        roots = (look_back(Placed(var, array.axes)) for var in same)
-        array = max(roots, key=lambda root: root.var.type.size)
-    return factors_of(array.axes)
-
-
 def _replace(graph: Rewriter, found: Attention) -> None:
     (query, key), value, cotangent = found.sides, found.value, found.cotangent
     if found.escapes or not found.outputs or not value:
@@ -145,9 +87,7 @@ def _replace(graph: Rewriter, found: Attention) -> None:
         raise MismatchError(
             "its bias is learned" if is_learned else "its scores or weights are used elsewhere"
         )
-    if found.bias:
-        raise MismatchError("it has a bias")
-    roles, head, value_size = _assign_roles(found), resolved(found.head), found.value_size(value)
+    roles, head, value_size = assign_roles(found), resolved(found.head), found.value_size(value)
     sizes = max(size_of(roles.queries), size_of(roles.keys)), size_of(roles.key_heads + roles.group)
     for size, most, what in zip(
         (*sizes, max(size_of(head), size_of(value_size))),
@@ -158,14 +98,18 @@ def _replace(graph: Rewriter, found: Attention) -> None:
         if size > most:
             raise MismatchError(f"it has {size:,} {what}, and the kernel takes {most:,}")
     window, arrays = _split_masks(found.masks, roles)
-    empty_rows = _empty_rows(found) if arrays else "mean"
+    bias_may_hide = _bias_may_hide(found, bool(arrays))
+    empty_rows = _empty_rows(found) if arrays else "nan" if bias_may_hide else "mean"
     dtype = _kernel_dtype(graph, found)
+    graph.work_on(found.products[0])
+    visible = [(_visible(graph, mask), mask.array) for mask in arrays]
 
-    def arranged(array: Input, axes: Axes) -> Var:
-        var = graph.convert(array.root.var, dtype)
-        if not set(factors_of(array.root.axes)) <= set(factors_of(axes)):
-            raise MismatchError("its axes are mixed in a way that the kernel cannot take")
-        return rearrange(graph, var, array.root.axes, axes)
+    if (
+        not cotangent
+        and not window
+        and decoding.replace(graph, found, roles, visible, empty_rows, dtype)
+    ):
+        return
 
     axes = {
         "query": roles.of_queries(head),
@@ -173,22 +117,21 @@ def _replace(graph: Rewriter, found: Attention) -> None:
         "value": roles.of_keys(value_size),
         "result": roles.of_queries(value_size),
     }
-    graph.work_on(found.products[0])
     operands = [
-        arranged(x, axes[name]) for x, name in zip((query, key, value), _GRADIENTS, strict=True)
+        arranged(graph, x.root, axes[name], dtype)
+        for x, name in zip((query, key, value), _GRADIENTS, strict=True)
     ]
     if found.multipliers:
         scales = [(graph.convert(each.root.var, FLOAT32), each) for each in found.multipliers]
-        operands.append(_combined(graph, "multiply", scales, roles.of_queries([])))
+        operands.append(combined(graph, "multiply", scales, roles.of_queries([])))
     if found.bias:
         bias = graph.convert(found.bias.root.var, dtype), found.bias
-        operands.append(_combined(graph, "add", [bias], roles.of_scores()))
+        operands.append(combined(graph, "add", [bias], roles.of_scores()))
     if arrays:
-        visible = [(_visible(graph, mask), mask.array) for mask in arrays]
-        operands.append(_combined(graph, "and", visible, roles.of_scores()))
-    adds_mask = bool(arrays) and found.masks[0].shown_if is None
+        operands.append(combined(graph, "and", visible, roles.of_scores()))
+    adds_mask = bias_may_hide or (bool(arrays) and found.masks[0].shown_if is None)
     flags = bool(found.multipliers), bool(found.bias), bool(arrays)
-    options = replacement.Options(found.scale, window, *flags, empty_rows, adds_mask)
+    options = replacement.Options(found.scale, window, *flags, empty_rows, adds_mask, bias_may_hide)
 
     backward = [placed.var.producer for name, placed, _ in found.outputs if name != "result"]
     [result] = graph.call(
@@ -197,20 +140,11 @@ def _replace(graph: Rewriter, found: Attention) -> None:
     results = {"result": result}
     if cotangent and backward and backward[0]:
         graph.work_on(backward[0])
-        slopes = graph.call(
-            replacement.gradients, arranged(cotangent, axes["result"]), *operands, options=options
-        )
+        of_result = arranged(graph, cotangent.root, axes["result"], dtype)
+        slopes = graph.call(replacement.gradients, of_result, *operands, options=options)
         results |= zip(_GRADIENTS, slopes, strict=True)
     for name, placed, _ in found.outputs:
         graph.replace(placed.var, rearrange(graph, results[name], axes[name], placed.axes))
-
-
-def _combined(graph: Rewriter, name: str, arrays: Sequence[tuple[Var, Input]], axes: Axes) -> Var:
-    """Each stands for the root of an input. An axis along which none varies gets size 1."""
-    varying = {factor for _, each in arrays for factor in resolved(each.varying)}
-    axes = [axis if varying.intersection(resolved(axis)) else [] for axis in axes]
-    views = [rearrange(graph, var, each.root.axes, axes) for var, each in arrays]
-    return functools.reduce(lambda x, y: graph.add(name, [x, y], [x.type])[0], views)
 
 
 def _visible(graph: Rewriter, mask: Mask) -> Var:
@@ -223,7 +157,7 @@ def _visible(graph: Rewriter, mask: Mask) -> Var:
     )[0]
 
 
-def _split_masks(given: Sequence[Mask], roles: _Roles) -> tuple[tuple[int, int] | None, list[Mask]]:
+def _split_masks(given: Sequence[Mask], roles: Roles) -> tuple[tuple[int, int] | None, list[Mask]]:
     """The window that the masks which are known make together, and the others."""
     queries, keys = size_of(roles.queries), size_of(roles.keys)
     shown, known = np.ones(queries + keys - 1, bool), []
@@ -244,9 +178,21 @@ def _split_masks(given: Sequence[Mask], roles: _Roles) -> tuple[tuple[int, int] 
     if not is_band or not distances[0] <= min(0, keys - queries) or distances[-1] < 0:
         return None, list(given)
     window = None if shown.all() else (-int(distances[0]), int(distances[-1]))
-    if window not in (None, (queries - 1, 0)):
-        return None, list(given)
     return window, [mask for mask in given if not any(mask is each for each in known)]
+
+
+def _bias_may_hide(found: Attention, may_have_empty_rows: bool) -> bool:
+    """Beside a mask it must not, since the kernel's hidden keys never outweigh a visible one."""
+    if not found.bias:
+        return False
+    largest = masks.largest_magnitude(found.bias.root.var)
+    if not found.masks:
+        return not largest < _LEAST_HIDING_BIAS
+    # A row with no key has even weights only if float32 rounds the bias away.
+    margin = 2**26 if may_have_empty_rows else 4
+    if not all(largest * margin < -mask.fill for mask in found.masks):
+        raise MismatchError("its bias may be low enough to undo its mask; add both up first")
+    return False
 
 
 def _empty_rows(found: Attention) -> str:

@@ -1,7 +1,8 @@
 """What can be known of a mask while compiling, in time linear in its sides."""
 
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -14,6 +15,11 @@ from jax_aclnn._npu.ir.graph import Operation, Var
 # so large that float32 rounds them by more than 32. It is -1e9 in bfloat16.
 HIDING_SCORE = -998_244_352
 _MOST_DEPTH, _MOST_VALUES = 24, 4
+_MAGNITUDES: dict[str, Callable[[list[float]], float]] = {
+    **dict.fromkeys(["convert", "negate", "abs", "minimum", "maximum"], max),
+    **dict.fromkeys(["add", "subtract"], sum),
+    "multiply": math.prod,
+}
 
 
 def hides(score: float, dtype: np.dtype) -> bool:
@@ -42,6 +48,23 @@ def possible_values(var: Var, depth: int = _MOST_DEPTH // 3) -> set[float] | Non
         with np.errstate(all="ignore"):
             found.add(float(np.asarray(function(*operands), op.type.dtype)))
     return found if len(found) <= _MOST_VALUES else None
+
+
+def largest_magnitude(var: Var, depth: int = _MOST_DEPTH // 2) -> float:
+    """A bound for an array that is made of constants and positions, as ALiBi is. Else infinity."""
+    op = var.producer
+    if not op or not depth:
+        return math.inf
+    if op.name == "constant":
+        return float(abs(constants.distinct(op["value"]).astype(np.float64)).max())
+    if op.name == "iota":
+        return op.type.shape[op["iota_dimension"]]
+    combine = _MAGNITUDES.get(op.name, max if op.traits.is_view else None)
+    if not combine or op.type.dtype.kind in "ub":  # An unsigned difference may wrap.
+        return math.inf
+    largest = combine([largest_magnitude(x, depth - 1) for x in op.operands])
+    is_finite = op.type.dtype.kind == "i" or largest <= float(jnp.finfo(op.type.dtype).max)
+    return largest if is_finite else math.inf
 
 
 class Line(NamedTuple):

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jax_aclnn._numerics.attention import least_bias
 from jax_aclnn._operators.transformer import dot_product_attention
 
 
@@ -17,6 +18,7 @@ class Options(NamedTuple):
         empty_rows: What a query that sees no key gets: the ``"mean"`` of the values, ``"zeros"`` or
             ``"nan"``.
         adds_mask: Whether the program adds its mask. Then even hidden scores have a gradient.
+        bias_may_hide: Whether the bias may be as low as a mask's, or -inf. Then there is no mask.
     """
 
     scale: float
@@ -26,6 +28,7 @@ class Options(NamedTuple):
     has_mask: bool
     empty_rows: str
     adds_mask: bool
+    bias_may_hide: bool
 
 
 def attend(*arrays: Array, options: Options, is_differentiated: bool) -> Array:
@@ -73,6 +76,13 @@ class _Others:
     def _multiplied(self, query: Array) -> Array:
         return query if self._multiplier is None else (query * self._multiplier).astype(query.dtype)
 
+    def _kernel_bias(self) -> Array | None:
+        """The operator takes all very low biases for one, so they are raised and kept in order."""
+        if self._bias is None or not self._options.bias_may_hide:
+            return self._bias
+        knee = least_bias(self._bias.dtype) / 4
+        return jnp.maximum(self._bias, knee + (self._bias - knee) / 8)
+
     def attend(self, query: Array, key: Array, value: Array) -> Array:
         # The operator has one size for all heads. Zeros change no score.
         size, window = max(key.shape[-1], value.shape[-1]), self._options.window
@@ -85,15 +95,19 @@ class _Others:
             padded_query,
             padded_key,
             padded_value,
+            bias=self._kernel_bias(),
             mask=self._mask,
             scale=self._options.scale,
             is_causal=is_causal,
+            local_window_size=None if is_causal else window,
         )
         return result[..., : value.shape[-1]]
 
     def is_empty(self, query: Array, key: Array) -> Array:
         """With the axes of the result."""
-        visible = self._mask
+        visible = (
+            self._mask if self._bias is None or self._mask is not None else self._bias != -jnp.inf
+        )
         assert visible is not None
         if window := self._options.window:
             distances = (

@@ -1,6 +1,7 @@
 """One rule for each StableHLO operation. Importing a module registers its rules."""
 
 from jax_aclnn._npu.select.rules import (  # noqa: F401
+    cached_attention,
     collectives,
     control_flow,
     conversions,
