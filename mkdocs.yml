@@ -23,6 +23,7 @@ nav:
   - torch.md
   - first-hour.md
   - npu.md
+  - jax-tools.md
   - sharding.md
   - cost.md
   - replay.md

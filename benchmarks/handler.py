@@ -26,7 +26,7 @@ import numpy as np
 
 import jax_aclnn
 from jax_aclnn._native import library
-from jax_aclnn._npu.plugin.bridge import REPLAY_VARIABLE
+from jax_aclnn._npu.plugin.conditions import REPLAY_VARIABLE
 from jax_aclnn._npu.plugin.registration import make_client
 from jax_aclnn.testing import emulator
 

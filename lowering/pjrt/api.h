@@ -51,7 +51,7 @@ enum ElementType : int {
   kToken = 23,
 };
 
-enum ValueType : int { kString = 0, kInt64List = 2 };
+enum ValueType : int { kString = 0, kInt64 = 1, kInt64List = 2, kFloat = 3 };
 
 // An older JAX passes some structs shorter, so a late field may be written only if it fits.
 struct Head {
@@ -64,7 +64,7 @@ struct NamedValue {
   const char* name;
   size_t name_size;
   ValueType type;
-  const void* string_value;
+  const void* string_value;  // Or, in its place, a number.
   size_t value_size;
 };
 struct Program {
@@ -442,6 +442,29 @@ struct Executable_SizeOfGeneratedCodeInBytes {
   Head head;
   Executable* executable;
   int64_t size_in_bytes;
+};
+struct Executable_GetCostAnalysis {
+  static constexpr int kSlot = 46;
+  Head head;
+  Executable* executable;
+  size_t num_properties;
+  const NamedValue* properties;
+};
+struct Executable_GetCompiledMemoryStats {
+  static constexpr int kSlot = 96;
+  Head head;
+  Executable* executable;
+  int64_t generated_code_size_in_bytes;
+  int64_t argument_size_in_bytes;
+  int64_t output_size_in_bytes;
+  int64_t alias_size_in_bytes;
+  int64_t temp_size_in_bytes;
+  int64_t host_generated_code_size_in_bytes;
+  int64_t host_argument_size_in_bytes;
+  int64_t host_output_size_in_bytes;
+  int64_t host_alias_size_in_bytes;
+  int64_t host_temp_size_in_bytes;
+  int64_t peak_memory_in_bytes;
 };
 struct Executable_OutputMemoryKinds {
   static constexpr int kSlot = 47;

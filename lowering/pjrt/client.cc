@@ -34,13 +34,14 @@ std::string_view StringOption(const Client_Create& call, std::string_view name) 
 
 }  // namespace
 
-Client::Client(std::string_view library) {
+Client::Client(std::string_view library, std::string_view build) : library(library) {
   Runtime& runtime = Runtime::Get(library);
   std::shared_lock in_use(runtime.in_use);
   runtime.Initialize();
   const Machine& machine = runtime.machine();
   runtime.KeepIdleMemory();
-  version = runtime.loader.is_emulator() ? "jax_aclnn on its emulator" : "jax_aclnn on CANN";
+  version = "build " + std::string(build) + " of ";
+  version += runtime.loader.is_emulator() ? "jax_aclnn on its emulator" : "jax_aclnn on CANN";
   std::lock_guard lock(all_devices().mutex);
   for (int id = 0; id < static_cast<int>(machine.device_count); ++id) {
     auto& made = all_devices().made;
@@ -74,7 +75,9 @@ void AddClientFunctions(Table& table) {
     call.num_attributes = 1;
   });
 
-  table.Set(+[](Client_Create& call) { call.client = new Client(StringOption(call, "library")); });
+  table.Set(+[](Client_Create& call) {
+    call.client = new Client(StringOption(call, "library"), StringOption(call, "build"));
+  });
   table.Set(+[](Client_Destroy& call) { delete call.client; });
   table.Set(+[](Client_PlatformName& call) {
     Lend(std::string_view("npu"), call.platform_name, call.platform_name_size);

@@ -8,10 +8,11 @@
 namespace jax_aclnn::pjrt {
 
 struct Client {
-  explicit Client(std::string_view library);
+  Client(std::string_view library, std::string_view build);
   // By one of its numbers.
   Device& Lookup(int64_t id, int Device::Ids::* kind = &Device::Ids::global) const;
 
+  const std::string library;  // "cann" or "emulator".
   std::string version;
   std::vector<Device*> devices;
   std::vector<MemorySpace*> memories;

@@ -1,7 +1,5 @@
 #include "pjrt/device.h"
 
-#include <cstddef>
-#include <cstring>
 #include <shared_mutex>
 
 #include "pjrt/table.h"
@@ -11,10 +9,7 @@ namespace jax_aclnn::pjrt {
 namespace {
 
 void ReportMemory(Device_MemoryStats& stats) {
-  // jaxlib leaves the outputs uninitialised, and a newer one has more of them than we declare.
-  constexpr size_t kFirstOutput = offsetof(Device_MemoryStats, bytes_in_use);
-  std::memset(reinterpret_cast<char*>(&stats) + kFirstOutput, 0,
-              stats.head.struct_size - kFirstOutput);
+  ClearFrom(stats, stats.bytes_in_use);
   const MemoryStats found = stats.device->npu().memory_stats();
   stats.bytes_in_use = found.bytes_in_use;
   stats.peak_bytes_in_use = found.peak_bytes_in_use;

@@ -5,6 +5,7 @@
 
 #include "base/reader.h"
 #include "base/text.h"
+#include "pjrt/analyses.h"
 #include "pjrt/array.h"
 #include "pjrt/client.h"
 #include "pjrt/exports.h"
@@ -15,21 +16,26 @@
 namespace jax_aclnn::pjrt {
 namespace {
 
+constexpr size_t kChecksumBytes = 32;
+
 thread_local bool is_deterministic = false;
 
 class LoadedProgram {
  public:
-  LoadedProgram(const Client& client, std::string_view code, std::string_view options);
+  // From Python's reply.
+  LoadedProgram(const Client& client, std::string reply);
 
   void Execute(LoadedExecutable_Execute& call);
   const std::string& name() const { return loaded_->program().name; }
 
-  const std::string code, options;
+  const std::string bytes;
+  std::string_view stored;  // The part of them that another process can load.
+  std::string why_unstorable;
   std::vector<Device*> devices;  // By position.
   bool are_replicas;             // To JAX they are otherwise partitions.
   std::vector<LogicalDeviceIds> logical_ids;
   std::string device_assignment;
-  std::string optimized_program;  // From which JAX reads the shardings. Empty for one device.
+  Analyses analyses;
   std::string fingerprint;
 
   // The results, in the forms that JAX asks for.
@@ -53,19 +59,20 @@ class LoadedProgram {
   std::shared_ptr<executor::Executable> loaded_;
 };
 
-LoadedProgram::LoadedProgram(const Client& client, std::string_view code, std::string_view options)
-    : code(code), options(options) {
-  RefuseInForkedChild();
-  const std::string compiled = python::Compile(code, options);
-  Reader reader(compiled);
+LoadedProgram::LoadedProgram(const Client& client, std::string reply) : bytes(std::move(reply)) {
+  Reader reader(bytes);
   const int64_t number = host_operations_.number = reader.Word();
   const auto handlers = reader.List([&] { return reader.Number<void*>(); });
   devices = reader.List([&] { return &client.Lookup(reader.Word()); });
   Reader::Require(!devices.empty());
   are_replicas = reader.Flag();
-  for (std::string* text : {&device_assignment, &optimized_program, &fingerprint}) {
-    *text = reader.Text();
-  }
+  device_assignment = reader.Text();
+  why_unstorable = reader.Text();
+  stored = reader.rest();
+  reader.Take(kChecksumBytes);
+  reader.Take(reader.Size());  // Python's own notes.
+  analyses = Analyses(reader);
+  fingerprint = reader.Text();
   for (auto* types : {&parameters_, &results_}) {
     *types = reader.List([&] { return ArrayType{ElementNamed(reader.Text()), reader.Words()}; });
   }
@@ -187,46 +194,32 @@ struct Executable : std::shared_ptr<LoadedProgram> {};
 
 namespace {
 
-Executable* Load(const Client& client, std::string_view code, std::string_view options) {
-  return new Executable{std::make_shared<LoadedProgram>(client, code, options)};
+Executable* Load(const Client& client, bool is_stored, std::string_view code,
+                 std::string_view options) {
+  RefuseInForkedChild();
+  return new Executable{std::make_shared<LoadedProgram>(
+      client, python::Load(client.library, is_stored, code, options))};
 }
 
-// What is stored is the input to the compiler, so it suits any release and any chip.
 void Serialize(Executable_Serialize& call) {
   const LoadedProgram& loaded = **call.executable;
-  auto* bytes =
-      new std::string(std::to_string(loaded.code.size()) + ' ' + loaded.code + loaded.options);
-  Lend(*bytes, call.serialized_bytes, call.serialized_bytes_size);
-  call.serialized_executable = bytes;
-  call.serialized_executable_deleter = [](void* kept) { delete static_cast<std::string*>(kept); };
+  if (!loaded.why_unstorable.empty()) throw Status(kFailedPrecondition, loaded.why_unstorable);
+  Lend(loaded.stored, call.serialized_bytes, call.serialized_bytes_size);
+  call.serialized_executable = new Executable(*call.executable);
+  call.serialized_executable_deleter = [](void* kept) { delete static_cast<Executable*>(kept); };
 }
 
 void Deserialize(Executable_DeserializeAndLoad& call) {
-  std::string_view bytes(call.serialized_executable, call.serialized_executable_size);
-  const size_t space = bytes.find(' ');
-  const auto code_size = ParseInteger<size_t>(bytes.substr(0, space));
-  if (space == bytes.npos || !code_size || *code_size >= bytes.size() - space) {
-    throw Status(kInvalidArgument, "This is not an executable of jax_aclnn's npu platform.");
-  }
-  bytes.remove_prefix(space + 1);
-  std::string_view options = bytes.substr(*code_size);
-  if (call.overridden_serialized_compile_options_size > 0) {
-    options = {call.overridden_serialized_compile_options,
-               call.overridden_serialized_compile_options_size};
-  }
-  call.loaded_executable = Load(*call.client, bytes.substr(0, *code_size), options);
+  const size_t size = call.overridden_serialized_compile_options_size;
+  call.loaded_executable =
+      Load(*call.client, /*is_stored=*/true,
+           {call.serialized_executable, call.serialized_executable_size},
+           {size > 0 ? call.overridden_serialized_compile_options : nullptr, size});
 }
 
-// JAX asks first for the size and then for the bytes. It reads the shardings from them.
-void OptimizedProgram(Executable_OptimizedProgram& call) {
-  const LoadedProgram& loaded = **call.executable;
-  const std::string& code = loaded.devices.size() == 1 ? loaded.code : loaded.optimized_program;
-  Program& program = *call.program;
-  Lend(std::string_view("mlir"), program.format, program.format_size);
-  if (program.code && program.code_size < code.size())
-    throw Status(kInvalidArgument, "The program does not fit.");
-  if (program.code) std::copy(code.begin(), code.end(), program.code);
-  program.code_size = code.size();
+template <typename Call>
+void Report(Call& call) {
+  (*call.executable)->analyses.Report(call);
 }
 
 }  // namespace
@@ -234,10 +227,13 @@ void OptimizedProgram(Executable_OptimizedProgram& call) {
 void AddExecutableFunctions(Table& table) {
   table.Set(Serialize);
   table.Set(Deserialize);
-  table.Set(OptimizedProgram);
+  table.Set(Report<Executable_OptimizedProgram>);
+  table.Set(Report<Executable_GetCompiledMemoryStats>);
+  table.Set(Report<Executable_GetCostAnalysis>);
   table.Set(+[](Client_Compile& call) {
-    call.executable = Load(*call.client, {call.program->code, call.program->code_size},
-                           {call.compile_options, call.compile_options_size});
+    call.executable =
+        Load(*call.client, /*is_stored=*/false, {call.program->code, call.program->code_size},
+             {call.compile_options, call.compile_options_size});
   });
   table.Set(+[](Executable_Destroy& call) { delete call.executable; });
   table.Set(+[](Executable_Name& call) {

@@ -11,9 +11,10 @@ const void* GetPjrtApi(void);
 
 // Python answers a request by calling jax_aclnn_npu_reply on `reply` before it returns.
 
-// Compiles StableHLO. The reply is a program (see executable.cc).
-typedef void JaxAclnnCompile(const char* code, size_t code_size, const char* options,
-                             size_t options_size, void* reply);
+// Compiles StableHLO for "cann" or the "emulator", or checks a program that was stored. The reply
+// is a program (see executable.cc).
+typedef void JaxAclnnLoad(const char* library, bool is_stored, const char* code, size_t code_size,
+                          const char* options, size_t options_size, void* reply);
 // Runs a host operation of a program. `arrays` are its operands and then its results.
 typedef void JaxAclnnRunOnHost(int64_t program, int64_t operation, void* const* arrays,
                                void* reply);
@@ -21,7 +22,7 @@ typedef void JaxAclnnRunOnHost(int64_t program, int64_t operation, void* const* 
 void jax_aclnn_npu_reply(void* reply, int code, const char* bytes, size_t size);
 
 // Call this before JAX loads the plugin.
-void jax_aclnn_npu_connect(JaxAclnnCompile* compile, JaxAclnnRunOnHost* run_on_host,
+void jax_aclnn_npu_connect(JaxAclnnLoad* load, JaxAclnnRunOnHost* run_on_host,
                            const int64_t stablehlo_version[3]);
 // The number of a program that JAX has dropped, or 0 if all have been reported.
 int64_t jax_aclnn_npu_take_dropped_program(void);

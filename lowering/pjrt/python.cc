@@ -26,7 +26,7 @@ namespace jax_aclnn::pjrt::python {
 namespace {
 
 struct Connection {
-  JaxAclnnCompile* compile = nullptr;
+  JaxAclnnLoad* load = nullptr;
   JaxAclnnRunOnHost* run_on_host = nullptr;
   std::array<int64_t, 3> stablehlo_version{};
   std::mutex mutex;
@@ -55,15 +55,17 @@ struct Reply {
 
 const std::array<int64_t, 3>& StablehloVersion() { return connection().stablehlo_version; }
 
-std::string Compile(std::string_view code, std::string_view options) {
-  if (!connection().compile) {
+std::string Load(const std::string& library, bool is_stored, std::string_view code,
+                 std::string_view options) {
+  if (!connection().load) {
     throw executor::Failure(
         executor::kFailedPrecondition,
         "The plugin was loaded without its compiler. Use JAX_PLATFORMS=npu,cpu or "
         "jax_aclnn.use_npu().");
   }
   Reply reply;
-  connection().compile(code.data(), code.size(), options.data(), options.size(), &reply);
+  connection().load(library.c_str(), is_stored, code.data(), code.size(), options.data(),
+                    options.size(), &reply);
   return reply.Take();
 }
 
@@ -108,9 +110,9 @@ void jax_aclnn_npu_reply(void* reply, int code, const char* bytes, size_t size) 
   }
 }
 
-void jax_aclnn_npu_connect(JaxAclnnCompile* compile, JaxAclnnRunOnHost* run_on_host,
+void jax_aclnn_npu_connect(JaxAclnnLoad* load, JaxAclnnRunOnHost* run_on_host,
                            const int64_t stablehlo_version[3]) {
-  connection().compile = compile;
+  connection().load = load;
   connection().run_on_host = run_on_host;
   std::copy_n(stablehlo_version, 3, connection().stablehlo_version.begin());
 }

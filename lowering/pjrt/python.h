@@ -11,7 +11,8 @@ namespace jax_aclnn::pjrt::python {
 const std::array<int64_t, 3>& StablehloVersion();
 
 // These throw what Python reports.
-std::string Compile(std::string_view code, std::string_view options);
+std::string Load(const std::string& library, bool is_stored, std::string_view code,
+                 std::string_view options);
 void RunOnHost(int64_t program, int64_t operation, const std::vector<void*>& arrays);
 
 // Lets Python free the program's host operations later. This does not call it.

@@ -1,6 +1,7 @@
 // PJRT's table of functions. No slot is null, and no exception leaves one.
 #pragma once
 
+#include <algorithm>
 #include <string_view>
 
 #include "pjrt/status.h"
@@ -33,6 +34,13 @@ void AddDeviceFunctions(Table& table);
 void AddClientFunctions(Table& table);
 void AddArrayFunctions(Table& table);
 void AddExecutableFunctions(Table& table);
+
+// jaxlib leaves a call's outputs uninitialised, and a newer one has more of them than we declare.
+template <typename Arguments, typename Field>
+void ClearFrom(Arguments& call, Field& first_output) {
+  std::fill(reinterpret_cast<char*>(&first_output),
+            reinterpret_cast<char*>(&call) + call.head.struct_size, 0);
+}
 
 // Lends JAX a string or a vector, which must outlive the call.
 template <typename Items, typename Pointer>

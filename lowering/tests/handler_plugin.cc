@@ -78,7 +78,8 @@ struct Bytes {
   // Up to the groups, for a program from one vector of two floats to another.
   Bytes& Header(const char* name, std::initializer_list<int64_t> devices, int64_t number = 0) {
     Words({number, /*handlers*/ 0, static_cast<int64_t>(devices.size())}).Words(devices);
-    Words({/*are replicas*/ 0}).Text("").Text("").Text("");
+    Words({/*are replicas*/ 0}).Text("").Text("").Words({/*checksum*/ 0, 0, 0, 0}).Text("");
+    Text("").Words({/*memory*/ 0, 0, 0, 0, 0, 0, /*costs*/ 0}).Text("");
     return Words({1}).Text("float32").Words({1, 2, 1}).Text("float32").Words({1, 2}).Text(name);
   }
   // From the parameters to the results. Slots and allocations have the same numbers.
@@ -146,7 +147,8 @@ std::string Summed(int64_t first_device, int64_t second_device) {
   return bytes.data;
 }
 
-void CompileToItself(const char* code, size_t size, const char*, size_t, void* reply) {
+void CompileToItself(const char*, bool, const char* code, size_t size, const char*, size_t,
+                     void* reply) {
   jax_aclnn_npu_reply(reply, 0, code, size);
 }
 
@@ -163,10 +165,11 @@ class Jax {
   Jax() {
     const int64_t version[] = {1, 0, 0};
     jax_aclnn_npu_connect(CompileToItself, AddOne, version);
-    const pjrt::NamedValue library{{}, "library", 7, pjrt::kString, "emulator", 8};
+    const pjrt::NamedValue options[] = {{{}, "library", 7, pjrt::kString, "emulator", 8},
+                                        {{}, "build", 5, pjrt::kString, "test", 4}};
     pjrt::Client_Create create{};
-    create.create_options = &library;
-    create.num_options = 1;
+    create.create_options = options;
+    create.num_options = 2;
     client_ = Own<pjrt::Client_Destroy>(Call(create).client);
   }
   ~Jax() { jax_aclnn_npu_drain(); }

@@ -11,7 +11,7 @@ from jax_aclnn import _settings
 from jax_aclnn._npu.compiler import compile_module
 from jax_aclnn._npu.explain.ai_cpu import runs_on_ai_cpu
 from jax_aclnn._npu.explain.matrix_work import matrix_work
-from jax_aclnn._npu.explain.records import PlannedCollective, PlannedLaunch, Wait
+from jax_aclnn._npu.explain.records import PlannedCollective, PlannedLaunch, Step, Wait
 from jax_aclnn._npu.explain.report import Report
 from jax_aclnn._npu.explain.traffic import device_bytes
 from jax_aclnn._npu.frontend import overrides
@@ -87,15 +87,15 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
     FFI_HANDLERS.update(private_jax.queued_ffi_targets("npu"))
     graph = read(placement.artifact)
     program = compile_module(graph, placement.replicas, placement.partitions)
-    host.prepare_all(program)  # which refuses what the CPU cannot run either
-    report = report_on(program, len(placement.devices), graph.missed)
+    for trip in host.trips_of(program):
+        host.prepare(trip)  # which refuses what the CPU cannot run either
+    report = report_on(program, list(steps_of(program)), len(placement.devices), graph.missed)
     if (platform := jax.default_backend()) != "npu":
         report.notes.insert(0, _OTHER_PLATFORM.format(platform))
     return report
 
 
-def report_on(program: Program, devices: int, missed: Sequence[Missed]) -> Report:
-    launches, host_operations, waits, collectives = [], [], [], []
+def steps_of(program: Program) -> Iterator[Step]:
     for instruction, in_loop, repeats in _with_repeats(program.body, False, 1):
         source = getattr(instruction, "source", "")
         step: dict[str, Any] = {"source": str(source), "scope": scope_of(source)}
@@ -103,21 +103,29 @@ def report_on(program: Program, devices: int, missed: Sequence[Missed]) -> Repor
         match instruction:
             case Launch(name, arguments, collective=Collective(groups)):
                 sizes = (ArrayType(x.value.shape, x.value.dtype).nbytes for x in arguments)
-                collectives.append(PlannedCollective(name, max(sizes), groups, **step))
+                yield PlannedCollective(name, max(sizes), groups, **step)
             case Launch(kernel, arguments):
                 described = {each.name: _describe(each.name, each.value) for each in arguments}
                 costs = runs_on_ai_cpu(instruction), device_bytes(instruction)
                 work = matrix_work(instruction)
-                launches.append(PlannedLaunch(kernel, described, *costs, work, **step))
+                yield PlannedLaunch(kernel, described, *costs, work, **step)
             case ForeignCall(target=target, operands=operands, results=results):
                 described = {"in": _describe("in", operands), "out": _describe("out", results)}
                 nbytes = sum(ArrayType(x.shape, x.dtype).nbytes for x in (*operands, *results))
-                launches.append(PlannedLaunch(target, described, False, nbytes, **step))
-            case HostOperation(name=name, is_callback=is_callback):
-                waits.append(Wait(name, **step))
-                host_operations += [] if is_callback else waits[-1:]
+                yield PlannedLaunch(target, described, False, nbytes, **step)
+            case HostOperation(name=name):
+                yield Wait(name, **step)
             case Fetch():
-                waits.append(Wait("predicate", **step))
+                yield Wait("predicate", **step)
+
+
+def report_on(
+    program: Program, steps: Sequence[Step], devices: int, missed: Sequence[Missed]
+) -> Report:
+    launches = [each for each in steps if isinstance(each, PlannedLaunch)]
+    collectives = [each for each in steps if isinstance(each, PlannedCollective)]
+    waits = [each for each in steps if isinstance(each, Wait)]
+    host_operations = [each for each in waits if each.name not in ("callback", "predicate")]
     instructions = [each for each, _ in walk(program.body)]
     caveats = {
         _UNCOUNTED_LOOP: any(isinstance(x, While) and x.trip_count is None for x in instructions),

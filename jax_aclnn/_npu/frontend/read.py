@@ -29,14 +29,18 @@ _FRONTEND_ATTRIBUTES = "mhlo.frontend_attributes"
 _IGNORED_ATTRIBUTES = ("sdy.", "mhlo.sharding", _FRONTEND_ATTRIBUTES)
 
 
-def read(artifact: bytes) -> Module:
-    """A composite that the compiler knows, such as ``erf``, stays whole."""
+def parse(artifact: bytes) -> ir.Module:
     # A context that outlived JAX's compiling thread in a thread-local would crash the process.
     context = ir.Context()
     context.enable_multithreading(False)
     for dialect in (stablehlo, chlo, sdy):
         dialect.register_dialect(context)
-    module = stablehlo.deserialize_portable_artifact(context, artifact)
+    return stablehlo.deserialize_portable_artifact(context, artifact)
+
+
+def read(artifact: bytes) -> Module:
+    """A composite that the compiler knows, such as ``erf``, stays whole."""
+    module = parse(artifact)
     reader = _Reader(module)
     main = reader.functions["main"]
     name = by_name(module.operation.attributes).get("sym_name")

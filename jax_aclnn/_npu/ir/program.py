@@ -219,12 +219,12 @@ class Case(NamedTuple):
 class HostOperation(NamedTuple):
     """Wait, copy the operands to the host, call Python, and copy its results back.
 
-    Each tensor is a whole slot, and the results are already allocated. ``prepare`` returns the
-    function, which takes and gives NumPy arrays. A callback is one that the user asked for.
+    Each tensor is a whole slot, and the results are already allocated. ``code`` is StableHLO for
+    the CPU, or the key of a Python function. A callback is one that the user asked for.
     """
 
     name: str
-    prepare: Callable[[], Callable[..., Sequence[np.ndarray]]]
+    code: str | int
     operands: tuple[Tensor, ...]
     results: tuple[Tensor, ...]
     source: str
@@ -232,14 +232,13 @@ class HostOperation(NamedTuple):
 
 
 class ForeignCall(NamedTuple):
-    """Call someone else's XLA FFI handler, which is at the address ``handler``, with our stream.
+    """Call someone else's XLA FFI handler, with our stream.
 
     Each tensor is a whole slot, and the results are already allocated. An attribute is bytes, a
     NumPy scalar, a NumPy vector or a mapping of such.
     """
 
     target: str
-    handler: int
     attributes: Mapping[str, Any]
     operands: tuple[Tensor, ...]
     results: tuple[Tensor, ...]

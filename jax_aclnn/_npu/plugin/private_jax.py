@@ -8,7 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jax._src import checkify, compiler, distributed, xla_bridge  # noqa: F401 (checkify registers its primitive)
+from jax._src import (
+    checkify,  # noqa: F401 (it registers its primitive)
+    compilation_cache,
+    compiler,
+    distributed,
+    xla_bridge,
+)
 from jax._src.interpreters import mlir
 from jaxlib import _jax, xla_client
 
@@ -27,6 +33,15 @@ def allow_donation(platform: str) -> None:
     """JAX marks donated arguments only for the platforms in a fixed list."""
     if platform not in mlir._platforms_with_donation:
         mlir._platforms_with_donation.append(platform)
+
+
+def allow_persistent_cache(platform: str) -> None:
+    """JAX has a fixed list for that too. An older one hides it, and remembers its first verdict."""
+    state = vars(compilation_cache)
+    if "_SUPPORTED_PLATFORMS" in state:
+        state["_SUPPORTED_PLATFORMS"] = tuple({*state["_SUPPORTED_PLATFORMS"], platform})
+    else:
+        state.update(_cache_checked=True, _cache_used=True)
 
 
 def set_lowering(platform: str, primitive_name: str, rule: Callable[..., Any]) -> None:

@@ -12,6 +12,7 @@ from jax_aclnn._kernels.npu_backend import live_npu
 from jax_aclnn._native import handler, library
 from jax_aclnn._npu.frontend import overrides
 from jax_aclnn._npu.plugin import bridge, private_jax
+from jax_aclnn._npu.plugin.conditions import conditions, digest
 from jax_aclnn._npu.select.targets import FFI_HANDLERS
 
 OVERRIDE_VARIABLE = "JAX_ACLNN_ALLOW_UNCHECKED"
@@ -107,7 +108,9 @@ def make_client(runtime: str | None) -> Any:
     bridge.connect()
     overrides.install()
     private_jax.receive_ffi_targets("npu", FFI_HANDLERS.__setitem__)
+    private_jax.allow_persistent_cache("npu")
+    # It goes into the platform's version, and so into the keys of JAX's persistent cache.
+    build = digest(map(os.fsencode, conditions(runtime).values()))
+    options = {"library": runtime, "build": build}
     # jaxlib knows a plugin by this name, and another may have taken "npu".
-    return private_jax.make_plugin_client(
-        "jax_aclnn", library.path("handler"), {"library": runtime}
-    )
+    return private_jax.make_plugin_client("jax_aclnn", library.path("handler"), options)

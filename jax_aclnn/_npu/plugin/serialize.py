@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jax_aclnn._kernels.encoding import ACL_DTYPES
-from jax_aclnn._npu.frontend.partition import Partitioned
+from jax_aclnn._npu.frontend.partition import Placement
 from jax_aclnn._npu.ir import dtypes
 from jax_aclnn._npu.ir.launch_traits import REENTRANT_KERNELS, SYNCHRONIZING_KERNELS
 from jax_aclnn._npu.ir.program import (
@@ -37,6 +37,7 @@ from jax_aclnn._npu.ir.program import (
     Tensor,
     While,
 )
+from jax_aclnn._npu.plugin.analyses import Analyses
 
 _FFI_TYPES = {
     "bool": 1, "int8": 2, "int16": 3, "int32": 4, "int64": 5, "uint8": 6, "uint16": 7, "uint32": 8,
@@ -57,12 +58,17 @@ _KIND_TAGS = dict.fromkeys(("i8", "i32", "i64", "bool", "dtype"), 1) | {
 }  # fmt: skip
 
 
-def serialize(program: Program, number: int, placement: Partitioned) -> bytes:
-    """What belongs to this process comes first: ``number``, and the addresses of FFI handlers.
+def serialize_for_process(
+    number: int, handlers: list[int], placement: Placement, why_unstorable: str
+) -> bytes:
+    """What comes before a stored program, and means nothing to another process."""
+    devices = list(placement.devices), placement.replicas > 1, placement.assignment
+    return _pack(number, handlers, *devices, why_unstorable)
 
-    The rest names host operations and handlers only by their positions, in the order of `walk`.
-    """
-    writer = _Writer(program.register_count, len(placement.devices))
+
+def serialize(program: Program, device_count: int, analyses: Analyses) -> bytes:
+    """It names host operations and FFI handlers only by their places in the order of `walk`."""
+    writer = _Writer(program.register_count, device_count)
     writer.add_block(program.body)
     content = _pack(
         list(map(_array_type, program.parameters)),
@@ -80,9 +86,8 @@ def serialize(program: Program, number: int, placement: Partitioned) -> bytes:
         writer.body,
     )
     fingerprint = hashlib.sha256(content).hexdigest()
-    devices = list(placement.devices), placement.replicas > 1, placement.assignment
-    optimized = placement.optimized_program if len(placement.devices) > 1 else b""
-    return _pack(number, writer.handlers, *devices, optimized, fingerprint) + content
+    costs = [(name, _Raw(np.float64(cost).tobytes())) for name, cost in analyses.costs.items()]
+    return _pack(analyses.module, analyses.memory, costs, fingerprint) + content
 
 
 class _Raw(bytes):
@@ -121,10 +126,9 @@ class _Writer:
         self.registers = [0] * register_count
         self.body: list[Any] = []
         self.groups: dict[tuple[int, ...], int] = {}
-        self.handlers: list[int] = []
         self._positions = range(device_count)
         self._constants: dict[int, int] = {}
-        self._host_operations = itertools.count()
+        self._host_operations, self._handlers = itertools.count(), itertools.count()
 
     def _register(self, operand: Register | int) -> int:
         if isinstance(operand, Register):
@@ -210,10 +214,9 @@ class _Writer:
             case HostOperation(_, _, inputs, outputs, source):
                 slots = ([tensor.slot for tensor in side] for side in (inputs, outputs))
                 return next(self._host_operations), *slots, source
-            case ForeignCall(target, handler, attributes, inputs, outputs, source):
+            case ForeignCall(target, attributes, inputs, outputs, source):
                 buffers = (list(map(_ffi_buffer, side)) for side in (inputs, outputs))
-                self.handlers.append(handler)
-                return target, len(self.handlers) - 1, _ffi_attributes(attributes), *buffers, source
+                return target, next(self._handlers), _ffi_attributes(attributes), *buffers, source
         return instruction
 
 

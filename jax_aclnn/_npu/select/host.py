@@ -5,14 +5,15 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from jax_aclnn._npu.errors import UnimplementedError, called_from
+from jax_aclnn._npu.frontend import python_callbacks
 from jax_aclnn._npu.ir.graph import Function, Operation, Var
-from jax_aclnn._npu.ir.program import HostOperation, Program, walk
+from jax_aclnn._npu.ir.program import ArrayType, HostOperation, Program, walk
 from jax_aclnn._npu.ir.writer import to_stablehlo
 from jax_aclnn._npu.plugin import private_jax
 from jax_aclnn._npu.select import builder
@@ -41,6 +42,17 @@ _LAPACK_NAMES = {
 _COLLECTIVE_CALLS = ("ragged_all_to_all",)
 
 
+class Trip(NamedTuple):
+    """What Python needs to know of a `HostOperation`."""
+
+    name: str
+    code: str | int
+    operands: tuple[ArrayType, ...]
+    results: tuple[ArrayType, ...]
+    source: str
+    is_callback: bool
+
+
 def policy() -> str:
     chosen = os.environ.get(POLICY_VARIABLE) or "warn"
     if chosen not in ("warn", "error"):
@@ -48,17 +60,16 @@ def policy() -> str:
     return chosen
 
 
-def announce(program: Program) -> None:
+def announce(trips: Sequence[Trip], double_precision: tuple[str, str] | None) -> None:
     """Warn once of all that the AI Core cannot run, or refuse it, as the user chose."""
-    steps = (each for each, _ in walk(program.body))
-    trips = [each for each in steps if isinstance(each, HostOperation) and not each.is_callback]
+    trips = [each for each in trips if not each.is_callback]
     sentences, source = [], ""
     if trips:
         names = ", ".join(dict.fromkeys(", ".join(each.name for each in trips).split(", ")))
         sentences, source = [_NO_KERNEL[policy()].format(names)], trips[0].source
-    if program.double_precision:
-        sentences.append(DOUBLE_PRECISION.format(program.double_precision[0]))
-        source = source or program.double_precision[1]
+    if double_precision:
+        sentences.append(DOUBLE_PRECISION.format(double_precision[0]))
+        source = source or double_precision[1]
     message = " ".join(sentences) + called_from(source)
     if trips and policy() == "error":
         raise UnimplementedError(message)
@@ -94,37 +105,45 @@ def run_on_host(op: Operation, *operands: Value) -> list[Value]:
     alone = (op.regions[0] if op.name == "on_host" else Function([], [op], op.results)).copy(copies)
     inputs = [var for var in given if var not in known]
     function = Function([copies[var] for var in inputs], [*body, *alone.body], alone.results)
-    prepare = functools.partial(_compile_for_cpu, function)
-    return call_python(op, name, prepare, [given[var] for var in inputs])
+    return call_python(op, name, str(to_stablehlo(function)), [given[var] for var in inputs])
 
 
 def call_python(
     op: Operation,
     name: str,
-    prepare: Callable[[], Callable[..., Sequence[np.ndarray]]],
+    code: str | int,
     operands: Sequence[Value],
     is_callback: bool = False,
 ) -> list[Value]:
     inputs = tuple(builder.tensor_of(whole(x)) for x in operands)
     results = [builder.allocate(result.type) for result in op.results]
     outputs = tuple(map(builder.tensor_of, results))
-    builder.emit(HostOperation(name, prepare, inputs, outputs, op.source, is_callback))
+    builder.emit(HostOperation(name, code, inputs, outputs, op.source, is_callback))
     return results
 
 
-def prepare_all(program: Program) -> list[tuple[HostOperation, Callable[..., Any]]]:
-    """Each host operation with its function, in the order of `walk`."""
-    operations = [each for each, _ in walk(program.body) if isinstance(each, HostOperation)]
-    return [(operation, _prepare(operation)) for operation in operations]
+def trips_of(program: Program) -> list[Trip]:
+    """In the order of `walk`."""
+
+    def describe(operation: HostOperation) -> Trip:
+        name, code, inputs, outputs, source, is_callback = operation
+        sides = inputs, outputs
+        operands, results = (tuple(ArrayType(x.shape, x.dtype) for x in side) for side in sides)
+        return Trip(name, code, operands, results, source, is_callback)
+
+    return [describe(each) for each, _ in walk(program.body) if isinstance(each, HostOperation)]
 
 
-def _prepare(operation: HostOperation) -> Callable[..., Sequence[np.ndarray]]:
+def prepare(trip: Trip) -> Callable[..., Sequence[np.ndarray]]:
+    """The function takes and gives NumPy arrays."""
+    if isinstance(trip.code, int):
+        return python_callbacks.prepare(trip.code)
     try:
-        return operation.prepare()
+        return _compile_for_cpu(trip.code)
     except jax.errors.JaxRuntimeError as error:
         raise UnimplementedError(
-            f"The npu platform has no kernel and no FFI handler for {operation.name}, and the CPU "
-            f"cannot run it either: {error}{called_from(operation.source)}"
+            f"The npu platform has no kernel and no FFI handler for {trip.name}, and the CPU "
+            f"cannot run it either: {error}{called_from(trip.source)}"
         ) from error
 
 
@@ -135,8 +154,8 @@ def name_of(op: Operation) -> str:
     return _LAPACK_NAMES.get(routine[1], name) if routine else name
 
 
-def _compile_for_cpu(function: Function) -> Callable[..., Sequence[np.ndarray]]:
-    executable, device = private_jax.compile_for_cpu(str(to_stablehlo(function)))
+def _compile_for_cpu(module: str) -> Callable[..., Sequence[np.ndarray]]:
+    executable, device = private_jax.compile_for_cpu(module)
 
     def run(*operands: np.ndarray) -> list[np.ndarray]:
         with jax.enable_x64(True), jax.transfer_guard("allow"):

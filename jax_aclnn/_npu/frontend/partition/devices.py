@@ -15,24 +15,31 @@ from jax_aclnn._npu.plugin import private_jax
 
 
 @dataclasses.dataclass(frozen=True)
-class Partitioned:
-    """One program for all the devices.
+class Placement:
+    """A program's devices. ``assignment`` is XLA's form of the list.
 
-    ``artifact`` is what `read` takes. Its collectives, ``partition_id`` and ``replica_id`` count by
-    position in ``devices``, of which ``assignment`` is XLA's form. JAX learns how parameters and
-    results are sharded from ``optimized_program``, which has PJRT's format ``mlir``.
+    Its collectives, ``partition_id`` and ``replica_id`` count by position in ``devices``.
     """
 
-    artifact: bytes
-    optimized_program: bytes
     devices: tuple[int, ...]
     assignment: bytes
     replicas: int
     partitions: int
 
 
-def partition(artifact: bytes, compile_options: bytes) -> Partitioned:
-    """From what the plugin is given. A program for one device passes through unchanged."""
+@dataclasses.dataclass(frozen=True)
+class Partitioned(Placement):
+    """One program for all the devices.
+
+    ``artifact`` is what `read` takes. JAX learns how parameters and results are sharded from
+    ``optimized_program``, which is MLIR's bytecode if there are partitions, and else an artifact.
+    """
+
+    artifact: bytes
+    optimized_program: bytes
+
+
+def place(compile_options: bytes) -> Placement:
     options = private_jax.parse_compile_options(compile_options)
     replicas, partitions = options.num_replicas, options.num_partitions
     if replicas > 1 and partitions > 1:
@@ -46,20 +53,28 @@ def partition(artifact: bytes, compile_options: bytes) -> Partitioned:
         raise ValueError(
             f"The program is for {replicas * partitions} devices, but was given {len(devices)}."
         )
-    if len(devices) == 1:
-        return Partitioned(artifact, artifact, devices, assignment, replicas, partitions)
+    return Placement(devices, assignment, replicas, partitions)
+
+
+def partition(artifact: bytes, compile_options: bytes) -> Partitioned:
+    """From what the plugin is given. A program for one device passes through unchanged."""
+    placement = place(compile_options)
+    replicas, partitions = placement.replicas, placement.partitions
+    if len(placement.devices) == 1:
+        return Partitioned(**vars(placement), artifact=artifact, optimized_program=artifact)
     with private_jax.new_mlir_context() as context, ir.Location.unknown():
         module = stablehlo.deserialize_portable_artifact(context, artifact)
         optimized = artifact
         if partitions > 1:
             donated = tuple(donated_arguments(main_of(module)))
+            options = private_jax.parse_compile_options(compile_options)
             module, optimized = run_partitioner(module, options)
             _mark_donated(module, donated)
         else:
             list_named_groups(module)
             tidy(module, replicas, partitions)
         artifact = private_jax.to_portable_artifact(module, stablehlo.get_current_version())
-    return Partitioned(artifact, optimized, devices, assignment, replicas, partitions)
+    return Partitioned(**vars(placement), artifact=artifact, optimized_program=optimized)
 
 
 def _devices_in(assignment: bytes) -> tuple[int, ...]:

@@ -1,6 +1,5 @@
 """Custom calls: our operators' kernels, other people's FFI handlers, callbacks and annotations."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -31,11 +30,8 @@ def _custom_call(op: Operation, *operands: Value) -> Sequence[Value]:
         return _call_handler(op, attributes, operands)
     if target in python_callbacks.TARGETS:
         key = int(attributes["index"])
-        name, prepare = (
-            python_callbacks.primitive_of(key),
-            functools.partial(python_callbacks.prepare, key),
-        )
-        return call_python(op, name or "callback", prepare, operands, is_callback=not name)
+        name = python_callbacks.primitive_of(key)
+        return call_python(op, name or "callback", key, operands, is_callback=not name)
     # The others give uninitialised memory, or only keep an operand from being dropped.
     return [builder.allocate(result.type) for result in op.results]
 
@@ -119,7 +115,5 @@ def _call_handler(
         for side in ((inputs, op.operands), (outputs, op.results))
     ]
     target = op["call_target_name"]
-    builder.emit(
-        ForeignCall(target, FFI_HANDLERS[target], attributes, buffers[0], buffers[1], op.source)
-    )
+    builder.emit(ForeignCall(target, attributes, buffers[0], buffers[1], op.source))
     return results

@@ -1,0 +1,88 @@
+"""`explain`'s figures, for JAX's ``memory_analysis``, ``cost_analysis`` and ``as_text``."""
+
+import io
+import json
+from typing import NamedTuple
+
+from jax.extend.mlir import ir
+
+from jax_aclnn._npu.explain.explain import report_on, steps_of
+from jax_aclnn._npu.explain.records import PlannedCollective, Step, Wait
+from jax_aclnn._npu.frontend.partition import Partitioned
+from jax_aclnn._npu.frontend.read import parse
+from jax_aclnn._npu.ir.attributes import by_name
+from jax_aclnn._npu.ir.program import Program
+from jax_aclnn._npu.plugin import private_jax
+
+_ATTRIBUTES = "mhlo.frontend_attributes"
+
+
+class Memory(NamedTuple):
+    """Bytes on one device. As in XLA, ``aliased`` counts among both arguments and results."""
+
+    code: int
+    arguments: int
+    results: int
+    aliased: int
+    temporaries: int
+    peak: int
+
+
+class Analyses(NamedTuple):
+    """``module`` is MLIR's bytecode. JAX reads the shardings from it, and prints it as HLO."""
+
+    module: bytes
+    memory: Memory
+    costs: dict[str, float]
+
+
+def analyse(program: Program, placement: Partitioned) -> Analyses:
+    steps = list(steps_of(program))
+    report = report_on(program, steps, len(placement.devices), ())
+    costs: dict[str, float] = {
+        "flops": sum(report.flops.values()),
+        **{f"flops in {dtype}": count for dtype, count in report.flops.items()},
+        "bytes accessed": report.device_bytes,
+        "optimal_seconds": report.estimated_seconds,
+        "launches": sum(each.repeats for each in report.launches),
+        "collective bytes": sum(each.repeats * each.nbytes for each in report.collectives),
+        "synchronisations": sum(each.repeats for each in report.synchronisations),
+    }
+    memory = _memory(program)
+    listing = {**costs, "peak bytes": memory.peak, "steps": list(map(_line, steps))}
+    return Analyses(_with_listing(placement, json.dumps(listing, indent=1)), memory, costs)
+
+
+def _memory(program: Program) -> Memory:
+    """The constants count as code, as they do on a GPU."""
+    code = sum(map(len, program.constants.values()))
+    arguments = sum(each.nbytes for each in program.parameters)
+    results = sum(array_type.nbytes for _, array_type in program.results)
+    new = sum(each.nbytes for each in program.allocations[1:])
+    aliased = max(0, results - new)
+    temporaries = program.peak_bytes - code - arguments - results + aliased
+    return Memory(code, arguments, results, aliased, temporaries, program.peak_bytes)
+
+
+def _line(step: Step) -> str:
+    if isinstance(step, PlannedCollective):
+        what = f"{step.name}({step.nbytes} bytes)"
+    else:
+        what = f"wait for {step.name}" if isinstance(step, Wait) else str(step)
+    repeats = f"{step.repeats} x " * step.in_loop
+    return " | ".join(filter(None, (repeats + what, step.scope, step.source)))
+
+
+def _with_listing(placement: Partitioned, listing: str) -> bytes:
+    """XLA prints an attribute that is JSON as it is, line by line."""
+    if placement.partitions > 1:
+        module = ir.Module.parse(placement.optimized_program, private_jax.new_mlir_context())
+    else:
+        module = parse(placement.optimized_program)
+    attributes, bytecode = module.operation.attributes, io.BytesIO()
+    with module.context:
+        known = by_name(attributes).get(_ATTRIBUTES)
+        ours = {"npu": ir.StringAttr.get(listing)}
+        attributes[_ATTRIBUTES] = ir.DictAttr.get((by_name(known) if known else {}) | ours)
+    module.operation.write_bytecode(bytecode)
+    return bytecode.getvalue()

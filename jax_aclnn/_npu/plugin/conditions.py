@@ -1,0 +1,54 @@
+"""All that a compiled program depends on, apart from its source."""
+
+import functools
+import hashlib
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import jaxlib.version
+
+from jax_aclnn._native import handler, library
+from jax_aclnn._npu.passes.pipeline import DISABLE_VARIABLE
+
+REPLAY_VARIABLE = "JAX_ACLNN_REPLAY"
+
+
+def may_replay() -> bool:
+    chosen = os.environ.get(REPLAY_VARIABLE) or "1"
+    if chosen not in ("0", "1"):
+        raise ValueError(f"{REPLAY_VARIABLE} is {chosen!r}, but must be '0' or '1'")
+    return chosen == "1"
+
+
+def conditions(runtime: str) -> dict[str, str]:
+    """As they are now on ``"cann"`` or the ``"emulator"``, by names that a user can read."""
+    return _lasting_conditions(runtime) | {
+        "the version of CANN's ops-nn": str(handler.package_version(runtime, "ops-nn")),
+        REPLAY_VARIABLE: os.environ.get(REPLAY_VARIABLE) or "1",
+        DISABLE_VARIABLE: os.environ.get(DISABLE_VARIABLE, ""),
+    }
+
+
+def difference(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
+    """The first, in words. It is empty if there is none."""
+    names = (name for name in ours if ours[name] != theirs.get(name))
+    return next((f"{x} is {ours[x]!r} here, but {theirs.get(x)!r} there" for x in names), "")
+
+
+def digest(pieces: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"".join(hashlib.sha256(x).digest() for x in pieces)).hexdigest()[:16]
+
+
+@functools.cache
+def _lasting_conditions(runtime: str) -> dict[str, str]:
+    """Our build goes by its contents, since a checkout changes without a new version."""
+    machine, sources = handler.describe(runtime, ()), Path(__file__).parents[2].rglob("*.py")
+    return {
+        "jax_aclnn's build": digest(map(Path.read_bytes, sorted(sources))),
+        "jax_aclnn's native library": digest([library.path("handler").read_bytes()]),
+        "jaxlib": jaxlib.version.__version__,
+        "the runtime": runtime,
+        "the chip": machine["soc"],
+        "the version of CANN's ACL": ".".join(map(str, machine["acl_version"])),
+    }
