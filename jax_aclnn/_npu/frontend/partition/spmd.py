@@ -18,6 +18,7 @@ from jax_aclnn._npu.errors import UnimplementedError
 from jax_aclnn._npu.frontend.partition import early_stop, locations, protobuf, stand_ins
 from jax_aclnn._npu.frontend.partition.editing import untuple_custom_calls
 from jax_aclnn._npu.frontend.partition.mistakes import refuse_known_mistakes
+from jax_aclnn._npu.frontend.partition.padding import simplify_padding
 from jax_aclnn._npu.frontend.partition.tidy import list_named_groups, tidy
 from jax_aclnn._npu.ir.attributes import by_name
 from jax_aclnn._npu.plugin import private_jax
@@ -42,6 +43,7 @@ def run_partitioner(module: ir.Module, options: Any) -> tuple[ir.Module, bytes]:
 
 def _partition(module: ir.Module, options: Any) -> tuple[ir.Module, bytes]:
     list_named_groups(module)
+    simplify_padding(module)
     hidden = stand_ins.hide(module)
     lines = locations.number(module) if _compat.SHARDY_MIXES_UP_FRAMES else []
     early_stop.add(module, options.executable_build_options)
