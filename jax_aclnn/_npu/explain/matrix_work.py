@@ -18,9 +18,21 @@ def matrix_work(launch: Launch) -> dict[str, int]:
     if launch.kernel not in _WORK:
         return {}
     factor, count = _WORK[launch.kernel]
-    arguments = {argument.name: argument.value for argument in launch.arguments}
-    [tensor] = next(each for each in launch.arguments if each.name == factor).tensors
+    if not (arguments := by_catalogue_name(launch)):
+        return {}
+    tensor = arguments[factor][0] if isinstance(arguments[factor], tuple) else arguments[factor]
     return {tensor.dtype.name: 2 * count(arguments)}
+
+
+def by_catalogue_name(launch: Launch) -> Arguments:
+    """A user who declares one of our kernels again may name its parameters anyhow.
+
+    It is empty if their number differs.
+    """
+    parameters = kernels.KERNELS[launch.kernel].parameters
+    if len(parameters) != len(launch.arguments):
+        return {}
+    return {each.name: x.value for each, x in zip(parameters, launch.arguments, strict=True)}
 
 
 def _product(arguments: Arguments) -> int:

@@ -10,6 +10,7 @@ from typing import Any
 
 from jax_aclnn._kernels import catalogue as kernels
 from jax_aclnn._kernels.kernel import Kernel
+from jax_aclnn._npu.explain.matrix_work import by_catalogue_name
 from jax_aclnn._npu.ir.dtypes import BFLOAT16, FLOAT32
 from jax_aclnn._npu.ir.program import Launch, Tensor
 from jax_aclnn._npu.select.matrices import is_dense, is_repacked, is_transposed
@@ -36,9 +37,9 @@ def device_bytes(launch: Launch) -> int:
         for tensor in ([] if traits.takes_any_view else tensors)
         if not (is_dense(tensor) or (traits.is_matrix_product and is_transposed(tensor)))
     ]
-    hidden = _HIDDEN.get(launch.kernel, lambda arguments: 0)
-    arguments = {argument.name: argument.value for argument in launch.arguments}
-    return sum(map(_size, tensors)) + 2 * sum(map(_size, copied)) + hidden(arguments)
+    arguments = launch.kernel in _HIDDEN and by_catalogue_name(launch)
+    hidden = _HIDDEN[launch.kernel](arguments) if arguments else 0
+    return sum(map(_size, tensors)) + 2 * sum(map(_size, copied)) + hidden
 
 
 def _size(tensor: Tensor) -> int:
