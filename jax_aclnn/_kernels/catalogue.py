@@ -12,11 +12,29 @@ from jax_aclnn._kernels.traits import KernelTraits
 KERNELS: dict[str, Kernel] = {}
 _TRAITS: dict[str, KernelTraits] = {}
 
+# Their outputs' shapes depend on the data, or they upload a table with a synchronous copy. We
+# launch none of them, but a user may.
+_SYNCHRONIZING = """MaskedSelect Nonzero NonzeroV2 Unique Unique2 UniqueConsecutive UniqueDim
+    aclRfft1D aclStft"""
+# In CANN 8.5, 9.0 and 9.1, the host code of these has no variable that two threads would share.
+# That of several losses, norms, convolutions and poolings has, and of any other we do not know.
+_REENTRANT = """Abs Add Addcmul Addmm Amax Amin BatchMatMul BitwiseAndTensor BitwiseOrTensor
+    BitwiseXorTensor Cast Cat ClampTensor Cos Div EqTensor Erf Exp IndexSelect InplaceCopy
+    InplaceFillScalar LeTensor Log Log1p LtTensor Maximum Minimum Mm Mul NeTensor PowTensorTensor
+    ReduceSum Relu Rsqrt Sigmoid Sin SplitWithSize Sqrt Sub SWhere Tanh"""
+
 
 def traits_of(name: str) -> KernelTraits:
     """A kernel that a user declares is known only by its name."""
-    is_for_images = any(word in name for word in ("Convolution", "ConvDepthwise", "Pool"))
-    return _TRAITS.get(name) or KernelTraits(takes_images=is_for_images)
+    return _TRAITS.get(name) or _traits_by_name(name.removeprefix("aclnn"))
+
+
+def _traits_by_name(name: str) -> KernelTraits:
+    return KernelTraits(
+        takes_images=any(word in name for word in ("Convolution", "ConvDepthwise", "Pool")),
+        synchronizes=name in _SYNCHRONIZING.split(),
+        is_reentrant=name in _REENTRANT.split(),
+    )
 
 
 def _chips_except(unlisted: str = "") -> str:
@@ -27,7 +45,7 @@ def _kernel(name: str, *parameters: str, chips: str = "", **traits: Any) -> Kern
     """Without ``chips`` it is for the compiler, which asks only for the A2 and A3."""
     kernel = Kernel(f"aclnn{name}", ", ".join(filter(None, parameters)), chips)
     assert kernel.name not in KERNELS, f"{kernel.name} is declared twice"
-    KERNELS[kernel.name], _TRAITS[kernel.name] = kernel, KernelTraits(**traits)
+    KERNELS[kernel.name], _TRAITS[kernel.name] = kernel, _traits_by_name(name)._replace(**traits)
     return kernel
 
 
@@ -221,30 +239,24 @@ CONVOLUTION = _kernel(
     "Convolution",
     *("aclTensor* input, aclTensor* weight, aclTensor* bias", _GEOMETRY, "int64_t groups"),
     *("out aclTensor* output", _MATH_TYPE),
-    takes_images=True,
 )
 CONVOLUTION_BACKWARD = _kernel(
     "ConvolutionBackward",
     *(_COTANGENT, "aclTensor* input, aclTensor* weight, aclIntArray* biasSizes", _GEOMETRY),
     *("int groups, aclBoolArray* outputMask", _MATH_TYPE, _THREE_GRADIENTS),
-    takes_images=True,
 )
 
 _WINDOW = "aclIntArray* kernelSize, aclIntArray* stride, aclIntArray* padding"
 _MAX_WINDOW = f"{_WINDOW}, aclIntArray* dilation, bool ceilMode"
-MAX_POOL = _kernel(
-    "MaxPool2dWithIndices", _SELF, _MAX_WINDOW, _OUT, "out aclTensor* indices", takes_images=True
-)
+MAX_POOL = _kernel("MaxPool2dWithIndices", _SELF, _MAX_WINDOW, _OUT, "out aclTensor* indices")
 MAX_POOL_BACKWARD = _kernel(
     "MaxPool2dWithIndicesBackward",
     *(_COTANGENT, _SELF, "aclTensor* indices", _MAX_WINDOW, "out aclTensor* gradInput"),
-    takes_images=True,
 )
 AVERAGE_POOL = _kernel(
     "AvgPool2d",
     *(_SELF, _WINDOW, "bool ceilMode, bool countIncludePad, int64_t divisorOverride"),
     *(_MATH_TYPE, _OUT),
-    takes_images=True,
 )
 
 # Layers

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import jax
 
+from jax_aclnn._kernels.catalogue import traits_of
 from jax_aclnn._native import handler, library
 
 # Exported programs store target names and attributes. Any change to either is a new version,
@@ -43,6 +44,8 @@ def register_early(kernels: Iterable[str]) -> None:
 def register(kernel: str, platform: str) -> None:
     target = target_name(kernel)
     entry_point = jax.ffi.pycapsule(getattr(library.load("handler"), _ENTRY_POINTS[platform]))
+    if traits_of(kernel).takes_images:
+        handler.note_image_kernel(kernel)
     if not _is_known_to_be_accepted():
         # A queued handler that jaxlib refuses would stop the backend from starting. Once the
         # backends run, the refusal is an exception here.

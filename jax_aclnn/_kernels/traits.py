@@ -16,6 +16,8 @@ class KernelTraits(NamedTuple):
         takes_any_view: It reads and writes strided views as they lie. Other kernels copy them.
         is_matrix_product: It runs on the matrix unit, which reads a transposed view as it lies.
         takes_images: It refuses the format ND, and gets NCL, NCHW or NCDHW by rank.
+        synchronizes: It waits for the stream, which no graph can.
+        is_reentrant: The threads of several devices may prepare it at the same time.
     """
 
     works_in_place: bool = False
@@ -24,3 +26,5 @@ class KernelTraits(NamedTuple):
     takes_any_view: bool = False
     is_matrix_product: bool = False
     takes_images: bool = False
+    synchronizes: bool = False
+    is_reentrant: bool = False

@@ -15,6 +15,11 @@ def ffi_version() -> tuple[int, int]:
     return major.value, minor.value
 
 
+def note_image_kernel(kernel: str) -> None:
+    """Tell the handler of a kernel that refuses the format ND."""
+    library.load("handler").jax_aclnn_note_image_kernel(kernel.encode())
+
+
 def _json_from(function: str, *arguments: object, name: str = "handler") -> Any:
     call = getattr(library.load(name), function)
     call.restype = ctypes.c_char_p

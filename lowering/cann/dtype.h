@@ -7,24 +7,42 @@ namespace jax_aclnn {
 
 struct Dtype {
   acl::DataType acl;
+  int ffi;  // Its number in XLA's FFI.
   size_t bytes;
   const char* name;  // As NumPy spells it.
 };
 
-inline constexpr Dtype kFloat32{acl::kFloat, 4, "float32"};
-inline constexpr Dtype kFloat16{acl::kFloat16, 2, "float16"};
-inline constexpr Dtype kBfloat16{acl::kBfloat16, 2, "bfloat16"};
-inline constexpr Dtype kFloat64{acl::kDouble, 8, "float64"};
-inline constexpr Dtype kBool{acl::kBool, 1, "bool"};
-inline constexpr Dtype kInt8{acl::kInt8, 1, "int8"};
-inline constexpr Dtype kInt16{acl::kInt16, 2, "int16"};
-inline constexpr Dtype kInt32{acl::kInt32, 4, "int32"};
-inline constexpr Dtype kInt64{acl::kInt64, 8, "int64"};
-inline constexpr Dtype kUint8{acl::kUint8, 1, "uint8"};
-inline constexpr Dtype kUint16{acl::kUint16, 2, "uint16"};
-inline constexpr Dtype kUint32{acl::kUint32, 4, "uint32"};
-inline constexpr Dtype kUint64{acl::kUint64, 8, "uint64"};
-inline constexpr Dtype kComplex64{acl::kComplex64, 8, "complex64"};
-inline constexpr Dtype kComplex128{acl::kComplex128, 16, "complex128"};
+inline constexpr Dtype kDtypes[] = {{acl::kFloat, 11, 4, "float32"},
+                                    {acl::kFloat16, 10, 2, "float16"},
+                                    {acl::kBfloat16, 16, 2, "bfloat16"},
+                                    {acl::kDouble, 12, 8, "float64"},
+                                    {acl::kBool, 1, 1, "bool"},
+                                    {acl::kInt8, 2, 1, "int8"},
+                                    {acl::kInt16, 3, 2, "int16"},
+                                    {acl::kInt32, 4, 4, "int32"},
+                                    {acl::kInt64, 5, 8, "int64"},
+                                    {acl::kUint8, 6, 1, "uint8"},
+                                    {acl::kUint16, 7, 2, "uint16"},
+                                    {acl::kUint32, 8, 4, "uint32"},
+                                    {acl::kUint64, 9, 8, "uint64"},
+                                    {acl::kComplex64, 15, 8, "complex64"},
+                                    {acl::kComplex128, 18, 16, "complex128"}};
+
+// The one with this number in that field, or null.
+template <typename Number>
+constexpr const Dtype* FindDtype(Number Dtype::* field, int64_t number) {
+  for (const Dtype& dtype : kDtypes) {
+    if (dtype.*field == number) return &dtype;
+  }
+  return nullptr;
+}
+
+// Those that our own code names.
+inline constexpr const Dtype& kFloat32 = *FindDtype(&Dtype::acl, acl::kFloat);
+inline constexpr const Dtype& kBfloat16 = *FindDtype(&Dtype::acl, acl::kBfloat16);
+inline constexpr const Dtype& kFloat64 = *FindDtype(&Dtype::acl, acl::kDouble);
+inline constexpr const Dtype& kBool = *FindDtype(&Dtype::acl, acl::kBool);
+inline constexpr const Dtype& kInt32 = *FindDtype(&Dtype::acl, acl::kInt32);
+inline constexpr const Dtype& kInt64 = *FindDtype(&Dtype::acl, acl::kInt64);
 
 }  // namespace jax_aclnn

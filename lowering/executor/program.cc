@@ -7,10 +7,6 @@
 namespace jax_aclnn::executor {
 namespace {
 
-constexpr const Dtype* kDtypes[] = {&kFloat32, &kFloat16, &kBfloat16, &kFloat64,   &kBool,
-                                    &kInt8,    &kInt16,   &kInt32,    &kInt64,     &kUint8,
-                                    &kUint16,  &kUint32,  &kUint64,   &kComplex64, &kComplex128};
-
 class ProgramReader : Reader {
  public:
   ProgramReader(std::string_view bytes, size_t device_count, const std::vector<void*>& handlers)
@@ -58,11 +54,9 @@ class ProgramReader : Reader {
   }
 
   const Dtype& ReadDtype() {
-    const int64_t code = Word();
-    const auto found = std::find_if(std::begin(kDtypes), std::end(kDtypes),
-                                    [&](const Dtype* dtype) { return dtype->acl == code; });
-    Require(found != std::end(kDtypes));
-    return **found;
+    const Dtype* dtype = FindDtype(&Dtype::acl, Word());
+    Require(dtype);
+    return *dtype;
   }
 
   Tensor ReadTensor() {
@@ -106,9 +100,10 @@ class ProgramReader : Reader {
   }
 
   Launch ReadLaunch() {
-    Launch launch{
-        Text(), List([&] { return Argument{Text(), ReadValue()}; }), Flag(), Text(), Text(), Flag(),
-        Flag()};
+    Launch launch{Text(), List([&] { return Argument{Text(), ReadValue()}; }),
+                  Flag(), Text(),
+                  Text(), Flag(),
+                  Flag(), Flag()};
     Require(launch.arguments.size() <= Launch::kMaxArguments);
     return launch;
   }

@@ -1,6 +1,8 @@
 #include "ffi/call.h"
 
 #include <algorithm>
+#include <mutex>
+#include <set>
 
 #include "base/text.h"
 #include "cann/error.h"
@@ -46,12 +48,27 @@ void CheckAttributes(const Attributes& attributes) {
 
 bool IsEmpty(const Array& array) { return std::count(array.dims, array.dims + array.rank, 0); }
 
+// Never destroyed, because XLA's threads may outlive static destructors.
+auto& image_kernels = *new std::set<std::string, std::less<>>;
+std::mutex image_kernels_mutex;
+
+bool TakesImages(std::string_view kernel) {
+  std::lock_guard lock(image_kernels_mutex);
+  return image_kernels.count(kernel);
+}
+
 }  // namespace
+
+void NoteThatItTakesImages(std::string_view kernel) {
+  std::lock_guard lock(image_kernels_mutex);
+  image_kernels.emplace(kernel);
+}
 
 bool DecodeLaunch(Call& call) {
   CheckAttributes(call.attributes);
   call.launch.deterministic = call.attributes.deterministic;
   call.launch.chips = call.attributes.chips;
+  call.launch.takes_images = TakesImages(call.attributes.kernel);
   const auto results = call.arrays.begin() + call.operand_count;
   const bool launches = !std::all_of(results, call.arrays.end(), IsEmpty);
   const std::string device_scalar = ParseArguments(call, launches);

@@ -41,6 +41,9 @@ struct Call {
   Launch launch;
 };
 
+// A stored call has no attribute for this trait, so it comes with the registration of the target.
+void NoteThatItTakesImages(std::string_view kernel);
+
 // Checks the attributes and fills in the launch. False when there is nothing to compute.
 bool DecodeLaunch(Call& call);
 

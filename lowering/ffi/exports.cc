@@ -3,6 +3,7 @@
 #include <cstdio>
 
 #include "base/json.h"
+#include "ffi/call.h"
 #include "runtime/explain.h"
 #include "runtime/runtime.h"
 #include "runtime/trace.h"
@@ -116,6 +117,8 @@ const char* OrEmpty(const char* text) { return text ? text : ""; }
 }  // namespace jax_aclnn
 
 using namespace jax_aclnn;
+
+void jax_aclnn_note_image_kernel(const char* kernel) { NoteThatItTakesImages(OrEmpty(kernel)); }
 
 void jax_aclnn_ffi_version(int* major, int* minor) {
   *major = XLA_FFI_API_MAJOR;

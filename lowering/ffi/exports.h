@@ -13,6 +13,9 @@ extern "C" {
 XLA_FFI_Error* JaxAclnnHostCall(XLA_FFI_CallFrame* frame);
 XLA_FFI_Error* JaxAclnnStreamCall(XLA_FFI_CallFrame* frame);
 
+// The handlers give this kernel's tensors the format NCL, NCHW or NCDHW, by rank, in place of ND.
+void jax_aclnn_note_image_kernel(const char* kernel);
+
 // The version of the XLA headers that the handlers were built with.
 void jax_aclnn_ffi_version(int* major, int* minor);
 

@@ -50,24 +50,17 @@ void DecodeAttributes(const ffi::Dictionary& dictionary, Call& call) {
   }
 }
 
-constexpr std::pair<ffi::DataType, const Dtype*> kDtypes[] = {
-    {ffi::F32, &kFloat32}, {ffi::F16, &kFloat16},   {ffi::BF16, &kBfloat16},  {ffi::F64, &kFloat64},
-    {ffi::PRED, &kBool},   {ffi::S8, &kInt8},       {ffi::S16, &kInt16},      {ffi::S32, &kInt32},
-    {ffi::S64, &kInt64},   {ffi::U8, &kUint8},      {ffi::U16, &kUint16},     {ffi::U32, &kUint32},
-    {ffi::U64, &kUint64},  {ffi::C64, &kComplex64}, {ffi::C128, &kComplex128}};
-
 Array DecodeArray(const ffi::AnyBuffer& source, const char* role, size_t index) {
   const auto dims = source.dimensions();
-  for (const auto& [xla, dtype] : kDtypes) {
-    if (xla == source.element_type())
-      return {dtype, dims.begin(), dims.size(), source.untyped_data()};
+  const int type = static_cast<int>(source.element_type());
+  if (const Dtype* dtype = FindDtype(&Dtype::ffi, type)) {
+    return {dtype, dims.begin(), dims.size(), source.untyped_data()};
   }
-  const auto name = [](const auto& entry) { return entry.second->name; };
   throw Error(Error::kRefused,
               role + (' ' + std::to_string(index)) +
                   " has a dtype that cannot be passed to CANN (XLA's element type " +
-                  std::to_string(static_cast<int>(source.element_type())) + ")",
-              "Use one of " + Join(kDtypes, ", ", name) + '.');
+                  std::to_string(type) + ")",
+              "Use one of " + Join(kDtypes, ", ", std::mem_fn(&Dtype::name)) + '.');
 }
 
 void DecodeArrays(const ffi::RemainingArgs& operands, const ffi::RemainingRets& results,

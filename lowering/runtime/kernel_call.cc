@@ -39,12 +39,7 @@ const char* FindProblem(const Tensor& tensor, const std::vector<Buffer>& buffers
 }
 
 // Convolution and pooling refuse ND. They get the label that torch_npu gives for the rank.
-acl::Format FormatOf(const Tensor& tensor, const std::string& kernel) {
-  const auto is_named = [&](const char* word) { return kernel.find(word) != kernel.npos; };
-  if (tensor.shape.size() < 3 ||
-      !(is_named("Convolution") || is_named("ConvDepthwise") || is_named("Pool"))) {
-    return acl::kFormatNd;
-  }
+acl::Format ImageFormat(const Tensor& tensor) {
   switch (tensor.shape.size()) {
     case 3:
       return acl::kFormatNcl;
@@ -125,7 +120,8 @@ aclTensor* KernelCall::NewTensor(const Tensor& tensor) {
   const auto describe = [&](const std::vector<int64_t>& storage) {
     return descriptors_.Tensor(buffer.data, tensor.dtype->acl, tensor.shape,
                                tensor.strides.empty() ? row_major_strides_ : tensor.strides,
-                               tensor.offset, FormatOf(tensor, launch_.kernel), storage);
+                               tensor.offset, launch_.takes_images ? ImageFormat(tensor) : acl::kFormatNd,
+                               storage);
   };
   // A dense tensor is its own storage, as in the vendor's samples. CANN checks any other view
   // against the storage, which is then the whole buffer as one dimension, as torch_npu gives it.

@@ -65,6 +65,7 @@ struct Launch {
   std::string source = {};    // The user's line, such as train.py:12, for the same purpose.
   bool synchronizes = false;  // Whether the kernel waits for the stream.
   bool is_reentrant = false;  // Whether it is known to keep its plan in no global variable.
+  bool takes_images = false;  // Whether it refuses the format ND.
   Kernel functions = {};      // Filled in by Runtime::Prepare.
 };
 

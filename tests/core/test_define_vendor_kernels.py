@@ -218,3 +218,14 @@ def test_a_list_is_one_gradient_if_the_first_input_is_a_list(on_emulator):
 def test_a_reference_must_keep_the_type_of_what_is_updated_in_place():
     with pytest.raises(TypeError, match="x is updated in place"):
         define("f", ADD_INTO, add_twice)(normal(3), normal(2, 3))
+
+
+def test_a_stored_convolution_gets_its_format_though_no_attribute_has_it(on_emulator):
+    x, weight = normal(1, 2, 4, 4), normal(3, 2, 3, 3)
+    checks = jax_aclnn.export_safety_checks()
+    export = jax.export.export(jax.jit(lambda x, w: convolve(x, w, (1, 1))), disabled_checks=checks)
+    loaded = jax.export.deserialize(export(x, weight).serialize())
+    assert "NCHW" not in loaded.mlir_module()
+    expected = lax.conv(x, weight, (1, 1), [(1, 1)] * 2)
+    np.testing.assert_allclose(loaded.call(x, weight), expected, 1e-4, 1e-5)
+    assert [launch.kernel for launch in emulator.launches()] == ["aclnnConvolution"]

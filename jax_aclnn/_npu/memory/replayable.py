@@ -1,6 +1,6 @@
 """Which programs are worth capturing as a graph, and can be."""
 
-from jax_aclnn._npu.ir.launch_traits import SYNCHRONIZING_KERNELS
+from jax_aclnn._kernels.catalogue import traits_of
 from jax_aclnn._npu.ir.program import (
     Block,
     Case,
@@ -20,7 +20,7 @@ def is_replayable(body: Block) -> bool:
     """The executor counts the launches of the first run, and has the last word."""
     waits = (
         isinstance(each, Fetch | HostOperation | ForeignCall)
-        or (isinstance(each, Launch) and each.kernel in SYNCHRONIZING_KERNELS)
+        or (isinstance(each, Launch) and traits_of(each.kernel).synchronizes)
         for each, _ in walk(body)
     )
     return not any(waits) and _most_launches(body) >= FEWEST_REPLAYED

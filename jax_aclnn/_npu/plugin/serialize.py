@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from jax_aclnn._kernels.catalogue import traits_of
 from jax_aclnn._kernels.encoding import ACL_DTYPES
 from jax_aclnn._npu.frontend.partition import Placement
 from jax_aclnn._npu.ir import dtypes
-from jax_aclnn._npu.ir.launch_traits import REENTRANT_KERNELS, SYNCHRONIZING_KERNELS
 from jax_aclnn._npu.ir.program import (
     COLLECTIVES,
     HOST_ARITHMETIC,
@@ -194,7 +194,8 @@ class _Writer:
                 return slot, nbytes, list(slices), list(live), keeps_contents
             case Launch(kernel, arguments, source, chips, deterministic, collective):
                 values = [(argument.name, _argument(argument)) for argument in arguments]
-                traits = kernel in SYNCHRONIZING_KERNELS, kernel in REENTRANT_KERNELS
+                known = traits_of(kernel)
+                traits = known.synchronizes, known.is_reentrant, known.takes_images
                 launch = kernel, values, deterministic, chips, source, *traits
                 if collective:
                     return launch, self._collective(kernel, collective)
