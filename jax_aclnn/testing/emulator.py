@@ -49,6 +49,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "call_counts": (ctypes.c_char_p,),
     "calls": (ctypes.c_char_p,),
     "driver_queries": (ctypes.c_uint64,),
+    "plan_count": (ctypes.c_uint64,),
     "launches": (ctypes.c_char_p,),
     "collectives": (ctypes.c_char_p,),
     "violations": (ctypes.c_char_p,),
@@ -239,6 +240,14 @@ def call_counts() -> CallCounts:
 def driver_queries() -> int:
     """Calls of ``aclGetRecentErrMsg``, each of which would make CANN query the driver."""
     return int(_control("driver_queries")())
+
+
+def plan_count() -> int:
+    """How many plans CANN would have cached since the records were cleared, up to its 10,000.
+
+    Launches share one if their kernel and descriptors are the same but for the addresses.
+    """
+    return int(_control("plan_count")())
 
 
 def launches() -> list[Launch]:

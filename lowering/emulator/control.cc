@@ -131,6 +131,8 @@ const char* jax_aclnn_emulator_calls() { return Json::Array(Locked()->records.ca
 
 uint64_t jax_aclnn_emulator_driver_queries() { return Locked()->records.driver_queries; }
 
+uint64_t jax_aclnn_emulator_plan_count() { return Locked()->records.plan_keys.size(); }
+
 const char* jax_aclnn_emulator_launches() {
   const auto convert = [](const Launch& launch) {
     return Json::Object({{"kernel", launch.kernel},

@@ -60,6 +60,9 @@ const char* jax_aclnn_emulator_call_counts(void);
 const char* jax_aclnn_emulator_calls(void);
 // Calls of aclGetRecentErrMsg, which in CANN also asks the driver for the device's faults.
 uint64_t jax_aclnn_emulator_driver_queries(void);
+// How many plans CANN would have cached since the records were cleared, up to its limit of 10,000:
+// the launches that differ in their kernel, or in more of their descriptors than the addresses.
+uint64_t jax_aclnn_emulator_plan_count(void);
 // JSON: the last 4,096 accepted launches, with the mode they ran in and the options as phase 1 saw
 // them: [{"kernel", "device", "deterministic", "workspace_bytes", "process_deterministic",
 //         "context_deterministic"}]

@@ -9,12 +9,17 @@ namespace {
 // Above any real tensor's size, and low enough that counts of bytes cannot overflow.
 constexpr double kMostElements = 1e17;
 
+void add_to_key(Descriptor& descriptor, const std::vector<int64_t>& numbers) {
+  descriptor.key.append(reinterpret_cast<const char*>(numbers.data()), 8 * numbers.size()) += ',';
+}
+
 template <class Opaque>
 Opaque* create(const char* function, Kind kind, const std::function<void(Descriptor&)>& fill) {
   void* handle = nullptr;
   call(function, [&] {
     Descriptor descriptor;
     fill(descriptor);
+    add_to_key(descriptor, descriptor.numbers);
     handle = new_handle(kind);
     machine().descriptors.emplace(handle, std::move(descriptor));
   });
@@ -111,6 +116,10 @@ aclTensor* aclCreateTensor(const int64_t* viewDims, uint64_t viewDimsNum, aclDat
     const auto base = reinterpret_cast<uintptr_t>(tensorData);
     if (base % 32) violate("misaligned", kParamInvalid, "tensorData must be 32-byte aligned");
     descriptor.storage = base;
+    for (const Shape& part :
+         {tensor.shape, tensor.given_strides, storage, {dataType, offset, format}}) {
+      add_to_key(descriptor, part);
+    }
     tensor.address = base + static_cast<uint64_t>(offset) * dtype_size(dataType);
   });
 }
@@ -123,6 +132,8 @@ aclScalar* aclCreateScalar(void* value, aclDataType dataType) {
     }
     check_known(dataType);
     descriptor.scalar = Scalar(dataType, value);
+    descriptor.key.assign(static_cast<const char*>(value), dtype_size(dataType));
+    add_to_key(descriptor, {dataType});
   });
 }
 

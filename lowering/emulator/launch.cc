@@ -8,6 +8,7 @@ namespace emulator {
 namespace {
 
 constexpr size_t kLaunchesKept = 4096;
+constexpr size_t kPlansKept = 10000;
 constexpr uint64_t kWorkspaceAlignment = 64;
 
 void check_workspace(const Executor& executor, uintptr_t address, uint64_t size) {
@@ -138,6 +139,9 @@ void launch(const char* kernel, Executor executor, uintptr_t workspace, uint64_t
                     fault_if_planned(kernel);
                     for (const auto& step : steps) step();
                   }});
+  if (m.records.plan_keys.size() < kPlansKept) {
+    m.records.plan_keys.insert(std::hash<std::string>()(kernel + executor.key));
+  }
   executor.launch.kernel = kernel;
   executor.launch.deterministic = runs_deterministically(executor);
   record_launches(kernel, queue, {executor.launch});

@@ -136,6 +136,7 @@ struct Descriptor {
   Scalar scalar;
   std::vector<int64_t> numbers;
   std::vector<Handle> members;
+  std::string key;  // what CANN's cache of plans knows of it, which is all but its address
 };
 
 struct Launch {
@@ -167,6 +168,7 @@ struct Graph {
 struct Executor {
   Launch launch;
   std::string_view phase1;
+  std::string key;  // of its descriptors
   std::thread::id planned_by = std::this_thread::get_id();
   bool generated = false, missing = false, synchronizes = false;
   std::vector<std::pair<Handle, Kind>> descriptors;
@@ -201,6 +203,7 @@ struct Records {
   std::vector<Violation> violations;
   uint64_t violation_count = 0;
   uint64_t driver_queries = 0;
+  std::set<size_t> plan_keys;  // hashed
 };
 
 constexpr Release kDefaultRelease = Release::k9_1;

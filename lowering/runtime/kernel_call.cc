@@ -1,6 +1,7 @@
 #include "runtime/kernel_call.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace jax_aclnn {
 namespace {
@@ -50,6 +51,15 @@ acl::Format ImageFormat(const Tensor& tensor) {
     default:
       return acl::kFormatNd;
   }
+}
+
+// What one step along its outermost axis skips. CANN reads a view as a slice of such rows.
+int64_t RowLength(const Tensor& tensor) {
+  int64_t length = 1;
+  for (size_t axis = 0; axis < tensor.strides.size(); ++axis) {
+    if (tensor.shape[axis] > 1) length = std::max(length, tensor.strides[axis]);
+  }
+  return length;
 }
 
 }  // namespace
@@ -106,8 +116,25 @@ aclTensor* KernelCall::Convert(const Tensor& tensor) {
   return tensors_.emplace_back(&tensor, NewTensor(tensor)).second;
 }
 
+// CANN's cache of plans has a view's offset in its key, so a loop over an array's rows would miss
+// at every step. It only adds the offset to the pointer, so whole rows can be skipped there
+// instead. The views of one buffer keep one pointer, which some kernels compare.
+size_t KernelCall::BytesToSkip(const Tensor& tensor) const {
+  size_t least = tensor.offset * tensor.dtype->bytes, step = acl::kTensorAlignment;
+  for (const Argument& argument : launch_.arguments) {
+    if (least < step) break;
+    ForEachTensor(argument, [&](const Tensor& other) {
+      if (other.buffer >= buffers_.size()) return;  // It is about to be refused.
+      if (buffers_[other.buffer].data != buffers_[tensor.buffer].data) return;
+      least = std::min<size_t>(least, other.offset * other.dtype->bytes);
+      step = std::lcm(step, RowLength(other) * other.dtype->bytes);
+    });
+  }
+  return least / step * step;
+}
+
 aclTensor* KernelCall::NewTensor(const Tensor& tensor) {
-  const auto& [index, access, dtype, shape, strides, offset] = tensor;
+  const auto& [index, access, dtype, shape, strides, whole_offset] = tensor;
   const Buffer& buffer = buffers_[index];
   if (strides.empty()) {
     row_major_strides_.resize(shape.size());
@@ -117,16 +144,23 @@ aclTensor* KernelCall::NewTensor(const Tensor& tensor) {
       stride *= std::max<int64_t>(shape[axis], 1);
     }
   }
+  const std::vector<int64_t>& steps = strides.empty() ? row_major_strides_ : strides;
+  const size_t skipped = std::count(shape.begin(), shape.end(), 0) ? 0 : BytesToSkip(tensor);
+  const int64_t offset = whole_offset - skipped / dtype->bytes;
   const auto describe = [&](const std::vector<int64_t>& storage) {
-    return descriptors_.Tensor(buffer.data, tensor.dtype->acl, tensor.shape,
-                               tensor.strides.empty() ? row_major_strides_ : tensor.strides,
-                               tensor.offset, launch_.takes_images ? ImageFormat(tensor) : acl::kFormatNd,
-                               storage);
+    return descriptors_.Tensor(
+        static_cast<char*>(buffer.data) + skipped, tensor.dtype->acl, tensor.shape, steps, offset,
+        launch_.takes_images ? ImageFormat(tensor) : acl::kFormatNd, storage);
   };
   // A dense tensor is its own storage, as in the vendor's samples. CANN checks any other view
-  // against the storage, which is then the whole buffer as one dimension, as torch_npu gives it.
+  // against the storage, which then has one dimension, as torch_npu gives it.
   if (strides.empty() && offset == 0) return describe(shape);
-  return describe({static_cast<int64_t>(buffer.bytes / dtype->bytes)});
+  const int64_t left = (buffer.bytes - skipped) / dtype->bytes, row = RowLength(tensor);
+  if (skipped == 0) return describe({left});
+  // Its length is in the key too, so it ends with the view's last row.
+  int64_t last = offset;
+  for (size_t axis = 0; axis < shape.size(); ++axis) last += (shape[axis] - 1) * steps[axis];
+  return describe({std::min(left, (last / row + 1) * row)});
 }
 
 aclScalar* KernelCall::Convert(const Scalar& scalar) {

@@ -37,6 +37,7 @@ class KernelCall {
   aclIntArray* Convert(const std::vector<int64_t>& values) { return descriptors_.IntArray(values); }
   aclBoolArray* Convert(const std::vector<bool>& values) { return descriptors_.BoolArray(values); }
 
+  size_t BytesToSkip(const Tensor& tensor) const;
   aclTensor* NewTensor(const Tensor& tensor);
 
   const acl::Api& api_;

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from against_cpu import array, check, dtypes, on_npu, shapes
+from against_cpu import array, assert_same, check, dtypes, on_cpu, on_npu, shapes
 from hypothesis import given, strategies as st
 from jax import lax
 
@@ -173,3 +173,19 @@ def test_what_no_step_changes_is_computed_once(steps):
     once = {launch.kernel for launch in launches if not launch.in_loop}
     repeated = {launch.kernel for launch in launches if launch.in_loop}
     assert {"aclnnAbs", "aclnnAmax", "aclnnMul"} <= once - repeated
+
+
+@pytest.mark.parametrize("row", [(8,), (3,), (2, 5)])
+@pytest.mark.parametrize("dtype", [np.int32, np.int8])
+def test_a_longer_loop_over_rows_takes_no_more_of_canns_cache_of_plans(row, dtype):
+    def function(xs):
+        return lax.scan(lambda c, x: (c + x[..., 1:], c * x[..., :-1]), xs[0, ..., 1:], xs)
+
+    counts = []
+    for steps in (70, 140):
+        xs = array((steps, *row), dtype)
+        emulator.clear_records()
+        actual = on_npu(function, xs)
+        counts.append(emulator.plan_count())
+        assert_same(actual, on_cpu(function, xs))
+    assert 0 < counts[0] == counts[1]

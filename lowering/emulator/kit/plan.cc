@@ -18,6 +18,7 @@ const Descriptor& use(Handle handle, Kind kind, const std::string& name) {
   if (!handle) refuse(name + " is NULL", kParamNull);
   const Descriptor& descriptor = find_live(machine().descriptors, handle, kind, kParamInvalid);
   planned().descriptors.emplace_back(handle, kind);
+  planned().key += descriptor.key;
   return descriptor;
 }
 
