@@ -33,6 +33,7 @@ class Config(NamedTuple):
     experts: int = 0
     chosen: int = 8
     rope_theta: float = 500_000
+    norm_epsilon: float = 1e-5
     dtype: str = "bfloat16"
     batch_sharding: jax.NamedSharding | None = None
 
@@ -94,9 +95,9 @@ def _project(x: Array, weight: Array | Quantised) -> Array:
     return x @ weight.astype(x.dtype)
 
 
-def _normalise(x: Array, weight: Array) -> Array:
+def _normalise(config: Config, x: Array, weight: Array) -> Array:
     wide = x.astype(jnp.float32)
-    scaled = wide * lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + 1e-5)
+    scaled = wide * lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + config.norm_epsilon)
     return scaled.astype(x.dtype) * weight.astype(x.dtype)
 
 
@@ -134,7 +135,7 @@ def _layer(config: Config, layer: Params, x: Array, positions: Array, cache: Any
     if config.batch_sharding:
         x = lax.with_sharding_constraint(x, config.batch_sharding)
     with jax.named_scope("attention"):
-        normal = _normalise(x, layer["norm1"])
+        normal = _normalise(config, x, layer["norm1"])
         query, key, value = (
             _project(normal, layer[name]).reshape(*x.shape[:2], -1, config.head_size)
             for name in ("query", "key", "value")
@@ -149,7 +150,7 @@ def _layer(config: Config, layer: Params, x: Array, positions: Array, cache: Any
         attended = jax.nn.dot_product_attention(query, key, value, mask=mask)
         x += _project(attended.reshape(*x.shape[:2], -1), layer["out"])
     with jax.named_scope("mlp"):
-        normal = _normalise(x, layer["norm2"])
+        normal = _normalise(config, x, layer["norm2"])
         if config.experts:
             return x + _experts(config, layer, normal), cache
         hidden = jax.nn.silu(_project(normal, layer["gate"])) * _project(normal, layer["up"])
@@ -174,7 +175,8 @@ def forward(
     else:
         x, caches = lax.scan(jax.checkpoint(run), x, (layers, caches))
     with jax.named_scope("head"):
-        return _project(_normalise(x, params["norm"]), params["head"]), caches
+        head = params["head"] if "head" in params else params["embed"].T
+        return _project(_normalise(config, x, params["norm"]), head), caches
 
 
 def loss(config: Config, params: Params, tokens: Array) -> Array:

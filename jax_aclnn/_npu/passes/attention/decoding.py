@@ -62,6 +62,7 @@ def replace(
     axes = roles.of_keys(head), roles.of_keys(value_size)
     by_token = [roles.batch, roles.key_heads, roles.keys]
     parts = [_dequantised(each.root, factors_of(by_token)) for each in (key, value)]
+    scales: tuple[Placed, ...]
     if parts[0] and parts[1] and size % _HEAD_BYTES == 0:
         caches, scales = zip(parts[0], parts[1], strict=True)
     else:
