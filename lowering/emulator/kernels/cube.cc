@@ -1,8 +1,40 @@
 #include "emulator/kernels/cube.h"
 
 #include <cstring>
+#include <numeric>
 
 namespace emulator {
+namespace {
+
+// Adds the products of `factors` and the `count` rows of `terms` to `sums`.
+void add_products(const double* factors, const double* terms, int64_t count, int64_t columns,
+                  double* __restrict sums) {
+  int64_t k = 0;
+  // Four rows at once spare most loads and stores of the sums.
+  for (; k + 4 <= count; k += 4, terms += 4 * columns) {
+    for (int64_t i = 0; i < columns; ++i) {
+      sums[i] += factors[k] * terms[i] + factors[k + 1] * terms[columns + i] +
+                 factors[k + 2] * terms[2 * columns + i] + factors[k + 3] * terms[3 * columns + i];
+    }
+  }
+  for (; k < count; ++k, terms += columns) {
+    for (int64_t i = 0; i < columns; ++i) sums[i] += factors[k] * terms[i];
+  }
+}
+
+// Separate sums let the compiler use vectors.
+double dot(const double* left, const double* right, int64_t length) {
+  constexpr int64_t kLanes = 8;
+  double sums[kLanes] = {};
+  const int64_t whole = length - length % kLanes;
+  for (int64_t i = 0; i < whole; i += kLanes) {
+    for (int64_t lane = 0; lane < kLanes; ++lane) sums[lane] += left[i + lane] * right[i + lane];
+  }
+  return std::inner_product(left + whole, left + length, right + whole,
+                            std::accumulate(sums, sums + kLanes, 0.0));
+}
+
+}  // namespace
 
 // Setting the last bit of a float32 breaks a tie away from zero, and moves nothing else across one.
 Values narrowed(aclDataType dtype, Values values) {
@@ -50,11 +82,41 @@ Values product(const Values& left, const Shape& left_shape, const Values& right,
   const int64_t all_rows = element_count(Shape(left_shape.begin(), left_shape.end() - 1));
   Values products(all_rows * columns);
   for (int64_t row = 0; row < all_rows; ++row) {
-    double* const sums = products.data() + row * columns;
-    for (int64_t k = 0; k < depth; ++k) {
-      const double factor = left[row * depth + k];
-      const double* const terms = right.data() + (row / rows * depth + k) * columns;
-      for (int64_t column = 0; column < columns; ++column) sums[column] += factor * terms[column];
+    add_products(left.data() + row * depth, right.data() + row / rows * depth * columns, depth,
+                 columns, products.data() + row * columns);
+  }
+  return products;
+}
+
+// A layer's weights may be large, so `right` is read a few lines at a time, in the order of memory.
+Values product(const Tensor& left, const Tensor& right, const CubePrecision& precision) {
+  constexpr int64_t kLines = 4;
+  const int64_t last = right.rank() - 1, depth = left.shape.back(), columns = right.shape[last];
+  const int64_t rows = left.shape[left.rank() - 2];
+  const int64_t batches = element_count(Shape(left.shape.begin(), left.shape.end() - 2));
+  const Values factors = precision.read(left);
+  const bool by_columns = strides_of(right)[last - 1] == 1 && depth > 1;
+  std::vector<int64_t> axes(right.rank());
+  std::iota(axes.begin(), axes.end(), 0);
+  if (by_columns) std::swap(axes[last - 1], axes[last]);
+  const Tensor stored = transpose(right, axes);
+  const int64_t lines = stored.shape[last - 1], length = stored.shape[last];
+
+  Values products(batches * rows * columns), terms;
+  for (int64_t batch = 0; batch < batches; ++batch) {
+    for (int64_t first = 0; first < lines; first += kLines) {
+      const int64_t count = std::min(kLines, lines - first);
+      terms.resize(count * length);
+      stored.load(ACL_DOUBLE, terms.data(), (batch * lines + first) * length, terms.count());
+      terms = precision.rounded(right.dtype, std::move(terms));
+      for (int64_t row = batch * rows; row < (batch + 1) * rows; ++row) {
+        const double* const row_factors = factors.data() + row * depth;
+        double* const sums = products.data() + row * columns;
+        if (!by_columns) add_products(row_factors + first, terms.data(), count, columns, sums);
+        for (int64_t i = 0; by_columns && i < count; ++i) {
+          sums[first + i] = dot(row_factors, terms.data() + i * depth, depth);
+        }
+      }
     }
   }
   return products;

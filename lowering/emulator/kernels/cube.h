@@ -21,11 +21,15 @@ struct CubePrecision {
   aclDataType dtype;  // that the operands are cast to
   int math_type;
 
-  Values read(const Tensor& operand) const {
-    const bool uses_hf32 =
-        dtype == ACL_FLOAT && (math_type == kUseHf32 || math_type == kAllowLowerPrecision);
-    return uses_hf32 ? round_to_hf32(operand.read()) : round_to(dtype, operand.read());
+  // Elements that are `stored` in some dtype, as the matrix unit sees them.
+  Values rounded(aclDataType stored, Values values) const {
+    if (dtype == ACL_FLOAT && (math_type == kUseHf32 || math_type == kAllowLowerPrecision)) {
+      return round_to_hf32(std::move(values));
+    }
+    if (stored == dtype) return values;
+    return round_to(dtype, std::move(values));
   }
+  Values read(const Tensor& operand) const { return rounded(operand.dtype, operand.read()); }
 };
 
 // The fused kernels round to half precision with ties away from zero.
@@ -43,9 +47,7 @@ void broadcast_batches(Tensor& left, Tensor& right);
 
 // The unrounded products of two stacks of matrices, whose leading axes are equal.
 Values product(const Values& left, const Shape& left_shape, const Values& right, int64_t columns);
-inline Values product(const Tensor& left, const Tensor& right, const CubePrecision& precision) {
-  return product(precision.read(left), left.shape, precision.read(right), right.shape.back());
-}
+Values product(const Tensor& left, const Tensor& right, const CubePrecision& precision);
 
 // Some kernels never widen their integer operand. They write a row of the other as a sum of integer
 // terms instead, in units of its largest element, so small elements lose their digits.
