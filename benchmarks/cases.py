@@ -101,8 +101,8 @@ _ACTIVATIONS = [
         _case(name, inputs.activations, getattr(jax.nn, name))
         for name in ("log_sigmoid", "softplus", "sigmoid", "silu", "mish", "leaky_relu", "elu")
     ),
-    _case("softmax", inputs.activations, jax.nn.softmax),
-    _case("log_softmax", inputs.activations, jax.nn.log_softmax),
+    _case("softmax", inputs.long_rows, jax.nn.softmax),
+    _case("log_softmax", inputs.long_rows, jax.nn.log_softmax),
     _case("softmax[10]", inputs.short_rows, jax.nn.softmax),
     _case("log_softmax[10]", inputs.short_rows, jax.nn.log_softmax),
 ]

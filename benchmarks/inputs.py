@@ -32,8 +32,17 @@ def activations(size: int) -> Arguments:
     return (_matrix(size),)
 
 
+def _logits(*shape: int) -> np.ndarray:
+    """As in a trained model, some rows have one class that takes nearly all the probability."""
+    return 3 * np.random.default_rng(0).standard_normal(shape, np.float32)
+
+
+def long_rows(size: int) -> Arguments:
+    return (_logits(max(size // ROW, 1), min(size, ROW)),)
+
+
 def short_rows(size: int) -> Arguments:
-    return (_uniform((max(size // 10, 1), 10), -6, 6),)
+    return (_logits(max(size // 10, 1), 10),)
 
 
 def of_sample(sample: Sample) -> Inputs:
@@ -58,7 +67,7 @@ def rows(classes: int) -> Inputs:
 
     def make(size: int) -> Arguments:
         count = max(size // classes, 1)
-        return _uniform((count, classes), -6, 0), _labels((count,), classes)
+        return _logits(count, classes), _labels((count,), classes)
 
     return make
 

@@ -5,6 +5,7 @@ They read ``x`` several times, and each form below sees to it that all reads agr
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -30,7 +31,7 @@ def peak_and_excess(x: Array, axis: int) -> tuple[Array, Array]:
     """
     x = lax.stop_gradient(x)
     if is_large_on_cpu(x):
-        return rows.peak_and_excess(x, axis, _CONFIDENT)
+        return rows.peak_and_excess(x, axis)
     peak = jnp.max(end_of_loop(to_float32(x)), axis, initial=-math.inf, keepdims=True)
     shifted = _shifted(x, peak)
     ties = jnp.sum(shifted == 0, axis, jnp.float32, keepdims=True) - 1
@@ -71,45 +72,48 @@ def rounded_softmax(x: Array, axis: int) -> Array:
 
 def softmax_derivative(x: Array, direction: Array, axis: int) -> Array:
     """The Jacobian is symmetric, so this maps a tangent or a cotangent."""
+    return _summing_to_zero(lambda y, d, total: y * (d - total(y * d)), x, direction, axis)
+
+
+def _summing_to_zero(formula: Callable[..., Array], x: Array, direction: Array, axis: int) -> Array:
+    """``formula(softmax(x), direction, sum_of_rows)``, whose rows are known to sum to 0."""
     is_long = rows.has_many_long_rows(x, axis, rows.LONGEST_UNROLLED_SOFTMAX)
     total = functools.partial(rows.library_sum if is_long else rows.sum_along, axis=axis)
 
-    def derivative(y: Array, direction: Array) -> Array:
-        direction = direction.astype(jnp.float32)
-        rough = y * (direction - total(y * direction))
-        # A row must sum to 0. What is left is mostly the cancellation at a confident class.
+    def mended(y: Array, direction: Array) -> Array:
+        rough = formula(y, direction.astype(jnp.float32), total)
+        # What is left of a row's sum is mostly the cancellation at a confident class.
         return rough - y * total(rough)
 
     if is_long and x.dtype != jnp.float32:  # computing it again is quicker than storing float32
         return on_stored(
-            lambda x, d: derivative(rows.softmax_of_stored(x, axis), d).astype(d.dtype),
-            x,
-            direction,
+            lambda x, d: mended(rows.softmax_of_stored(x, axis), d).astype(d.dtype), x, direction
         )
-    return derivative(softmax(x, axis), direction)
+    return mended(softmax(x, axis), direction)
 
 
-def log_softmax(x: Array, axis: int) -> Array:
+def log_softmax(x: Array, axis: int, dtype: Any = jnp.float32) -> Array:
     def rule(tangent: Array, x: Array) -> Array:
         (is_confident, rest), t = _split_probabilities(x, axis), tangent.astype(jnp.float32)
         mean_of_rest = (rest * t).sum(axis, keepdims=True)
-        return (t - jnp.where(is_confident, t, 0).sum(axis, keepdims=True)) - mean_of_rest
+        slopes = (t - jnp.where(is_confident, t, 0).sum(axis, keepdims=True)) - mean_of_rest
+        return slopes.astype(dtype)
 
     @with_derivatives(rule)
     def value(x: Array) -> Array:
+        # A wider result is better computed again by its reader than stored.
+        if dtype == x.dtype and rows.has_many_long_rows(x, axis):
+            return on_stored(lambda x: rows.log_softmax_of_stored(x, axis).astype(dtype), x)
         peak, excess = peak_and_excess(x, axis)
-        return end_of_loop(_shifted(x, peak) - jnp.log1p(excess))
+        return end_of_loop(_shifted(x, peak) - jnp.log1p(excess)).astype(dtype)
 
     return value(x)
 
 
 def log_softmax_vjp(x: Array, cotangent: Array, axis: int) -> Array:
     """A confident class takes its probability as 1 plus ``expm1(y)``, so that the 1 cancels."""
-    if is_large_on_cpu(x) and not rows.has_many_long_rows(x, axis) and x.dtype != jnp.float32:
-        # The form below would not vectorize. This one mends its row as `softmax_derivative` does.
-        y, cotangent = softmax(x, axis), to_float32(cotangent)
-        rough = cotangent - y * rows.sum_along(cotangent, axis)
-        return rough - y * rows.sum_along(rough, axis)
+    if is_large_on_cpu(x) and x.dtype != jnp.float32:  # the form below would not vectorize
+        return _summing_to_zero(lambda y, d, total: d - y * total(d), x, cotangent, axis)
     y, total = log_softmax(x, axis), computed_once(rows.sum_along(cotangent, axis))
     below_one = _expm1_near_zero(y)
     return jnp.where(

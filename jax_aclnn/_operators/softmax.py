@@ -32,7 +32,7 @@ def softmax(x: ArrayLike, axis: int = -1) -> Array:
 
 LOG_SOFTMAX = AlongAxis(
     "log_softmax",
-    normalisation.log_softmax,
+    lambda x, axis: normalisation.log_softmax(x, axis, x.dtype),
     normalisation.log_softmax_vjp,
     catalogue.LOG_SOFTMAX,
     catalogue.LOG_SOFTMAX_BACKWARD,

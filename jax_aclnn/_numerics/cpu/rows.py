@@ -11,7 +11,6 @@ from jax_aclnn._numerics.cpu.sizes import is_large_on_cpu
 from jax_aclnn._numerics.cpu.sums import add_up
 from jax_aclnn._numerics.derivatives import with_derivatives
 from jax_aclnn._numerics.exponential import exp_neg
-from jax_aclnn._numerics.extremes import rescued
 from jax_aclnn._numerics.rounding import to_float32
 
 # XLA's library is slow on many short rows, so rows up to this long are spelled out by columns. The
@@ -23,12 +22,10 @@ def has_many_long_rows(x: Array, axis: int, longest_short: int = _LONGEST_UNROLL
     return is_large_on_cpu(x) and not 1 < x.shape[axis] <= longest_short
 
 
-def peak_and_excess(x: Array, axis: int, least_exact: float) -> tuple[Array, Array]:
-    """As in `normalisation.py`. An excess below ``least_exact`` is summed again, without the 1."""
+def peak_and_excess(x: Array, axis: int) -> tuple[Array, Array]:
+    """As in `normalisation.py`."""
     if has_many_long_rows(x, axis):
-        peak, mass = on_stored(functools.partial(_peak_and_mass, axis=axis), x)
-        careful = functools.partial(_mass_of_others, axis=axis)
-        return peak, rescued(mass - 1, mass < 1 + least_exact, careful, x, peak)
+        return on_stored(functools.partial(_peak_and_excess_of_stored, axis=axis), x)
     peak, *columns = jnp.split(to_float32(x), x.shape[axis], axis)
     others = []
     for column in columns:
@@ -38,23 +35,31 @@ def peak_and_excess(x: Array, axis: int, least_exact: float) -> tuple[Array, Arr
     return peak, end_of_loop(computed_once(excess))
 
 
-def _peak_and_mass(x: Array, axis: int) -> tuple[Array, Array]:
+def _peak(x: Array, axis: int) -> Array:
     if x.dtype == jnp.float16:  # XLA's fused reductions read only float32 and bfloat16
         x = x.astype(jnp.float32)
-    peak = jnp.max(x, axis, initial=-math.inf, keepdims=True).astype(jnp.float32)
-    return peak, jnp.exp(x - peak).sum(axis, keepdims=True)
+    return jnp.max(x, axis, initial=-math.inf, keepdims=True).astype(jnp.float32)
 
 
-def _mass_of_others(x: Array, peak: Array, axis: int) -> Array:
-    """For a confident row, in which only the peak's term is above one half."""
+def _peak_and_excess_of_stored(x: Array, axis: int) -> tuple[Array, Array]:
+    """The terms that are 1 are counted apart, so that they take no digits from the others."""
+    peak = _peak(x, axis)
     terms = jnp.exp(x - peak)
-    return jnp.minimum(terms, 1 - terms).sum(axis, keepdims=True)
+    others = library_sum(terms - jnp.floor(terms), axis)
+    ones = jnp.round(library_sum(terms, axis) - others)
+    return peak, others + (ones - 1)
 
 
 def softmax_of_stored(x: Array, axis: int) -> Array:
     """XLA's library does this row by row in the cache, together with sums and products after it."""
-    peak, mass = _peak_and_mass(x, axis)
-    return jnp.exp(x - peak) / mass
+    terms = jnp.exp(x - _peak(x, axis))
+    return terms / library_sum(terms, axis)
+
+
+def log_softmax_of_stored(x: Array, axis: int) -> Array:
+    """This too is one call of the library."""
+    peak, excess = _peak_and_excess_of_stored(x, axis)
+    return (x - peak) - jnp.log1p(excess)
 
 
 def library_sum(x: Array, axis: int) -> Array:
