@@ -1,6 +1,6 @@
 """Check our declarations of PJRT's structs against the published header, by compiling both.
 
-Usage: python tools/check_pjrt_header.py PATH/pjrt_c_api.h
+Usage: python tools/check_pjrt_header.py FOLDER, which holds xla/pjrt/c/ and the profiler's header
 """
 
 import re
@@ -9,15 +9,19 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-OURS = Path(__file__).parents[1] / "lowering/pjrt/api.h"
+LOWERING = Path(__file__).parents[1] / "lowering"
+OURS = "pjrt/api.h", "pjrt/profiler_api.h"
 _ENUM_PREFIXES = {
     "Code": "PJRT_Error_Code_",
     "ElementType": "PJRT_Buffer_Type_",
     "ValueType": "PJRT_NamedValue_",
+    "Extension_Type": "PJRT_Extension_Type_",
 }
 
 
 def _published_enumerator(enum: str, name: str) -> str:
+    if enum == "Extension_Type":
+        return _ENUM_PREFIXES[enum] + name[1:]
     spelt = name if enum == "ValueType" else re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name[1:]).upper()
     return _ENUM_PREFIXES[enum] + spelt
 
@@ -36,21 +40,33 @@ def claims(declarations: str) -> Iterator[str]:
         if "kSlot" in body:
             yield f"offsetof(PJRT_Api, {published}) == kFirstSlot + 8 * {struct}::kSlot"
             published += "_Args"
+        elif struct.startswith("Profiler_") and struct != "Profiler_Extension":
+            published = f"PLUGIN_{struct}" + "_Args" * (struct != "Profiler_Api")
         for field in re.findall(r"[ *](\w+);", re.sub(r".*kSlot.*|Head head;", "", body)):
             yield f"offsetof({struct}, {field}) == offsetof({published}, {field})"
             yield f"sizeof({struct}::{field}) == sizeof({published}::{field})"
 
 
-def main(header: str) -> int:
-    conditions = list(claims(OURS.read_text()))
+def main(folder: str) -> int:
+    conditions = list(claims("".join((LOWERING / name).read_text() for name in OURS)))
     source = [
-        f'#include "{Path(header).resolve()}"',
-        f'#include "{OURS.resolve()}"',
+        '#include "xla/pjrt/c/pjrt_c_api_profiler_extension.h"',
+        *(f'#include "{name}"' for name in OURS),
         "using namespace jax_aclnn::pjrt;",
         "constexpr size_t kFirstSlot = 40;",
         *(f'static_assert({condition}, "{condition}");' for condition in conditions),
     ]
-    command = ["c++", "-std=c++17", "-fsyntax-only", "-xc++", "-"]
+    command = [
+        "c++",
+        "-std=c++17",
+        "-fsyntax-only",
+        "-I",
+        folder,
+        "-I",
+        str(LOWERING),
+        "-xc++",
+        "-",
+    ]
     status = subprocess.run(command, input="\n".join(source), text=True).returncode
     print(f"{len(conditions)} claims about PJRT's structs {'FAILED' if status else 'hold'}")
     return status

@@ -7,7 +7,10 @@ worked out in NumPy. `make tables` lists them in docs/first-hour.md.
 import functools
 import math
 import statistics
+import tempfile
+import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -25,7 +28,8 @@ class Comparison(NamedTuple):
     tolerance: float = 0
 
 
-Probe = Callable[[], Iterator[Comparison]]
+# It may also describe a breach that it has found by itself.
+Probe = Callable[[], Iterator[Comparison | str]]
 
 # By name. A probe's docstring states the belief.
 ASSUMPTIONS: dict[str, Probe] = {}
@@ -39,7 +43,10 @@ def _assumption(probe: Probe) -> Probe:
 def find_breach(probe: Probe, device: Any) -> str | None:
     """Run a probe on an ``npu`` device, and describe the first wrong element."""
     with np.errstate(all="ignore"):
-        for function, arguments, expected, tolerance in probe():
+        for comparison in probe():
+            if isinstance(comparison, str):
+                return comparison
+            function, arguments, expected, tolerance = comparison
             with jax.enable_x64(True), jax.default_device(device):
                 actual = np.asarray(jax.jit(function)(*arguments))
             expected = np.asarray(expected).astype(actual.dtype)
@@ -246,3 +253,19 @@ def _replays_are_faithful() -> Iterator[Comparison]:
         x = _bits(np.int64, seed)
         sums = np.cumsum(x >> 3)
         yield Comparison(on_both_kinds_of_core, (x,), np.where(sums[::-1] & 1, x * x, x - sums))
+
+
+@_assumption
+def _MSPTI_sees_launches() -> Iterator[Comparison | str]:
+    """MSPTI times a launch on an NPU that is already open, with our label. Profiles need it."""
+    x = np.ones((64, 64), np.float32)
+    yield (product := Comparison(jnp.matmul, (x, x), 64 * x))
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.time_ns()
+        with jax.profiler.trace(folder):
+            yield product
+        length = time.time_ns() - start
+        profile = jax.profiler.ProfileData.from_file(str(*Path(folder).rglob("*.xplane.pb")))
+    events = (event for plane in profile.planes for line in plane.lines for event in line.events)
+    if not any(each.name == "aclnnMm" and 0 < each.start_ns < length for each in events):
+        yield "a profile of aclnnMm does not have it at that time"

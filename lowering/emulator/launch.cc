@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "emulator/machine.h"
+#include "emulator/mspti.h"
 
 namespace emulator {
 namespace {
@@ -134,11 +134,12 @@ void launch(const char* kernel, Executor executor, uintptr_t workspace, uint64_t
   if (m.executors.size() > 1) {
     check_no_other_thread_is_launching(kernel, executor.planned_by, may_plan_in_globals(kernel));
   }
-  enqueue(queue, {kernel, ranges, [kernel, ranges, steps = std::move(executor.steps)] {
-                    poison_outputs(ranges);
-                    fault_if_planned(kernel);
-                    for (const auto& step : steps) step();
-                  }});
+  auto work = [kernel, ranges, steps = std::move(executor.steps)] {
+    poison_outputs(ranges);
+    fault_if_planned(kernel);
+    for (const auto& step : steps) step();
+  };
+  enqueue(queue, {kernel, ranges, timed_kernel(kernel, queue, std::move(work))});
   if (m.records.plan_keys.size() < kPlansKept) {
     m.records.plan_keys.insert(std::hash<std::string>()(kernel + executor.key));
   }

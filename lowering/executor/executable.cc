@@ -26,9 +26,10 @@ void Executable::FindKernels() {
 std::vector<Executable::Results> Executable::Run(std::vector<Arguments>& arguments,
                                                  bool is_deterministic) {
   const auto executions = std::make_shared<Executions>();
+  const Profile::Run profiled = Profile::BeginRun(number_, program_.name);
   for (size_t i = 0; i < shards_.size(); ++i) {
     executions->emplace_back(program_, shards_[i], std::exchange(arguments[i], {}),
-                             is_deterministic);
+                             is_deterministic, profiled);
   }
   try {
     devices_.size() == 1 ? executions->front().Run({*devices_[0]}, host_) : RunAsTeam(executions);

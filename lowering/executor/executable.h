@@ -29,6 +29,8 @@ class Executable : public std::enable_shared_from_this<Executable> {
   void FindKernels();
   void RunAsTeam(const std::shared_ptr<Executions>& executions);
 
+  static inline std::atomic<uint64_t> count_{0};
+  const uint64_t number_ = ++count_;
   Program program_;
   const std::vector<Device*> devices_;
   const Host host_;

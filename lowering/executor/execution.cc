@@ -20,11 +20,12 @@ Shard::Shard(const Program& program, Device& device, std::atomic<bool>& may_repl
 }
 
 Execution::Execution(const Program& program, Shard& shard, Arguments arguments,
-                     bool is_deterministic)
+                     bool is_deterministic, Profile::Run profiled)
     : program_(program),
       shard_(shard),
       inputs_(std::move(arguments.made_in)),
       is_deterministic_(is_deterministic),
+      profiled_(std::move(profiled)),
       allocations_(std::move(arguments.memory)) {
   allocations_.insert(allocations_.end(), shard.constants.begin(), shard.constants.end());
   allocations_.resize(program.allocations.size());
@@ -78,7 +79,8 @@ void Execution::Begin(const Rank& rank) {
   }
   arena_in_use_.emplace(device_, program_.allocations[program_.arena].bytes);
   Replayer& replayer = shard_.replayer;
-  const Replayer::Captured* captured = replayer.Prepare(rank, bindings);
+  // MSPTI knows nothing of the kernels of a graph that was captured before it started.
+  const Replayer::Captured* captured = profiled_ ? nullptr : replayer.Prepare(rank, bindings);
 
   // No device may spend its share of the state until all have their memory.
   if (rank.team && (!program_.donated.empty() || !program_.groups.empty())) {
@@ -88,7 +90,7 @@ void Execution::Begin(const Rank& rank) {
   if (is_replayed_) {
     results_ = captured->results;
   } else {
-    interpreter_.emplace(program_, rank, std::move(bindings));
+    interpreter_.emplace(program_, rank, std::move(bindings)).profiled = profiled_;
     Continue();
   }
 }

@@ -33,7 +33,8 @@ struct Arguments {
 
 class Execution {
  public:
-  Execution(const Program& program, Shard& shard, Arguments arguments, bool is_deterministic);
+  Execution(const Program& program, Shard& shard, Arguments arguments, bool is_deterministic,
+            Profile::Run profiled);
 
   // If it fails before it has enqueued anything, it may be called again.
   void Run(const Rank& rank, const Host& host);
@@ -56,6 +57,7 @@ class Execution {
   Device& device_ = shard_.device;
   const std::vector<TurnRange> inputs_;
   const bool is_deterministic_;
+  const Profile::Run profiled_;
   std::vector<Allocation> allocations_;
   std::map<size_t, Allocation> originals_;  // Of the donated parameters that had to be copied.
   Allocation workspace_;

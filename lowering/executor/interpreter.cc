@@ -209,7 +209,11 @@ void Interpreter::Record(const Launch& original, const std::vector<Patch>& patch
 
 void Interpreter::Step(const KernelLaunch& instruction) {
   Record(instruction.launch, instruction.patches, [&](const Launch& launch) {
-    return stream_.Enqueue(launch, buffers_, bindings_.workspace);
+    uint64_t bytes = 0;
+    const auto enqueue = [&] { bytes = stream_.Enqueue(launch, buffers_, bindings_.workspace); };
+    profiled ? profiled.Kernel(rank_.device, instruction.launch, instruction.scope, enqueue)
+             : enqueue();
+    return bytes;
   });
 }
 
@@ -219,6 +223,9 @@ void Interpreter::Step(const Collective& instruction) {
            [&] { EnqueueCollective(instruction, program_.groups, buffers_, rank_); });
     return 0;
   });
+  if (profiled && instruction.groups[rank_.position] >= 0) {
+    profiled.Collective(rank_.device, instruction.launch, instruction.scope);
+  }
 }
 
 void Interpreter::Step(const Compute& instruction) {

@@ -7,7 +7,7 @@
 #include "executor/program.h"
 #include "executor/rank.h"
 #include "runtime/explain.h"
-#include "runtime/runtime.h"
+#include "runtime/profile.h"
 
 namespace jax_aclnn::executor {
 
@@ -62,6 +62,7 @@ class Interpreter {
 
   // The one at which Run stopped, if any. Clear it once it has been done.
   const HostOperation* host_operation = nullptr;
+  Profile::Run profiled;
 
  private:
   bool IsTooLongForGraph() const;

@@ -112,7 +112,7 @@ class ProgramReader : Reader {
     Launch launch = ReadLaunch();
     auto patches =
         List([&] { return Patch{Below(launch.arguments.size()), Size(), ReadRegister()}; });
-    return {std::move(launch), std::move(patches)};
+    return {std::move(launch), std::move(patches), Text()};
   }
 
   Collective ReadCollective() {
@@ -127,7 +127,8 @@ class ProgramReader : Reader {
             static_cast<int>(Word()),
             by_position(program_.groups.size()),
             by_position(device_count_),
-            by_position(device_count_)};
+            by_position(device_count_),
+            Text()};
   }
 
   ForeignAttribute ReadAttribute() {

@@ -41,6 +41,7 @@ struct Patch {
 struct KernelLaunch {
   Launch launch;
   std::vector<Patch> patches;
+  std::string scope;  // JAX's name stack, for profiles.
 };
 // Each list has an entry for each position. -1 stands for none.
 struct Collective {
@@ -50,6 +51,7 @@ struct Collective {
   int reduction;
   std::vector<int64_t> groups;  // Indices into the program's. A device that has none is alone.
   std::vector<int64_t> targets, sources;  // Of a permutation.
+  std::string scope;
 };
 
 struct Compute {

@@ -15,6 +15,7 @@ namespace {
 struct AllDevices {
   std::mutex mutex;
   std::map<std::tuple<Runtime*, int, std::string>, Device> made;
+  std::vector<Device*> latest;
 };
 
 AllDevices& all_devices() {
@@ -51,6 +52,12 @@ Client::Client(std::string_view library, std::string_view build) : library(libra
     devices.push_back(&device);
     memories.push_back(&device.memory);
   }
+  all_devices().latest = devices;
+}
+
+std::vector<Device*> LatestDevices() {
+  std::lock_guard lock(all_devices().mutex);
+  return all_devices().latest;
 }
 
 Device& Client::Lookup(int64_t id, int Device::Ids::* kind) const {

@@ -18,4 +18,7 @@ struct Client {
   std::vector<MemorySpace*> memories;
 };
 
+// Those of the client that was made last. JAX's profiler names no client.
+std::vector<Device*> LatestDevices();
+
 }  // namespace jax_aclnn::pjrt

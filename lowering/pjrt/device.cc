@@ -24,18 +24,18 @@ void ReportMemory(Device_MemoryStats& stats) {
 }  // namespace
 
 Device::Device(Runtime& runtime, Ids ids, std::string soc)
-    : ids(ids),
+    : runtime(runtime),
+      ids(ids),
       soc(std::move(soc)),
       name("npu:" + std::to_string(ids.global)),
       description("NpuDevice(id=" + std::to_string(ids.global) +
-                  (runtime.loader.is_emulator() ? ", emulated)" : ")")),
-      runtime_(runtime) {}
+                  (runtime.loader.is_emulator() ? ", emulated)" : ")")) {}
 
 jax_aclnn::Device& Device::npu() {
   RefuseInForkedChild();
   if (!npu_) {
-    std::shared_lock lock(runtime_.in_use);
-    npu_ = &runtime_.OpenDevice(ids.hardware);
+    std::shared_lock lock(runtime.in_use);
+    npu_ = &runtime.OpenDevice(ids.hardware);
   }
   return *npu_;
 }

@@ -29,6 +29,7 @@ class Device {
   // CANN opens a device, which takes seconds and memory, only when it is first needed.
   jax_aclnn::Device& npu();
 
+  Runtime& runtime;
   const Ids ids;
   const std::string soc, name, description;
   MemorySpace memory{nullptr, this};
@@ -36,7 +37,6 @@ class Device {
   TaskThread waiter;
 
  private:
-  Runtime& runtime_;
   std::atomic<jax_aclnn::Device*> npu_{nullptr};
 };
 

@@ -8,21 +8,29 @@
 
 namespace jax_aclnn::pjrt {
 
+// `body` as a function for JAX to call. There can be only one for each type of arguments.
+template <typename Arguments>
+auto Guarded(void (*body)(Arguments&)) {
+  static void (*kept)(Arguments&);
+  kept = body;
+  return +[](void* arguments) {
+    return Attempt([=] { kept(*static_cast<Arguments*>(arguments)); });
+  };
+}
+
+void* ProfilerExtension();
+
 class Table {
  public:
   Table();
 
   template <typename Arguments>
   void Set(void (*body)(Arguments&)) {
-    static void (*kept)(Arguments&);
-    kept = body;
-    slots_[Arguments::kSlot] = [](void* arguments) {
-      return Attempt([=] { kept(*static_cast<Arguments*>(arguments)); });
-    };
+    slots_[Arguments::kSlot] = Guarded(body);
   }
 
  private:
-  [[maybe_unused]] Head head_{sizeof(Table), nullptr};
+  [[maybe_unused]] Head head_{sizeof(Table), ProfilerExtension()};
   [[maybe_unused]] Head version_head_{sizeof(Head) + 2 * sizeof(int), nullptr};
   [[maybe_unused]] int major_version_ = kMajorVersion, minor_version_ = kMinorVersion;
   Status* (*slots_[kSlotCount])(void* arguments);

@@ -85,13 +85,15 @@ std::string Line(const char* heading, const std::string& text) {
 
 }  // namespace
 
+std::string FormatArguments(const Launch& launch) {
+  return Join(launch.arguments, ", ", [](const Argument& argument) { return Format(argument); });
+}
+
 std::string Explain(const Error& error, const Launch& launch, const std::string& soc,
                     bool emulated) {
   const std::string kernel = launch.kernel.empty() ? "jax_aclnn" : launch.kernel;
   const std::string_view label = IdentifyChip(soc).label;
   const std::string chip = soc + (label.empty() ? "" : " (" + std::string(label) + ")");
-  const std::string arguments =
-      Join(launch.arguments, ", ", [](const Argument& argument) { return Format(argument); });
   std::string fix = Fix(error);
   if (!emulated && error.status / 1000 == 561 && !CannFindsOperatorPackage()) {
     fix = fix::kPackagePath;
@@ -100,7 +102,7 @@ std::string Explain(const Error& error, const Launch& launch, const std::string&
           Quoted(launch.chips) + ". Run this operator under jax_aclnn.backend(\"xla\").";
   }
   return Printable(
-      kernel + ": " + Problem(error) + '.' + Line("arguments", arguments) +
+      kernel + ": " + Problem(error) + '.' + Line("arguments", FormatArguments(launch)) +
       Line("called from", launch.source) + Line(emulated ? "emulated chip" : "chip", chip) +
       Line(emulated ? "the emulator says" : "CANN says", error.cann_message) + Line("fix", fix));
 }

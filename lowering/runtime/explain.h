@@ -8,6 +8,8 @@
 
 namespace jax_aclnn {
 
+std::string FormatArguments(const Launch& launch);
+
 // What is not known yet, such as the SoC name or the arguments, may be empty.
 std::string Explain(const Error& error, const Launch& launch, const std::string& soc,
                     bool emulated);

@@ -16,7 +16,7 @@ from jax._src import (
     xla_bridge,
 )
 from jax._src.interpreters import mlir
-from jaxlib import _jax, xla_client
+from jaxlib import _jax, _profiler, xla_client
 
 
 def backends_are_initialized() -> bool:
@@ -110,7 +110,8 @@ def lower_as_on_cpu(
 def make_plugin_client(name: str, library: Path, options: dict[str, Any]) -> Any:
     """The public ``register_plugin`` cannot be lazy, and always logs a warning."""
     if not xla_client.pjrt_plugin_loaded(name):
-        xla_client.load_pjrt_plugin_dynamically(name, str(library))
+        api = xla_client.load_pjrt_plugin_dynamically(name, str(library))
+        _profiler.register_plugin_profiler(api)
         xla_client.initialize_pjrt_plugin(name)
     return xla_client.make_c_api_client(name, options)
 

@@ -13,6 +13,7 @@ import numpy as np
 from jax_aclnn._kernels.catalogue import traits_of
 from jax_aclnn._kernels.encoding import ACL_DTYPES
 from jax_aclnn._npu.frontend.partition import Placement
+from jax_aclnn._npu.frontend.sources import scope_of
 from jax_aclnn._npu.ir import dtypes
 from jax_aclnn._npu.ir.program import (
     COLLECTIVES,
@@ -198,8 +199,8 @@ class _Writer:
                 traits = known.synchronizes, known.is_reentrant, known.takes_images
                 launch = kernel, values, deterministic, chips, source, *traits
                 if collective:
-                    return launch, self._collective(kernel, collective)
-                return launch, list(_patches(arguments))
+                    return launch, self._collective(kernel, collective), scope_of(source)
+                return launch, list(_patches(arguments)), scope_of(source)
             case Compute(register, operation, operands, dtype):
                 three = tuple(map(self._register, (*operands, 0, 0, 0)[:3]))
                 bits = 1 if dtype == dtypes.BOOL else dtypes.bit_width(dtype)

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "emulator/hccl/state.h"
+#include "emulator/mspti.h"
 
 namespace emulator {
 namespace {
@@ -187,17 +188,22 @@ void log(const Rank& rank, const Request& request) {
 void queue_tasks(Rank& rank, const std::shared_ptr<Exchange>& exchange, Stream& stream) {
   const std::shared_ptr<Offer> own = exchange->own;
   const Request& request = *own->request;
-  push(stream, {request.function, {}, [own] { read_sent(*own); }});
+  const auto timer = time_collective(request.function, own->mode == Offer::kReplayed, stream);
+  push(stream, {request.function, {}, [own, start = timer.first] {
+                  start();
+                  read_sent(*own);
+                }});
   own->stream = stream.weak_from_this();
   own->position = stream.queued;
   own->aborts = stream.aborts;
   const uint64_t turn = request.reduction ? rank.reductions++ : 0;
-  const auto finish = [exchange, turn] {
+  const auto finish = [exchange, turn, end = timer.second] {
     exchange->own->has_finished = true;
     machine().mutex.wake_all();
     const std::string& failure = exchange->own->group->failure;
     if (!failure.empty()) throw Error{kWaitTimedOut, failure, nullptr, true};
     write_received(*exchange, turn);
+    end();
   };
   push(stream, {request.function, ranges_of(request), finish,
                 [exchange] { return can_finish(*exchange); }});
