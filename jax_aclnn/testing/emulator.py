@@ -77,7 +77,8 @@ class Launch:
 class Collective:
     """One rank's part in an HCCL call. ``devices`` are the communicator's, by rank.
 
-    The bytes are those of its own buffers. A batch of transfers has the dtype of one of its items.
+    One in another process is -1. The bytes are those of the rank's own buffers. A batch of
+    transfers has the dtype of one of its items.
     """
 
     function: str

@@ -22,15 +22,19 @@ std::optional<Error> run_task(const Task& task) {
   }
 }
 
-bool is_skipped(const Task& task) { return task.replay && task.replay->has_failed; }
+bool is_skipped(const Stream& stream, const Task& task) {
+  const auto context = machine().contexts.find(stream.context);
+  const bool has_stopped = context != machine().contexts.end() && context->second.failure;
+  return has_stopped || (task.replay && task.replay->has_failed);
+}
 
 // A stream carries on after a fault, and keeps the first one for the next synchronisation. A replay
-// does not: the rest of it never runs.
+// does not: the rest of it never runs. Under stop-on-failure nothing more runs in the context.
 void run_next(Stream& stream) {
   const Task task = std::move(stream.queue.front());
   stream.queue.pop_front();
   running_stream = &stream;
-  const std::optional<Error> error = is_skipped(task) ? std::nullopt : run_task(task);
+  const std::optional<Error> error = is_skipped(stream, task) ? std::nullopt : run_task(task);
   running_stream = nullptr;
   ++stream.finished;
   if (!error) return;
@@ -43,6 +47,10 @@ void run_next(Stream& stream) {
   const int status = error->follows_another ? error->status : kDeviceFault;
   stream.fault = Error{task.replay ? kReplayFailed : status,
                        std::string(task.function) + " faulted: " + error->message};
+  const auto context = machine().contexts.find(stream.context);
+  if (context != machine().contexts.end() && context->second.stops_on_failure) {
+    context->second.failure = stream.fault;
+  }
 }
 
 void check_not_stopped(const Stream& stream) {
@@ -141,7 +149,7 @@ bool advance(Stream& stream, uint64_t position) {
   if (std::exchange(stream.is_advancing, true)) return false;
   while (!is_there()) {
     const Task& next = stream.queue.front();
-    if (next.is_ready && !is_skipped(next) && !next.is_ready()) break;
+    if (next.is_ready && !is_skipped(stream, next) && !next.is_ready()) break;
     run_next(stream);
   }
   stream.is_advancing = false;

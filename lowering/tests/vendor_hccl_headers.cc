@@ -48,6 +48,14 @@ RECORD(ours::Transfer, HcclSendRecvItem)
 RECORD(emulated::HcclRootInfo, HcclRootInfo)
 RECORD(emulated::HcclSendRecvItem, HcclSendRecvItem)
 
+// A union of one int32_t travels as that does.
+template <>
+struct Plain<HcclConfigValue> : Plain<int> {
+  static_assert(sizeof(HcclConfigValue) == sizeof(int));
+};
+template <>
+struct Plain<emulated::HcclConfigValue> : Plain<int> {};
+
 template <typename A, typename B>
 constexpr bool kSame = std::is_same_v<typename Plain<A>::Type, typename Plain<B>::Type>;
 

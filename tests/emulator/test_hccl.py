@@ -272,7 +272,15 @@ def test_each_step_rounds_and_the_order_varies_unless_it_is_fixed(server, monkey
         return {results[0] for results in calls}
 
     assert sums() == {2048, 2050}
+    server.each(lambda d: cann("HcclSetConfig", 0, 1))
+    assert sums() == {2048}
+    server.each(lambda d: cann("HcclSetConfig", 0, 0))
+    assert sums() == {2048, 2050}
+
     monkeypatch.setenv("HCCL_DETERMINISTIC", "true")
+    for device, comm in zip(server.devices, server.connect(0, 1, 2), strict=True):
+        device.comm = comm
+    server.each(lambda d: cann("HcclSetConfig", 0, 0))
     assert sums() == {2048}
 
 

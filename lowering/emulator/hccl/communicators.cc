@@ -1,15 +1,24 @@
 // Making and destroying communicators.
+#include <strings.h>
+
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
 
-#include "emulator/hccl/state.h"
+#include "emulator/hccl/remote.h"
+#include "emulator/hccl/sockets.h"
 
 namespace emulator {
 namespace {
 
 constexpr char kRootMark[] = "emulated HCCL root";
 uint64_t last_root = 0;
+
+struct Root {
+  char mark[sizeof kRootMark];
+  uint64_t number;
+  char address[64];
+};
 
 // Each rank holds one buffer to send from and one to receive into, and a MiB more.
 uint64_t staging_bytes() {
@@ -34,15 +43,29 @@ HcclComm new_rank(const std::shared_ptr<Group>& group, int32_t index) {
   rank->group = group;
   rank->index = index;
   rank->device = group->devices[index];
+  const char* mode = std::getenv("HCCL_DETERMINISTIC");
+  rank->is_deterministic = mode ? strcasecmp(mode, "true") == 0 || strcasecmp(mode, "strict") == 0
+                                : links().is_deterministic;
   const HcclComm handle = new_handle(Kind::kCommunicator);
   machine().communicators.emplace(handle, rank);
   return handle;
 }
 
+Root read_root(const HcclRootInfo& info) {
+  Root root;
+  std::memcpy(&root, info.internal, sizeof root);
+  root.address[sizeof root.address - 1] = '\0';
+  return root;
+}
+
+// Null once all have joined.
 std::shared_ptr<Group> root_of(const HcclRootInfo& info) {
-  uint64_t number = 0;
-  std::memcpy(&number, info.internal + sizeof kRootMark, sizeof number);
-  const auto found = links().roots.find(number);
+  const Root root = read_root(info);
+  if (root.address != own_address()) {
+    const auto group = group_at(root.address, root.number);
+    return group->devices.empty() ? group : nullptr;
+  }
+  const auto found = links().roots.find(root.number);
   return found == links().roots.end() ? nullptr : found->second;
 }
 
@@ -54,13 +77,15 @@ std::shared_ptr<Group> find_root(const HcclRootInfo& info) {
   violate("use_after_destroy", HCCL_E_PARA, "rootInfo has already served a communicator");
 }
 
+}  // namespace
+
 void join(const char* function, Group& group, uint32_t count, uint32_t rank, int32_t device) {
   std::vector<int32_t>& devices = group.devices;
-  if (devices.empty()) devices.assign(count, -1);
+  if (devices.empty()) devices.assign(count, kAbsent);
   const char* problem = nullptr;
   if (devices.size() != count) {
     problem = "the ranks disagree on nRanks";
-  } else if (devices[rank] >= 0) {
+  } else if (devices[rank] != kAbsent) {
     problem = "two callers have the same rank";
   } else if (std::count(devices.begin(), devices.end(), device)) {
     problem = "two ranks are on the same device";
@@ -68,9 +93,10 @@ void join(const char* function, Group& group, uint32_t count, uint32_t rank, int
   if (problem) return break_group(group, "collective_mismatch", function, HCCL_E_PARA, problem);
   devices[rank] = device;
   machine().mutex.wake_all();
+  if (std::count(devices.begin(), devices.end(), kAbsent)) return;
+  tell_group(group);
+  links().roots.erase(group.number);
 }
-
-}  // namespace
 
 Links& links() {
   if (!machine().links) machine().links = std::make_shared<Links>();
@@ -131,6 +157,7 @@ void break_group(Group& group, const char* kind, const char* function, int statu
   record_violation(kind, function, message);
   group.failure = message;
   group.failure_status = status;
+  tell_group(group);
   machine().mutex.wake_all();
 }
 
@@ -181,10 +208,12 @@ HcclResult HcclGetRootInfo(HcclRootInfo* rootInfo) {
   return hccl_call(__func__, [&] {
     current_context();
     require_pointer(rootInfo, "rootInfo", HCCL_E_PTR);
-    links().roots.emplace(++last_root, std::make_shared<Group>());
+    Root root{{}, ++last_root, {}};
+    std::memcpy(root.mark, kRootMark, sizeof kRootMark);
+    own_address().copy(root.address, sizeof root.address - 1);
+    links().roots.emplace(root.number, group_at(root.address, root.number));
     std::memset(rootInfo->internal, 0, sizeof rootInfo->internal);
-    std::memcpy(rootInfo->internal, kRootMark, sizeof kRootMark);
-    std::memcpy(rootInfo->internal + sizeof kRootMark, &last_root, sizeof last_root);
+    std::memcpy(rootInfo->internal, &root, sizeof root);
   });
 }
 
@@ -197,30 +226,48 @@ HcclResult HcclCommInitRootInfo(uint32_t nRanks, const HcclRootInfo* rootInfo, u
     has_begun = true;
     const int32_t device = current_device();
     require(rank < nRanks, "rank must be less than nRanks", HCCL_E_PARA);
-    require(nRanks <= machine().device_count, "only one host is emulated", HCCL_E_PARA);
+    require(nRanks <= 65536, "so many ranks are not emulated", HCCL_E_NOT_SUPPORT);
     require_pointer(rootInfo, "rootInfo", HCCL_E_PTR);
     require_pointer(comm, "comm", HCCL_E_PTR);
     const std::shared_ptr<Group> group = find_root(*rootInfo);
     require_idle(device);
     staging_bytes();
-    join(function, *group, nRanks, rank, device);
+    group->root == own_address() ? join(function, *group, nRanks, rank, device)
+                                 : tell_join(*group, nRanks, rank, device);
+    // Another process learns of the ranks only when all have joined.
     const std::vector<int32_t>& devices = group->devices;
-    const auto absent = [&] { return std::find(devices.begin(), devices.end(), -1); };
+    const auto absent = [&] { return std::find(devices.begin(), devices.end(), kAbsent); };
+    const auto who_is_missing = [&] {
+      const std::string number = std::to_string(absent() - devices.begin());
+      return (devices.empty() ? "a rank" : "rank " + number) + " never joined";
+    };
     wait_for_ranks(
-        function, *group, device, [&] { return absent() == devices.end(); },
-        [&] { return "rank " + std::to_string(absent() - devices.begin()) + " never joined"; });
-    auto& roots = links().roots;
-    for (auto entry = roots.begin(); entry != roots.end();) {
-      entry = entry->second == group ? roots.erase(entry) : std::next(entry);
-    }
+        function, *group, device, [&] { return !devices.empty() && absent() == devices.end(); },
+        who_is_missing);
     *comm = new_rank(group, rank);
   });
   // After a planned failure the other ranks time out, which here takes no time.
   if (const auto group = has_begun || !rootInfo ? nullptr : root_of(*rootInfo)) {
     group->failure = "rank " + std::to_string(rank) + " never joined";
     group->failure_status = HCCL_E_TIMEOUT;
+    tell_group(*group);
   }
   return result;
+}
+
+// It does nothing once the variable is set, whatever its value, and reaches only this device's
+// ranks.
+HcclResult HcclSetConfig(HcclConfig config, HcclConfigValue configValue) {
+  return hccl_call(__func__, [&] {
+    if (config != HCCL_DETERMINISTIC || std::getenv("HCCL_DETERMINISTIC")) return;
+    const int32_t level = configValue.value;
+    require(0 <= level && level <= 2, "the value must be 0, 1 or 2", HCCL_E_PARA);
+    require(level < 2 || on(kA2), "only an A2 has the strict mode", HCCL_E_NOT_SUPPORT);
+    links().is_deterministic = level > 0;
+    for (const auto& [handle, rank] : machine().communicators) {
+      if (rank->device == current_device()) rank->is_deterministic = level > 0;
+    }
+  });
 }
 
 // Another thread may call this, to free one that is stuck while linking. It frees no stream.
@@ -242,7 +289,8 @@ HcclResult HcclCommDestroy(HcclComm comm) {
     machine().memory_in_use[rank->device] -= rank->buffer_bytes;
     machine().communicators.erase(comm);
     for (auto& [devices, calls] : links().unanswered) {
-      if (devices.first != rank->device) continue;
+      const bool is_to_it = is_remote(devices.first) && devices.second == rank->device;
+      if (devices.first != rank->device && !is_to_it) continue;
       const auto is_its = [&](const auto& exchange) { return exchange->own->group == rank->group; };
       calls.erase(std::remove_if(calls.begin(), calls.end(), is_its), calls.end());
     }

@@ -1,19 +1,11 @@
 // What a collective reads and writes.
-#include <strings.h>
-
 #include <algorithm>
-#include <cstdlib>
 #include <cstring>
 
 #include "emulator/hccl/state.h"
 
 namespace emulator {
 namespace {
-
-bool is_deterministic() {
-  const char* mode = std::getenv("HCCL_DETERMINISTIC");
-  return mode && (strcasecmp(mode, "true") == 0 || strcasecmp(mode, "strict") == 0);
-}
 
 // No source says what a maximum makes of NaN. Here that depends on the order.
 template <class T>
@@ -95,7 +87,7 @@ void write_received(const Exchange& exchange, uint64_t turn) {
     return;
   }
   // All the ranks get the same bits, but the next call need not.
-  if (!is_deterministic()) {
+  if (!request.is_deterministic) {
     std::rotate(parts.begin(), parts.begin() + turn % parts.size(), parts.end());
   }
   with_exact_type(out.dtype, [&](auto zero) { reduce<decltype(zero)>(parts, request, bytes); });

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "emulator/hccl/state.h"
+#include "emulator/hccl/remote.h"
 #include "emulator/mspti.h"
 
 namespace emulator {
@@ -39,6 +39,7 @@ std::string terms(const Offer& offer, int32_t peer) {
   if (request.count > 0) {
     text += " of " + std::to_string(request.count) + " " + dtype_name(request.sends[0].dtype);
     if (request.reduction) text += std::string(" by ") + reduction_name(request);
+    if (request.is_deterministic) text += ", in a fixed order";
   } else {
     std::string up = list(request.sends, peer), down = list(request.receives, peer);
     if (offer.rank > peer) std::swap(up, down);
@@ -49,7 +50,7 @@ std::string terms(const Offer& offer, int32_t peer) {
 }
 
 std::string device_of(const Offer& offer, int32_t rank) {
-  return "device " + std::to_string(offer.group->devices[rank]);
+  return name_of_device(offer.group->devices[rank]);
 }
 
 std::string disagreement(const Exchange& first, const Exchange& second) {
@@ -60,7 +61,13 @@ std::string disagreement(const Exchange& first, const Exchange& second) {
   if (terms(a, b.rank) != terms(b, a.rank)) {
     return one + " called " + terms(a, b.rank) + ", but " + other + " called " + terms(b, a.rank);
   }
-  if (first.captured_as && first.captured_as->partners.at(b.rank) != second.captured_as->own) {
+  // Only a call of this process has its capture at hand.
+  const auto differs = [](const Exchange& exchange, const Offer& partner) {
+    if (!exchange.captured_as) return false;
+    const auto& captured_with = exchange.captured_as->partners.at(partner.rank);
+    return !captured_with || captured_with->serial != partner.captured_as;
+  };
+  if (differs(first, b) || differs(second, a)) {
     return one + " and " + other + " replay graphs that were not captured together";
   }
   return "";
@@ -85,36 +92,19 @@ void pair_up(Exchange& first, Exchange& second) {
   second.partners[a.rank] = first.own;
 }
 
-std::shared_ptr<Exchange> announce(const Rank& rank, std::shared_ptr<const Request> request,
-                                   Offer::Mode mode, std::shared_ptr<Exchange> captured_as) {
-  const auto exchange = std::make_shared<Exchange>();
-  exchange->own = std::make_shared<Offer>();
-  exchange->captured_as = std::move(captured_as);
-  Offer& own = *exchange->own;
-  own.request = request;
-  own.group = rank.group;
-  own.rank = rank.index;
-  own.mode = mode;
-  own.thread = thread_number();
-  const std::vector<int32_t>& devices = rank.group->devices;
-  for (size_t i = 0; request->count > 0 && i < devices.size(); ++i) exchange->partners[i];
-  for (const auto* side : {&request->sends, &request->receives}) {
-    for (const Piece& piece : *side) exchange->partners[piece.peer];
-  }
-  exchange->partners.erase(-1);
-  exchange->partners.erase(rank.index);
-  for (const auto& entry : exchange->partners) {
-    if (!own.group->failure.empty()) break;
-    auto& theirs = links().unanswered[{devices[entry.first], rank.device}];
-    while (!theirs.empty() && !theirs.front()->own->group->failure.empty()) theirs.pop_front();
-    if (theirs.empty()) {
-      links().unanswered[{rank.device, devices[entry.first]}].push_back(exchange);
-    } else {
-      pair_up(*theirs.front(), *exchange);
-      theirs.pop_front();
-    }
-  }
-  machine().mutex.wake_all();
+std::shared_ptr<Exchange> offer(const Rank& rank, std::shared_ptr<const Request> request,
+                                Offer::Mode mode, std::shared_ptr<Exchange> captured_as) {
+  static uint64_t last_serial = 0;
+  const auto own = std::make_shared<Offer>();
+  own->request = std::move(request);
+  own->group = rank.group;
+  own->rank = rank.index;
+  own->mode = mode;
+  own->thread = thread_number();
+  own->serial = ++last_serial;
+  own->captured_as = captured_as ? captured_as->own->serial : 0;
+  const auto exchange = announce(own, std::move(captured_as));
+  tell_call(*exchange);
   return exchange;
 }
 
@@ -136,6 +126,7 @@ bool can_finish(Exchange& exchange) {
   for (const auto& [rank, partner] : exchange.partners) {
     if (!group.failure.empty()) break;
     if (partner && partner->has_arrived) continue;
+    if (partner && is_remote(group.devices[rank])) ask_to_arrive(*partner);
     const auto stream = partner && !was_aborted(*partner) ? partner->stream.lock() : nullptr;
     if (stream && stream->is_advancing) {
       break_group(group, "collective_mismatch", function, HCCL_E_TIMEOUT,
@@ -181,7 +172,9 @@ void log(const Rank& rank, const Request& request) {
   const Piece& first = (request.sends.empty() ? request.receives : request.sends)[0];
   std::deque<CollectiveRecord>& records = machine().records.collectives;
   if (records.size() == kCollectivesKept) records.pop_front();
-  records.push_back({request.function, rank.device, rank.group->devices, dtype_name(first.dtype),
+  std::vector<int32_t> devices = rank.group->devices;
+  std::replace_if(devices.begin(), devices.end(), is_remote, kAbsent);
+  records.push_back({request.function, rank.device, devices, dtype_name(first.dtype),
                      reduction_name(request), bytes(request.sends), bytes(request.receives)});
 }
 
@@ -189,9 +182,10 @@ void queue_tasks(Rank& rank, const std::shared_ptr<Exchange>& exchange, Stream& 
   const std::shared_ptr<Offer> own = exchange->own;
   const Request& request = *own->request;
   const auto timer = time_collective(request.function, own->mode == Offer::kReplayed, stream);
-  push(stream, {request.function, {}, [own, start = timer.first] {
+  push(stream, {request.function, {}, [exchange, start = timer.first] {
                   start();
-                  read_sent(*own);
+                  read_sent(*exchange->own);
+                  tell_sent(*exchange);
                 }});
   own->stream = stream.weak_from_this();
   own->position = stream.queued;
@@ -222,7 +216,7 @@ void replay(Rank& rank, const std::shared_ptr<Exchange>& captured, Stream& strea
                          }});
   }
   check_follows_latest(rank, stream, request->function);
-  queue_tasks(rank, announce(rank, request, Offer::kReplayed, captured), stream);
+  queue_tasks(rank, offer(rank, request, Offer::kReplayed, captured), stream);
 }
 
 // HCCL links the ranks when it first uses an algorithm, and the call blocks until they all come.
@@ -270,6 +264,36 @@ struct InUse {
 
 }  // namespace
 
+std::shared_ptr<Exchange> announce(const std::shared_ptr<Offer>& own,
+                                   std::shared_ptr<Exchange> captured_as) {
+  const auto exchange = std::make_shared<Exchange>();
+  exchange->own = own;
+  exchange->captured_as = std::move(captured_as);
+  const Request& request = *own->request;
+  const std::vector<int32_t>& devices = own->group->devices;
+  const int32_t device = devices[own->rank];
+  for (size_t i = 0; request.count > 0 && i < devices.size(); ++i) exchange->partners[i];
+  for (const auto* side : {&request.sends, &request.receives}) {
+    for (const Piece& piece : *side) exchange->partners[piece.peer];
+  }
+  exchange->partners.erase(-1);
+  exchange->partners.erase(own->rank);
+  for (const auto& entry : exchange->partners) {
+    if (!own->group->failure.empty()) break;
+    if (is_remote(device) && is_remote(devices[entry.first])) continue;
+    auto& theirs = links().unanswered[{devices[entry.first], device}];
+    while (!theirs.empty() && !theirs.front()->own->group->failure.empty()) theirs.pop_front();
+    if (theirs.empty()) {
+      links().unanswered[{device, devices[entry.first]}].push_back(exchange);
+    } else {
+      pair_up(*theirs.front(), *exchange);
+      theirs.pop_front();
+    }
+  }
+  machine().mutex.wake_all();
+  return exchange;
+}
+
 void submit(const std::shared_ptr<Rank>& rank, Request request, aclrtStream handle) {
   check_caller(*rank);
   const std::shared_ptr<Stream> stream = find_stream(handle);
@@ -284,8 +308,9 @@ void submit(const std::shared_ptr<Rank>& rank, Request request, aclrtStream hand
   }
   require_unbroken(group);
   take_buffers(*rank);
-  const auto exchange = announce(*rank, std::make_shared<const Request>(std::move(request)),
-                                 stream->capture ? Offer::kCaptured : Offer::kDirect, nullptr);
+  request.is_deterministic = request.reduction && rank->is_deterministic;
+  const auto exchange = offer(*rank, std::make_shared<const Request>(std::move(request)),
+                              stream->capture ? Offer::kCaptured : Offer::kDirect, nullptr);
   link_if_new(*rank, *exchange);
   require_unbroken(group);
   if (!stream->capture) return queue_tasks(*rank, exchange, *stream);

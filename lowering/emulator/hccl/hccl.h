@@ -42,6 +42,11 @@ enum HcclReduceOp : int {
 };
 enum HcclSendRecvType : int { HCCL_SEND = 0, HCCL_RECV = 1 };
 
+enum HcclConfig : int { HCCL_DETERMINISTIC = 0 };
+
+union HcclConfigValue {
+  int32_t value;
+};
 struct HcclRootInfo {
   char internal[4108];
 };
@@ -59,6 +64,7 @@ HcclResult HcclCommInitAll(uint32_t ndev, int32_t* devices, HcclComm* comms);
 HcclResult HcclGetRootInfo(HcclRootInfo* rootInfo);
 HcclResult HcclCommInitRootInfo(uint32_t nRanks, const HcclRootInfo* rootInfo, uint32_t rank,
                                 HcclComm* comm);
+HcclResult HcclSetConfig(HcclConfig config, HcclConfigValue configValue);
 HcclResult HcclCommDestroy(HcclComm comm);
 HcclResult HcclGetCommAsyncError(HcclComm comm, HcclResult* asyncError);
 

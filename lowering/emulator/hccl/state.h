@@ -12,10 +12,14 @@ namespace emulator {
 
 using Clock = std::chrono::steady_clock;
 
+constexpr int32_t kAbsent = -1;  // the device of a rank that has not joined
+
 // What the ranks of one communicator share.
 struct Group {
-  std::vector<int32_t> devices;  // by rank; -1 for one that has not joined
-  std::string failure;           // once set, every call and task in the group fails
+  std::string root = {};  // the address of the process that made its root info, if any did
+  uint64_t number = 0;    // of that root info
+  std::vector<int32_t> devices = {};  // by rank
+  std::string failure = {};           // once set, every call and task in the group fails
   int failure_status = HCCL_E_INTERNAL;
 };
 
@@ -34,6 +38,7 @@ struct Request {
   std::optional<HcclReduceOp> reduction;
   std::vector<Piece> sends, receives;
   bool is_scattered = false;  // each rank is sent only its share of the buffer
+  bool is_deterministic = false;
 };
 
 // What a rank shows its partners. It holds no other, so that none outlives its tasks.
@@ -42,10 +47,13 @@ struct Offer {
   std::shared_ptr<Group> group;
   int32_t rank = 0;
   enum Mode { kDirect, kCaptured, kReplayed } mode = kDirect;
-  uint64_t thread = 0;
+  uint64_t thread = 0;       // 0 for one of another process
+  uint64_t serial = 0;       // within its process
+  uint64_t captured_as = 0;  // for a replay, the serial of the captured call
   std::weak_ptr<Stream> stream;
   uint64_t position = 0, aborts = 0;  // the stream's, just after the first task was queued
   bool has_arrived = false, has_finished = false;
+  mutable bool is_wanted = false;  // its process has been asked to run it
   std::vector<std::vector<unsigned char>> sent;
 };
 
@@ -66,6 +74,7 @@ struct Rank {
   Handle context = nullptr;   // of its first call
   std::set<std::string> linked;
   uint64_t reductions = 0;
+  bool is_deterministic = false;
   std::shared_ptr<const Offer> latest;
   enum State { kIdle, kInUse, kLinking, kStuck, kDestroyed } state = kIdle;
 };
@@ -75,6 +84,10 @@ struct Links {
   std::map<std::pair<int32_t, int32_t>, std::deque<std::shared_ptr<Exchange>>> unanswered;
   std::set<int32_t> busy_devices;                    // on which a call is waiting
   std::map<uint64_t, std::shared_ptr<Group>> roots;  // that not all ranks have joined
+  // These are by a process's address, and a number there.
+  std::map<std::pair<std::string, uint64_t>, std::weak_ptr<Group>> groups;
+  std::map<std::pair<std::string, uint64_t>, std::weak_ptr<Offer>> under_way;  // between processes
+  bool is_deterministic = false;  // by HcclSetConfig, for the communicators to come
 };
 Links& links();
 
@@ -97,6 +110,12 @@ void break_group(Group& group, const char* kind, const char* function, int statu
 void wait_for_ranks(const char* function, Group& group, int32_t device,
                     const std::function<bool()>& is_done,
                     const std::function<std::string()>& who_is_missing);
+
+// In the root's process, which alone admits ranks.
+void join(const char* function, Group& group, uint32_t count, uint32_t rank, int32_t device);
+// Pairs a call with its partners'. Of a call from another process, only this one's are paired.
+std::shared_ptr<Exchange> announce(const std::shared_ptr<Offer>& own,
+                                   std::shared_ptr<Exchange> captured_as = nullptr);
 
 // Takes the rank's buffers, unless it has them.
 void take_buffers(Rank& rank);
