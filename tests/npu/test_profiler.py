@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import json
 import tempfile
+import types
 from pathlib import Path
 
 import jax
@@ -26,8 +27,12 @@ def lines_in(folder):
     assert profile.find_plane_with_name("/host:CPU")
     planes = {i: f"/device:CUSTOM:{device!r}" for i, device in enumerate(jax.devices())}
     found = ((i, profile.find_plane_with_name(name)) for i, name in planes.items())
+    lines = ((i, line) for i, plane in found if plane for line in plane.lines)
     return {
-        (i, line.name): list(line.events) for i, plane in found if plane for line in plane.lines
+        (i, line.name): [
+            types.SimpleNamespace(name=x.name, stats=dict(x.stats)) for x in line.events
+        ]
+        for i, line in lines
     }
 
 
@@ -61,7 +66,7 @@ def test_each_kernel_has_its_time_its_scope_and_its_source(tmp_path):
     assert names(lines[0, "Programs"]) == ["jit_power"] * 2
     products = [event for event in lines[0, "Kernels"] if event.name == "aclnnMm"]
     assert len(products) == 18
-    stats = dict(products[-1].stats)
+    stats = products[-1].stats
     assert "läyer" in stats["scope"] and stats["program"] == "jit_power"
     assert stats["source"] == f"{__file__}:{power.__wrapped__.__code__.co_firstlineno + 3}"
     assert stats["device_kernel"] == "emulated_aclnnMm" and "float32[8,8]" in stats["arguments"]
@@ -95,8 +100,8 @@ def test_the_threads_of_several_devices_keep_their_labels_apart():
         assert ("aclnnSort" in names(lines[device, "Kernels"])) == device % 2
         assert names(lines[device, "Collectives"]) == ["HcclAllReduce", "HcclAllGather"]
         for event in lines[device, "Kernels"] + lines[device, "Collectives"]:
-            assert dict(event.stats)["device_kernel"] == f"emulated_{event.name}"
-        assert "shared" in dict(lines[device, "Collectives"][0].stats)["scope"]
+            assert event.stats["device_kernel"] == f"emulated_{event.name}"
+        assert "shared" in lines[device, "Collectives"][0].stats["scope"]
 
 
 def test_a_fault_in_a_profile_is_still_raised_afterwards():
