@@ -18,6 +18,9 @@ from jax_aclnn._native import library
 from jax_aclnn._npu.assumptions import ASSUMPTIONS, find_breach
 from jax_aclnn.testing import emulator
 
+# The newest jaxlib aborts if this warning of its own is an error.
+pytestmark = pytest.mark.filterwarnings("ignore:builtin type event_stats has no __module__")
+
 X = np.eye(8, dtype=np.float32)
 
 
