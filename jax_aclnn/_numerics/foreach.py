@@ -3,19 +3,16 @@
 ``abs``, ``neg`` and ``sign`` take half precision as it is.
 """
 
-import functools
-
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_aclnn._numerics import exponential, gaussian, special
 from jax_aclnn._numerics.cpu import trigonometric
-from jax_aclnn._numerics.cpu.bits import on_bits
 from jax_aclnn._numerics.cpu.fusion import end_of_loop
 from jax_aclnn._numerics.derivatives import with_derivatives
 from jax_aclnn._numerics.extremes import divide, is_out_of_range
 
-abs = functools.partial(on_bits, special.magnitude, lambda bits: bits & 0x7FFF)
+abs = special.magnitude
 acos = special.acos
 asin = special.asin
 atan = special.atan
@@ -29,7 +26,7 @@ log = jnp.log
 log10 = exponential.log10
 log1p = jnp.log1p
 log2 = exponential.log2
-neg = functools.partial(on_bits, jnp.negative, lambda bits: bits ^ 0x8000)
+neg = jnp.negative
 sigmoid = special.sigmoid
 sign = jnp.sign
 sin = trigonometric.sin

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_aclnn._numerics.context import on_npu
-from jax_aclnn._numerics.cpu.bits import gather_scores
+from jax_aclnn._numerics.cpu.gather import gather_scores
 from jax_aclnn._numerics.cpu.sizes import single_cpu, size_on_single_cpu
 from jax_aclnn._numerics.cpu.sums import sum_over
 from jax_aclnn._numerics.derivatives import with_derivatives

@@ -1,24 +1,11 @@
-"""Work on the bits of half-precision numbers, which XLA would widen first."""
+"""Pick each label's score with the fewest passes that XLA allows."""
 
 import math
-from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_aclnn._numerics.cpu.sizes import is_large_on_cpu
-from jax_aclnn._numerics.derivatives import replace_value
 from jax_aclnn._numerics.rounding import to_float32
-
-
-def on_bits(plain: Callable[[Array], Array], bitwise: Callable[[Array], Array], x: Array) -> Array:
-    """``plain(x)``, or for many bfloat16 the equal ``bitwise`` function of their 16 bits.
-
-    XLA would widen each number and round it again, even to change only its sign.
-    """
-    if x.dtype != jnp.bfloat16 or not is_large_on_cpu(x):
-        return plain(x)
-    return replace_value(plain(x), bitwise(x.view(jnp.uint16)).view(x.dtype))
 
 
 def gather_scores(scores: Array, index: Array, axis: int) -> Array:
