@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from against_cpu import on_cpu
-from flax import nnx
 from jax import lax
 
 import jax_aclnn
@@ -283,16 +282,24 @@ def test_modules():
     x, linen = inputs()[0].reshape(B, T, -1), nn.MultiHeadAttention(N)
     params = jax.jit(linen.init)(jax.random.key(0), x)
     module = eqx.nn.MultiheadAttention(N, N * D, key=jax.random.key(0))
-    stateful = nnx.MultiHeadAttention(N, N * D, decode=False, rngs=nnx.Rngs(0))
-    structure, state = nnx.split(stateful)
     losses = (
-        lambda x: (nnx.merge(structure, state)(x, mask=np.tri(T, dtype=bool)) ** 2).mean(),
         lambda x: (linen.apply(params, x, mask=nn.make_causal_mask(x[..., 0])) ** 2).mean(),
         lambda x: (jax.vmap(lambda x: module(x, x, x, np.tri(T, dtype=bool)))(x) ** 2).mean(),
     )
-    params, module, state = jax.device_get((params, module, state))
+    params, module = jax.device_get((params, module))
     for loss in losses:
         assert_fused(jax.value_and_grad(loss), x)
+
+
+def test_an_nnx_module():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # It lags behind the newest JAX.
+    structure, state = nnx.split(nnx.MultiHeadAttention(N, N * D, decode=False, rngs=nnx.Rngs(0)))
+    state = jax.device_get(state)
+
+    def loss(x):
+        return (nnx.merge(structure, state)(x, mask=np.tri(T, dtype=bool)) ** 2).mean()
+
+    assert_fused(jax.value_and_grad(loss), inputs()[0].reshape(B, T, -1))
 
 
 @pytest.mark.parametrize(

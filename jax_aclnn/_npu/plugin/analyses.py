@@ -80,6 +80,10 @@ def _with_listing(placement: Partitioned, listing: str) -> bytes:
     else:
         module = parse(placement.optimized_program)
     attributes, bytecode = module.operation.attributes, io.BytesIO()
+    # The partitioner notes the CPU's packed layouts of small types, on which jaxlib 0.8 crashes.
+    for name in by_name(attributes):
+        if name.startswith("mhlo.xla_entry_computation"):
+            del attributes[name]
     with module.context:
         known = by_name(attributes).get(_ATTRIBUTES)
         ours = {"npu": ir.StringAttr.get(listing)}
