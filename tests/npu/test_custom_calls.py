@@ -85,14 +85,33 @@ def allow_expired_containers():
         jax.config.update(name, True)
 
 
+def load_stored(name):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return jax.export.deserialize(bytearray((STORED / f"{name}.jaxexport").read_bytes()))
+
+
+@pytest.mark.usefixtures("allow_expired_containers")
+def test_a_stored_program_with_our_lowerings_of_jaxs_primitives():
+    """Release 096e3a9 exported this function for npu, under JAX 0.8.1."""
+
+    def function(x, sizes):
+        noise = jax.random.normal(jax.random.key(0), x.shape)
+        grouped = jax.lax.ragged_dot(x, jnp.stack([x, -x]), sizes)
+        solved = jnp.linalg.solve(x + 4 * jnp.eye(4), x)
+        return noise, jax.lax.erfc(x), jax.nn.sigmoid(x), solved, grouped
+
+    args = np.random.default_rng(0).normal(size=(4, 4)).astype(np.float32), np.int32([1, 3])
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = jax.device_get(jax.jit(function)(*args))
+    assert_close(load_stored("v1_npu_overrides").call(*args), expected, atol=1e-6)
+
+
 @pytest.mark.usefixtures("allow_expired_containers")
 def test_a_program_of_stored_format_1():
     """Release 4d0334c exported it for npu, under JAX 0.8.1."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        loaded = jax.export.deserialize(bytearray((STORED / "v1_npu.jaxexport").read_bytes()))
     with jax_aclnn.trace() as calls:
-        results = loaded.call(*stored_arguments())
+        results = load_stored("v1_npu").call(*stored_arguments())
     assert "aclnnNLLLoss2dBackward" in {call.kernel for call in calls}
     for name, args, actual in zip(STORED_SAMPLES, stored_arguments(), results, strict=True):
         reference = table.reference_of(table.BY_NAME[name])
