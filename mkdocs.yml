@@ -25,6 +25,7 @@ nav:
   - npu.md
   - jax-tools.md
   - sharding.md
+  - several-hosts.md
   - cost.md
   - replay.md
   - transformations.md

@@ -2,11 +2,16 @@
 
     JAX_PLATFORMS=npu,cpu JAX_ACLNN_BACKEND=emulator JAX_ACLNN_EMULATOR_DEVICES=4 \\
         python examples/sharded_gpt.py tensor
+
+docs/several-hosts.md shows how to start it on several servers, and from a checkpoint.
 """
 
 import argparse
 import functools
-from collections.abc import Sequence
+import importlib
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import gpt
@@ -42,9 +47,14 @@ PLANS = {
 }
 
 
+def _place(x: Any, sharding: NamedSharding) -> jax.Array:
+    """Every process has the whole array, and gives its own devices their shards."""
+    return jax.make_array_from_callback(x.shape, sharding, np.array(x).__getitem__)
+
+
 def prepare(task: training.Task, plan: str, devices: Sequence[Any]) -> tuple[Any, Any, Any]:
     """The step, and the state and the batch on the devices."""
-    mesh = Mesh(np.reshape(devices, (-1, min(len(devices), 2))), BOTH_AXES)
+    mesh = Mesh(np.reshape(devices, (-1, 2 - len(devices) % 2)), BOTH_AXES)
     (split_state, batch_spec), state = PLANS[plan], training.start(task)
 
     def sharding_of(path: Any, x: jax.Array) -> NamedSharding:
@@ -53,20 +63,58 @@ def prepare(task: training.Task, plan: str, devices: Sequence[Any]) -> tuple[Any
     shardings = jax.tree.map_with_path(sharding_of, state)
     one_step = functools.partial(training.step, task.loss)
     step = jax.jit(one_step, out_shardings=(shardings, None), donate_argnums=0)
-    batch = jax.device_put(task.batch, NamedSharding(mesh, batch_spec))
-    return step, jax.device_put(state, shardings, may_alias=False), batch
+    # Repeating the batch changes no mean, and lets any number of devices share it.
+    copies = math.lcm(len(task.batch), mesh.size) // len(task.batch)
+    batch = _place(np.tile(task.batch, (copies, 1)), NamedSharding(mesh, batch_spec))
+    return step, jax.tree.map(_place, state, shardings), batch
+
+
+def train(plan: str, steps: int, checkpoints: Any = None) -> Iterator[tuple[int, jax.Array]]:
+    """Yields each step's number and loss. It resumes from Orbax's latest checkpoint, if any."""
+    step, state, batch = prepare(gpt.make_task("float32"), plan, jax.devices())
+    done = (checkpoints and checkpoints.latest_step()) or 0
+    if done:
+        # The new state tells how to shard the stored one, whichever devices wrote that.
+        state = checkpoints.restore(done, args=_orbax().args.StandardRestore(state))
+    for number in range(done + 1, steps + 1):
+        state, loss = step(state, batch)
+        if checkpoints:
+            checkpoints.save(number, args=_orbax().args.StandardSave(state))
+        yield number, loss
+    if checkpoints:
+        checkpoints.close()
+
+
+def open_checkpoints(folder: Path, interval: int) -> Any:
+    options = _orbax().CheckpointManagerOptions(save_interval_steps=interval, max_to_keep=2)
+    return _orbax().CheckpointManager(folder.absolute(), options=options)
+
+
+def _orbax() -> Any:
+    """Only checkpoints need it."""
+    return importlib.import_module("orbax.checkpoint")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("plan", choices=PLANS)
     parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--checkpoints", type=Path, help="a folder that all processes share")
+    parser.add_argument("--coordinator", help="HOST:PORT, on which process 0 is to listen")
+    parser.add_argument("--processes", type=int)
+    parser.add_argument("--process", type=int, help="this one's number, from 0")
     arguments = parser.parse_args()
-    if 8 % jax.device_count():
-        parser.error(f"a batch of 8 cannot be split over {jax.device_count()} devices")
-    step, state, batch = prepare(gpt.make_task("float32"), arguments.plan, jax.devices())
-    losses = []
-    for _ in range(arguments.steps):
-        state, loss = step(state, batch)
-        losses.append(loss)
-    print(f"On {jax.device_count()} devices, the loss went from {losses[0]:.4f} to {loss:.4f}.")
+    if arguments.coordinator:
+        jax.distributed.initialize(
+            arguments.coordinator,
+            arguments.processes,
+            arguments.process,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=arguments.coordinator,
+        )
+    folder = arguments.checkpoints
+    losses = dict(train(arguments.plan, arguments.steps, folder and open_checkpoints(folder, 10)))
+    if not losses:
+        parser.exit(message=f"The checkpoint has done {arguments.steps} steps already.\n")
+    first, last = losses[min(losses)], losses[max(losses)]
+    print(f"On {jax.device_count()} devices, the loss went from {first:.4f} to {last:.4f}.")

@@ -175,7 +175,8 @@ def deterministic(enabled: bool = True) -> Iterator[None]:
     """Run the kernels traced in this block in CANN's deterministic mode.
 
     Without it, the sums of aclnnNLLLoss2d may differ from run to run. On the `npu` platform it
-    also covers every program that this thread runs in the block, whose scatters would differ.
+    also covers every program that this thread runs in the block, whose scatters and whose sums
+    over devices would differ.
 
     Examples:
         >>> with jax_aclnn.backend("emulator"), jax_aclnn.deterministic():

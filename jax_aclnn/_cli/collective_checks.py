@@ -52,6 +52,7 @@ CHECKS = {
 
 
 def find_breach(check: Check, devices: Sequence[Any]) -> str | None:
+    """In the shards of this process."""
     mesh, rows = Mesh(devices, (_AXIS,)), PartitionSpec(_AXIS)
     mapped = jax.shard_map(
         lambda x: check.on_device(x[0])[None], mesh=mesh, in_specs=rows, out_specs=rows
@@ -59,7 +60,12 @@ def find_breach(check: Check, devices: Sequence[Any]) -> str | None:
     shape = len(devices), len(devices), 1001
     integers = np.random.default_rng(0).integers(-(2**31), 2**31, shape, np.int32)
     for x in (integers, (integers % 16).astype(np.float32), (integers % 16).astype(np.float16)):
-        placed = jax.device_put(x, jax.NamedSharding(mesh, rows))
-        if wrong := np.count_nonzero(np.asarray(jax.jit(mapped)(placed)) != check.on_host(x)):
+        placed = jax.make_array_from_callback(shape, jax.NamedSharding(mesh, rows), x.__getitem__)
+        result = jax.jit(mapped)(placed)
+        expected = np.broadcast_to(check.on_host(x), result.shape)
+        shards = result.addressable_shards
+        if wrong := sum(
+            np.count_nonzero(np.asarray(each.data) != expected[each.index]) for each in shards
+        ):
             return f"{wrong:,} elements of {x.dtype} are wrong"
     return None

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -35,8 +35,13 @@ def check_platform(machine: Machine) -> Iterator[Finding]:
         yield _finding(name, functools.partial(find_breach, probe, device), probe.__doc__ or "")
     belief = "A network with dropout and our operators trains as on the CPU."
     yield _finding("training", functools.partial(_compare_training, device), belief)
-    for name, check in collective_checks.CHECKS.items() if others else ():
-        find = functools.partial(collective_checks.find_breach, check, [device, *others])
+    if others:
+        yield from check_collectives([device, *others])
+
+
+def check_collectives(devices: Sequence[Any]) -> Iterator[Finding]:
+    for name, check in collective_checks.CHECKS.items():
+        find = functools.partial(collective_checks.find_breach, check, devices)
         yield _finding(name, find, check.belief)
 
 

@@ -1,5 +1,5 @@
 """Check every operator's kernels, forward and backward, against the jnp lowering; and the npu
-platform, with each of its assumptions about the chip."""
+platform, with each of its assumptions about the chip. With --link, check the link between hosts."""
 
 import argparse
 import collections
@@ -7,6 +7,7 @@ import dataclasses
 import fnmatch
 import itertools
 import json
+import re
 import sys
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -16,7 +17,7 @@ import jax
 import jax_aclnn
 from jax_aclnn._cli.machine import NOT_HARDWARE, Machine
 from jax_aclnn._cli.outcomes import DIRECTIONS, STATUSES, TOLERANCES, DirectionCheck, Outcome
-from jax_aclnn._cli.platform_checks import Finding, check_platform
+from jax_aclnn._cli.platform_checks import Finding, check_collectives, check_platform
 from jax_aclnn._core.registry import FUNCTIONS
 from jax_aclnn._table import table
 from jax_aclnn.testing._checker import LIBRARIES
@@ -44,6 +45,33 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--dtype", choices=TOLERANCES, action="append", help="may be repeated (default: all)"
     )
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    parser.add_argument(
+        "--link",
+        nargs=3,
+        metavar=("HOST:PORT", "PROCESSES", "PROCESS"),
+        help="check only the collectives, among the NPUs of so many processes. Start each with its "
+        "own number, from 0, and with an address of process 0's host.",
+    )
+
+
+def _join_processes(address: str, count: str, number: str) -> None:
+    is_address = re.fullmatch(r".+:\d+", address)
+    if not (
+        is_address and count.isdecimal() and number.isdecimal() and int(number) < int(count) > 1
+    ):
+        raise RuntimeError(
+            "--link takes HOST:PORT, a number of processes from 2 up, and a smaller number for "
+            f"this one, but got {address} {count} {number}."
+        )
+    # The CPUs have nothing to exchange.
+    jax.config.update("jax_cpu_collectives_implementation", None)
+    jax.distributed.initialize(
+        address,
+        int(count),
+        int(number),
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=address,
+    )
 
 
 def run(options: argparse.Namespace) -> int:
@@ -51,7 +79,13 @@ def run(options: argparse.Namespace) -> int:
     dtypes = [dtype for dtype in TOLERANCES if dtype in (options.dtype or TOLERANCES)]
     machine, outcomes, findings = None, [], []
     try:
+        if options.link and options.operators:
+            raise RuntimeError("--link checks only the link, so it takes no names.")
+        if options.link:
+            _join_processes(*options.link)
         machine = Machine.of(options.backend)
+        if options.link:
+            chosen, findings = set(), list(check_collectives(machine.npu_devices()))
         machine.check()
         if operators := sorted(chosen - {_PLATFORM}):
             outcomes = list(_check_all(machine, operators, dtypes))

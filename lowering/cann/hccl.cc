@@ -18,7 +18,10 @@ constexpr char kInstall[] =
 constexpr char kPorts[] =
     "HCCL could not link the NPUs. Another process may hold its ports: on the host 60000 plus the "
     "first NPU's physical number, which HCCL_IF_BASE_PORT moves, and 16666 on each NPU, which "
-    "HCCL_NPU_SOCKET_PORT_RANGE=auto avoids. If an NPU is only slow, raise HCCL_CONNECT_TIMEOUT.";
+    "HCCL_NPU_SOCKET_PORT_RANGE=auto avoids. Between hosts, HCCL may have chosen the wrong network "
+    "interface, which HCCL_SOCKET_IFNAME or HCCL_IF_IP names; a firewall may block the ports from "
+    "60000 to 60031; or the NPUs' own network may be down, as hccn_tool tells. If an NPU is only "
+    "slow, raise HCCL_CONNECT_TIMEOUT.";
 
 struct Close {
   void operator()(void* handle) const { dlclose(handle); }

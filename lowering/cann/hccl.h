@@ -32,6 +32,9 @@ enum DataType : int {
 enum Reduction : int { kSum = 0, kProduct = 1, kMaximum = 2, kMinimum = 3 };
 enum Direction : int { kSend = 0, kReceive = 1 };
 
+constexpr int kDeterministic = 0;
+constexpr uint64_t kStopOnFailure = 1;
+
 constexpr int kSuccess = 0;
 constexpr int kTimeout = 9;
 constexpr int kTryAgain = 20;
@@ -59,6 +62,7 @@ size_t BufferBytes();
 #define JAX_ACLNN_HCCL_FUNCTIONS(X)                                                            \
   X(HcclGetRootInfo, int(::jax_aclnn::hccl::RootInfo*))                                        \
   X(HcclCommInitRootInfo, int(uint32_t, const ::jax_aclnn::hccl::RootInfo*, uint32_t, void**)) \
+  X(HcclSetConfig, int(int, int))                                                              \
   X(HcclCommDestroy, int(void*))                                                               \
   X(HcclAllReduce, int(void*, void*, uint64_t, int, int, void*, void*))                        \
   X(HcclReduceScatter, int(void*, void*, uint64_t, int, int, void*, void*))                    \
@@ -66,8 +70,10 @@ size_t BufferBytes();
   X(HcclAlltoAll, int(const void*, uint64_t, int, const void*, uint64_t, int, void*, void*))   \
   X(HcclBatchSendRecv, int(::jax_aclnn::hccl::Transfer*, uint32_t, void*, void*))
 
-// The runtime's, but needed only to free a stream from a collective.
-#define JAX_ACLNN_ABORT_FUNCTIONS(X) X(aclrtStreamAbort, int(void*))
+// The runtime's, but needed only to free a stream from a collective, or keep it from one.
+#define JAX_ACLNN_ABORT_FUNCTIONS(X) \
+  X(aclrtStreamAbort, int(void*))    \
+  X(aclrtSetStreamFailureMode, int(void*, uint64_t))
 
 struct Api {
 #define JAX_ACLNN_FIELD(name, type) acl::Pointer<type> name = nullptr;

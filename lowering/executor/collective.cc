@@ -56,7 +56,35 @@ void Call(Hccl& hccl, const Collective& collective, const Group& group, size_t p
   }
 }
 
+// The group's first device in this process does it for the others here.
+void FindRoot(Connection& connection, const Rank& rank) {
+  const Group &group = connection.group, &here = rank.team->everyone;
+  const auto is_here = [&](int64_t each) { return std::count(here.begin(), here.end(), each); };
+  const auto first = std::find_if(group.begin(), group.end(), is_here);
+  if (*first != static_cast<int64_t>(rank.position)) return;
+  auto& bytes = connection.root.bytes;
+  if (first != group.begin()) {
+    const auto check = [&] { rank.team->CheckNotFailed(); };
+    rank.job->Await(*rank.joint, connection.topic, check).copy(bytes, sizeof bytes);
+    return;
+  }
+  JAX_ACLNN_CALL_HCCL(rank.device.runtime.communicators.hccl, HcclGetRootInfo, &connection.root);
+  if (std::all_of(group.begin(), group.end(), is_here)) return;
+  rank.job->Publish(*rank.joint, connection.topic, {bytes, sizeof bytes});
+}
+
 }  // namespace
+
+void PrepareCollectives(const Rank& rank, bool is_deterministic) {
+  Communicators& communicators = rank.device.runtime.communicators;
+  communicators.SetDeterministic(is_deterministic);
+  // Otherwise the stream would go on after a fault, and send bad values to another process.
+  if (!rank.joint) return;
+  rank.device.stream.StopAtFaults(communicators.hccl.api().aclrtSetStreamFailureMode,
+                                  hccl::kStopOnFailure);
+  // Work that was enqueued before that may have faulted already.
+  if (rank.joint->is_first) rank.device.stream.Synchronize();
+}
 
 void Join(Connection& connection, const Rank& rank) {
   const Group& group = connection.group;
@@ -74,7 +102,8 @@ void Join(Connection& connection, const Rank& rank) {
            [&] { stream.MakeRoom(hccl::BufferBytes()); });
     // HcclCommInitAll does the same on threads of its own, but keeps their errors to itself.
     meet();
-    if (own == 0) JAX_ACLNN_CALL_HCCL(hccl, HcclGetRootInfo, &connection.root);
+    rank.device.runtime.communicators.SetDeterministic(false);
+    FindRoot(connection, rank);
     meet();
     hccl::Communicator handle = nullptr;
     try {

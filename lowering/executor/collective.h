@@ -10,12 +10,15 @@ namespace jax_aclnn::executor {
 struct Connection {
   const Group group;
   Communicators::Handles& handles;
+  const std::string topic;  // Under which the root's process tells any others of it.
   hccl::RootInfo root = {};
 };
 
 // Every device of the team calls this at once, each on its own thread. When it returns, HCCL has
 // taken its buffers, so that no program's collective can fail for want of them.
 void Join(Connection& connection, const Rank& rank);
+// Call it in each run, before anything is enqueued.
+void PrepareCollectives(const Rank& rank, bool is_deterministic);
 // HCCL may take more memory when it first uses an algorithm, and knows nothing of our pool.
 void LeaveRoomForAlgorithms(Device& device);
 

@@ -3,15 +3,36 @@
 #include <algorithm>
 #include <shared_mutex>
 
+#include "base/text.h"
 #include "executor/team_run.h"
 
 namespace jax_aclnn::executor {
 
-Executable::Executable(Program program, std::vector<Device*> devices, Host host)
-    : program_(std::move(program)), devices_(std::move(devices)), host_(std::move(host)) {
+Executable::Executable(Program program, Placement placement, Host host)
+    : program_(std::move(program)), placement_(std::move(placement)), host_(std::move(host)) {
+  if (devices_.empty()) return;
   FindKernels();
+  if (JoinsProcesses()) {
+    const std::set<int> processes(placement_.processes.begin(), placement_.processes.end());
+    const std::string ids = Join(placement_.ids, ",", [](int id) { return std::to_string(id); });
+    joint_ = {{processes.begin(), processes.end()},
+              devices_,
+              program_.name,
+              placement_.fingerprint + std::to_string(std::hash<std::string>()(ids))};
+    // All ranks would have to capture a collective together, and so to ask each other.
+    may_replay_ = program_.is_replayable = false;
+  }
   for (Device* device : devices_) shards_.emplace_back(program_, *device, may_replay_);
   for (auto& [slot, bytes] : program_.constants) std::string().swap(bytes);
+}
+
+bool Executable::JoinsProcesses() const {
+  if (!placement_.job) return false;
+  return std::any_of(program_.groups.begin(), program_.groups.end(), [&](const Group& group) {
+    const auto process = [&](int64_t position) { return placement_.processes[position]; };
+    return std::any_of(group.begin(), group.end(),
+                       [&](int64_t position) { return process(position) != process(group[0]); });
+  });
 }
 
 void Executable::FindKernels() {
@@ -25,6 +46,7 @@ void Executable::FindKernels() {
 
 std::vector<Executable::Results> Executable::Run(std::vector<Arguments>& arguments,
                                                  bool is_deterministic) {
+  if (devices_.empty()) return {};
   const auto executions = std::make_shared<Executions>();
   const Profile::Run profiled = Profile::BeginRun(number_, program_.name);
   for (size_t i = 0; i < shards_.size(); ++i) {
@@ -32,7 +54,8 @@ std::vector<Executable::Results> Executable::Run(std::vector<Arguments>& argumen
                              is_deterministic, profiled);
   }
   try {
-    devices_.size() == 1 ? executions->front().Run({*devices_[0]}, host_) : RunAsTeam(executions);
+    placement_.devices.size() == 1 ? executions->front().Run({*devices_[0]}, host_)
+                                   : RunAsTeam(executions, is_deterministic);
   } catch (...) {
     for (Arguments& each : arguments) each.memory.resize(program_.parameter_count);
     // A thread that still has a share in them is stuck on a lost device.
@@ -51,13 +74,20 @@ std::vector<Executable::Results> Executable::Run(std::vector<Arguments>& argumen
   return results;
 }
 
-void Executable::RunAsTeam(const std::shared_ptr<Executions>& executions) {
+void Executable::RunAsTeam(const std::shared_ptr<Executions>& executions, bool is_deterministic) {
   const auto enqueue = [self = shared_from_this(), executions](const Rank& rank) {
-    (*executions)[rank.position].Run(rank, self->host_);
+    const std::vector<Device*>& own = self->devices_;
+    (*executions)[std::find(own.begin(), own.end(), &rank.device) - own.begin()].Run(rank,
+                                                                                     self->host_);
   };
+  std::optional<JointRun> joint = joint_;
+  if (joint && is_deterministic) {
+    joint->name += " under deterministic()";
+    joint->fingerprint += '!';
+  }
   // Only a capture, or a first replay, costs the communicators and yet leaves all else as it was.
   while (const auto failure =
-             RunOnEach(devices_, program_.groups, host_.was_interrupted, enqueue)) {
+             RunOnEach(placement_, joint, program_.groups, host_.was_interrupted, enqueue)) {
     GiveUpReplay(program_, may_replay_, *failure);
   }
 }

@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "executor/execution.h"
+#include "executor/placement.h"
 
 namespace jax_aclnn::executor {
 
@@ -14,10 +15,11 @@ class Executable : public std::enable_shared_from_this<Executable> {
     TurnRange made_in;
   };
 
-  // Finds the kernels, and uploads the constants. `devices` are by position.
-  Executable(Program program, std::vector<Device*> devices, Host host);
+  // Finds the kernels, and uploads the constants.
+  Executable(Program program, Placement placement, Host host);
 
-  // Returns once all is enqueued. It takes the memory of the arguments, which are by position.
+  // Returns once all is enqueued. It takes the memory of the arguments, which are for this
+  // process's devices, in the order of their positions.
   // After a failure it gives back each donated one that is still whole on every device.
   std::vector<Results> Run(std::vector<Arguments>& arguments, bool is_deterministic);
 
@@ -27,12 +29,15 @@ class Executable : public std::enable_shared_from_this<Executable> {
   using Executions = std::deque<Execution>;
 
   void FindKernels();
-  void RunAsTeam(const std::shared_ptr<Executions>& executions);
+  bool JoinsProcesses() const;
+  void RunAsTeam(const std::shared_ptr<Executions>& executions, bool is_deterministic);
 
   static inline std::atomic<uint64_t> count_{0};
   const uint64_t number_ = ++count_;
   Program program_;
-  const std::vector<Device*> devices_;
+  const Placement placement_;
+  const std::vector<Device*> devices_ = OwnDevices(placement_.devices);
+  std::optional<JointRun> joint_;  // What each run is, if its collectives join processes.
   const Host host_;
   std::deque<Shard> shards_;
   std::atomic<bool> may_replay_{program_.is_replayable};

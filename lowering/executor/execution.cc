@@ -3,6 +3,17 @@
 #include "executor/collective.h"
 
 namespace jax_aclnn::executor {
+namespace {
+
+void MeetOtherProcesses(const Rank& rank) {
+  Team& team = *rank.team;
+  if (static_cast<int64_t>(rank.position) == team.everyone[0]) {
+    rank.job->MeetReady(*rank.joint, [&] { team.CheckNotFailed(); });
+  }
+  team.Meet(rank.position, team.everyone, 0);
+}
+
+}  // namespace
 
 // It waits, or a fault in unrelated work could spoil the constants for every later run.
 Shard::Shard(const Program& program, Device& device, std::atomic<bool>& may_replay)
@@ -36,7 +47,10 @@ void Execution::Run(const Rank& rank, const Host& host) {
   if (has_collectives) device_.FinishWatching();
   Cleanup finish([&] {
     LetGoOfScratch();
-    if (has_collectives && is_replayed_) device_.Watch(turns_, rank.team->devices);
+    if (rank.joint) rank.job->NoteEnqueued(*rank.joint, device_, turns_);
+    if (has_collectives && (is_replayed_ || (rank.joint && interpreter_))) {
+      device_.Watch(turns_, rank.team->devices);
+    }
   });
   const auto take_turn = [&](auto body) {
     device_.Use(turns_, [&] {
@@ -67,6 +81,7 @@ void Execution::Begin(const Rank& rank) {
   for (const TurnRange input : inputs_) {
     if (const auto fault = device_.stream.turns().FaultIn(input)) throw *fault;
   }
+  if (!program_.groups.empty()) PrepareCollectives(rank, is_deterministic_);
   TakeAllocations();
   Bindings bindings;
   try {
@@ -86,6 +101,7 @@ void Execution::Begin(const Rank& rank) {
   if (rank.team && (!program_.donated.empty() || !program_.groups.empty())) {
     rank.team->Meet(rank.position, rank.team->everyone, 0);
   }
+  if (rank.joint && rank.joint->is_first) MeetOtherProcesses(rank);
   if (captured) replayer.Replay(rank, *captured, bindings, is_replayed_);
   if (is_replayed_) {
     results_ = captured->results;

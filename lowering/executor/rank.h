@@ -1,6 +1,7 @@
 // One device's part in a run.
 #pragma once
 
+#include "executor/job.h"
 #include "executor/team.h"
 #include "runtime/communicators.h"
 
@@ -12,6 +13,9 @@ struct Rank {
   size_t position = 0;
   Team* team = nullptr;
   std::vector<Communicators::Handles> communicators = {};  // For each of the program's groups.
+  // And these for one whose collectives join several processes.
+  Job* job = nullptr;
+  std::shared_ptr<JointRun> joint = nullptr;
 };
 
 }  // namespace jax_aclnn::executor

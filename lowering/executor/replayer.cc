@@ -135,7 +135,7 @@ std::optional<Failure> Replayer::TryToStart(Device& device, Graph& graph, bool i
 // Once one device has started, the others must. So with a new graph one goes ahead alone.
 std::optional<Failure> Replayer::StartInTeam(const Rank& rank, Graph& graph, bool is_first) {
   std::optional<Failure> failure;
-  const bool leads = is_first && rank.position == 0;
+  const bool leads = is_first && static_cast<int64_t>(rank.position) == rank.team->everyone[0];
   if (leads) failure = TryToStart(rank.device, graph, is_first);
   if (failure) rank.team->Fail(*failure);
   if (is_first && !rank.team->MeetRegardless(rank.position, failure.has_value())) {

@@ -1,15 +1,16 @@
 #include "executor/team.h"
 
 #include <algorithm>
-#include <numeric>
 #include <utility>
 
 namespace jax_aclnn::executor {
 namespace {
 
-Group AllPositions(size_t size) {
-  Group group(size);
-  std::iota(group.begin(), group.end(), 0);
+Group OwnPositions(const std::vector<Device*>& members) {
+  Group group;
+  for (size_t i = 0; i < members.size(); ++i) {
+    if (members[i]) group.push_back(i);
+  }
   return group;
 }
 
@@ -17,11 +18,18 @@ std::atomic<uint64_t> team_count{0};
 
 }  // namespace
 
-Team::Team(const std::vector<Device*>& devices)
-    : devices(devices),
-      everyone(AllPositions(devices.size())),
+std::vector<Device*> OwnDevices(std::vector<Device*> members) {
+  members.erase(std::remove(members.begin(), members.end(), nullptr), members.end());
+  return members;
+}
+
+Team::Team(const std::vector<Device*>& members)
+    : devices(OwnDevices(members)),
+      everyone(OwnPositions(members)),
       number(++team_count),
-      seats_(devices.size()) {}
+      seats_(members.size()) {
+  for (size_t i = 0; i < members.size(); ++i) seats_[i].is_remote = !members[i];
+}
 
 bool Team::Meet(size_t position, const Group& group, uint64_t value) {
   return Meet(position, group, value, /*heeds_failure=*/true);
@@ -37,11 +45,13 @@ bool Team::Meet(size_t position, const Group& group, uint64_t value, bool heeds_
   if (must_stop()) throw *failure_;
   Seat& own = seats_[position] = {&group, value};
   const auto all = [&](auto holds) {
-    return std::all_of(group.begin(), group.end(), [&](int64_t i) { return holds(seats_[i]); });
+    return std::all_of(group.begin(), group.end(),
+                       [&](int64_t i) { return seats_[i].is_remote || holds(seats_[i]); });
   };
   if (all([&](const Seat& seat) { return seat.group == &group; })) {
     const bool agreed = all([&](const Seat& seat) { return seat.value == value; });
-    for (const int64_t member : group) seats_[member] = {nullptr, 0, agreed};
+    for (const int64_t member : group)
+      seats_[member] = {nullptr, 0, agreed, seats_[member].is_remote};
     changed_.notify_all();
   }
   FailIfStuck();
@@ -54,7 +64,7 @@ bool Team::Meet(size_t position, const Group& group, uint64_t value, bool heeds_
 void Team::FailIfStuck() {
   const size_t waiting =
       std::count_if(seats_.begin(), seats_.end(), [](const Seat& seat) { return seat.group; });
-  if (failure_ || waiting == 0 || waiting + left_ < seats_.size()) return;
+  if (failure_ || waiting == 0 || waiting + left_ < everyone.size()) return;
   failure_.emplace(kFailedPrecondition,
                    "A device waits in a collective that its partners never reach. Every device of "
                    "a group must take the same branches, and as many steps of a loop.");
@@ -81,7 +91,7 @@ void Team::Leave() {
 
 bool Team::AwaitAll(std::chrono::milliseconds longest) {
   std::unique_lock lock(mutex_);
-  return changed_.wait_for(lock, longest, [&] { return left_ == seats_.size(); });
+  return changed_.wait_for(lock, longest, [&] { return left_ == everyone.size(); });
 }
 
 std::optional<Failure> Team::failure() const {

@@ -18,13 +18,17 @@ namespace jax_aclnn::executor {
 // Positions among a program's devices, by rank.
 using Group = std::vector<int64_t>;
 
+// Those that are not null.
+std::vector<Device*> OwnDevices(std::vector<Device*> members);
+
 class Team {
  public:
   // What a failure costs. A call of HCCL that one rank makes and another does not leaves their
   // communicators out of step. If it was also enqueued, that device waits for good.
   enum Damage { kNone, kCommunicators, kDevices };
 
-  explicit Team(const std::vector<Device*>& devices);
+  // They are by position, and null for one of another process. Such a one is never waited for.
+  explicit Team(const std::vector<Device*>& members);
 
   // Waits for the rest of the group, and tells whether all brought the same value. Throws if any
   // device has failed, or if the others can no longer come.
@@ -52,6 +56,7 @@ class Team {
   std::optional<Failure> failure() const;
   Damage damage() const;
 
+  // This process's, and their positions.
   const std::vector<Device*> devices;
   const Group everyone;
   const uint64_t number;  // No other team has it.
@@ -61,6 +66,7 @@ class Team {
     const Group* group = nullptr;  // Set while its thread waits.
     uint64_t value = 0;
     bool agreed = false;
+    bool is_remote = false;
   };
 
   bool Meet(size_t position, const Group& group, uint64_t value, bool heeds_failure);

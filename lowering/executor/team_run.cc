@@ -19,35 +19,41 @@ thread_local bool is_device_thread = false;
 
 class TeamRun {
  public:
-  TeamRun(const std::vector<Device*>& devices, const std::function<bool()>& was_interrupted)
-      : devices_(devices), was_interrupted_(was_interrupted) {}
+  TeamRun(const Placement& placement, const std::function<bool()>& was_interrupted)
+      : placement_(placement), was_interrupted_(was_interrupted) {}
 
-  void Connect(const Group& group);
-  std::optional<Failure> Run(const Task& task);
+  std::optional<Failure> Run(const std::vector<Group>& groups, const Task& task);
+  void RunJointly(const JointRun& joint, const std::vector<Group>& groups, const Task& task);
 
  private:
+  void Connect(const Group& group);
   // Returns the team once all its threads have left, or a failure has done damage.
   std::shared_ptr<Team> Start(const Task& task, bool may_interrupt);
   // Frees the devices that wait for a call which one of them never made.
   void Recover(Team& team, const std::vector<Communicators::Devices>& groups);
 
-  const std::vector<Device*>& devices_;
+  const Placement& placement_;
   const std::function<bool()>& was_interrupted_;
+  const std::vector<Device*> devices_ = OwnDevices(placement_.devices);
   Communicators& communicators_ = devices_[0]->runtime.communicators;
+  std::shared_ptr<JointRun> joint_;
   std::vector<Communicators::Devices> groups_;
   std::vector<Communicators::Handles> handles_;
 };
 
 void TeamRun::Connect(const Group& group) {
   Communicators::Devices& members = groups_.emplace_back();
-  for (const int64_t position : group) members.push_back(devices_[position]);
-  if (!communicators_.Has(members)) {
+  for (const int64_t i : group) members.emplace_back(placement_.devices[i], placement_.ids[i]);
+  const bool is_here =
+      std::any_of(group.begin(), group.end(), [&](int64_t i) { return placement_.devices[i]; });
+  if (is_here && !communicators_.Has(members)) {
     communicators_.hccl.api();  // Loads it.
-    const auto connection =
-        std::make_shared<Connection>(Connection{group, communicators_.Get(members)});
+    const auto connection = std::make_shared<Connection>(
+        Connection{group, communicators_.Get(members), "root/" + std::to_string(groups_.size())});
     const auto team =
         Start([connection](const Rank& rank) { Join(*connection, rank); }, /*may_interrupt=*/false);
     if (const auto failure = team->failure()) {
+      if (joint_) throw *failure;
       team->Fail(*failure, Team::kCommunicators);
       Recover(*team, {members});
       throw *failure;
@@ -56,7 +62,33 @@ void TeamRun::Connect(const Group& group) {
   handles_.push_back(communicators_.Get(members));
 }
 
-std::optional<Failure> TeamRun::Run(const Task& task) {
+void TeamRun::RunJointly(const JointRun& joint, const std::vector<Group>& groups,
+                         const Task& task) {
+  Job& job = *placement_.job;
+  joint_ = job.Begin(joint);
+  try {
+    const auto check = [&] {
+      if (was_interrupted_()) throw Failure(kCancelled, "The program was interrupted.");
+    };
+    if (joint_->is_first) job.ComparePrograms(*joint_, check);
+    for (const Group& group : groups) Connect(group);
+    const auto team = Start(task, /*may_interrupt=*/true);
+    if (const auto failure = team->failure()) {
+      if (team->damage() == Team::kNone) job.CallOff(*joint_, *failure);
+      throw *failure;
+    }
+  } catch (...) {
+    const Failure failure = CurrentFailure();
+    if (joint_->is_called_off) throw;
+    job.Fail(failure.message);
+    if (failure.code == kCancelled) throw;
+    for (const Device* device : devices_) device->stream.CheckNotLost();
+    job.CheckNotFailed();
+  }
+}
+
+std::optional<Failure> TeamRun::Run(const std::vector<Group>& groups, const Task& task) {
+  for (const Group& group : groups) Connect(group);
   const auto team = Start(task, /*may_interrupt=*/true);
   const auto failure = team->failure();
   if (!failure) return std::nullopt;
@@ -68,27 +100,34 @@ std::optional<Failure> TeamRun::Run(const Task& task) {
 
 std::shared_ptr<Team> TeamRun::Start(const Task& task, bool may_interrupt) {
   // Shared, because a thread still holds the team's mutex when it has been seen to leave.
-  const auto team = std::make_shared<Team>(devices_);
-  for (size_t position = 0; position < devices_.size(); ++position) {
-    const auto take_part = [rank = Rank{*devices_[position], position, team.get(), handles_}, team,
-                            own = std::make_shared<Task>(task)] {
-      is_device_thread = true;
-      try {
-        (*own)(rank);
-      } catch (...) {
-        team->Fail(CurrentFailure("on", rank.device.name));
-      }
-      *own = nullptr;  // So that the caller alone holds what the task refers to.
-      team->Leave();
-    };
+  const auto team = std::make_shared<Team>(placement_.devices);
+  for (const size_t position : team->everyone) {
+    Device& device = *placement_.devices[position];
+    const auto take_part =
+        [rank = Rank{device, position, team.get(), handles_, placement_.job, joint_}, team,
+         own = std::make_shared<Task>(task)] {
+          is_device_thread = true;
+          try {
+            (*own)(rank);
+          } catch (...) {
+            team->Fail(CurrentFailure("on", rank.device.name));
+          }
+          *own = nullptr;  // So that the caller alone holds what the task refers to.
+          team->Leave();
+        };
     try {
-      devices_[position]->worker.Post(take_part);
+      device.worker.Post(take_part);
     } catch (...) {
       team->Fail(CurrentFailure());
       team->Leave();
     }
   }
   while (!team->AwaitAll(kSignalInterval) && team->damage() == Team::kNone) {
+    try {
+      if (joint_) placement_.job->CheckNotFailed();
+    } catch (const Failure& failure) {
+      team->Fail(failure, Team::kDevices);  // Its threads may be inside HCCL for minutes more.
+    }
     if (!may_interrupt || !was_interrupted_()) continue;
     may_interrupt = false;
     team->Fail({kCancelled, "The program was interrupted."});
@@ -111,7 +150,7 @@ void TeamRun::Recover(Team& team, const std::vector<Communicators::Devices>& gro
 
 }  // namespace
 
-std::optional<Failure> RunOnEach(const std::vector<Device*>& devices,
+std::optional<Failure> RunOnEach(const Placement& placement, const std::optional<JointRun>& joint,
                                  const std::vector<Group>& groups,
                                  const std::function<bool()>& was_interrupted,
                                  const Task& enqueue) {
@@ -120,11 +159,13 @@ std::optional<Failure> RunOnEach(const std::vector<Device*>& devices,
                   "A callback of a program on several NPUs cannot run another such program. Use "
                   "NumPy there, or arrays on one device.");
   }
+  const std::vector<Device*> devices = OwnDevices(placement.devices);
   std::lock_guard lock(devices[0]->runtime.communicators.in_use);
   for (const Device* device : devices) device->stream.CheckNotLost();
-  TeamRun run(devices, was_interrupted);
-  for (const Group& group : groups) run.Connect(group);
-  return run.Run(enqueue);
+  TeamRun run(placement, was_interrupted);
+  if (!joint) return run.Run(groups, enqueue);
+  run.RunJointly(*joint, groups, enqueue);
+  return std::nullopt;
 }
 
 }  // namespace jax_aclnn::executor

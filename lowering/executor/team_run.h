@@ -1,6 +1,7 @@
 // Runs a program on several devices, with one thread for each, as HCCL needs.
 #pragma once
 
+#include "executor/placement.h"
 #include "executor/rank.h"
 
 namespace jax_aclnn::executor {
@@ -8,7 +9,9 @@ namespace jax_aclnn::executor {
 // Makes the communicators of `groups` if need be, and returns when every device's thread has
 // finished `enqueue`. It throws the first failure, except that it returns one of `enqueue` that
 // cost only the communicators. The threads of lost devices may go on, with a copy of `enqueue`.
-std::optional<Failure> RunOnEach(const std::vector<Device*>& devices,
+//
+// If `joint` is given, any failure ends the job, unless the run is a first and has yet to start.
+std::optional<Failure> RunOnEach(const Placement& placement, const std::optional<JointRun>& joint,
                                  const std::vector<Group>& groups,
                                  const std::function<bool()>& was_interrupted,
                                  const std::function<void(const Rank&)>& enqueue);

@@ -26,6 +26,7 @@ enum Code : int {
   kCancelled = 1,
   kInvalidArgument = 3,
   kNotFound = 5,
+  kAlreadyExists = 6,
   kResourceExhausted = 8,
   kFailedPrecondition = 9,
   kUnimplemented = 12,
@@ -104,6 +105,30 @@ struct ExecuteOptions {
 
 using Callback = void (*)(Status* error, void* user_arg);
 using Deleter = void (*)(void* object);
+using ValueDeleter = void (*)(char* value);
+using CallbackError = Status* (*)(Code code, const char* message, size_t message_size);
+
+struct KeyValuePutCallback_Args {
+  Head head;
+  const char* key;
+  size_t key_size;
+  const char* value;
+  size_t value_size;
+  const CallbackError* callback_error;
+  void* user_arg;
+};
+struct KeyValueTryGetCallback_Args {
+  Head head;
+  const char* key;
+  size_t key_size;
+  const CallbackError* callback_error;
+  void* user_arg;
+  char* value;
+  size_t value_size;
+  ValueDeleter value_deleter_callback;
+};
+using KeyValuePut = Status* (*)(KeyValuePutCallback_Args* arguments);
+using KeyValueTryGet = Status* (*)(KeyValueTryGetCallback_Args* arguments);
 
 struct Error_Destroy {
   static constexpr int kSlot = 0;
@@ -173,9 +198,15 @@ struct Client_Create {
   size_t num_options;
   void* kv_get_callback;
   void* kv_get_user_arg;
-  void* kv_put_callback;
+  KeyValuePut kv_put_callback;
   void* kv_put_user_arg;
   Client* client;
+  KeyValueTryGet kv_try_get_callback;
+  void* kv_try_get_user_arg;
+};
+struct Client_UpdateGlobalProcessInfo {
+  static constexpr int kSlot = 113;
+  Head head;
 };
 struct Client_Destroy {
   static constexpr int kSlot = 11;

@@ -3,22 +3,24 @@
 
 #include <vector>
 
+#include "executor/job.h"
 #include "pjrt/device.h"
 
 namespace jax_aclnn::pjrt {
 
 struct Client {
-  Client(std::string_view library, std::string_view build);
+  explicit Client(const Client_Create& call);
   // By one of its numbers.
   Device& Lookup(int64_t id, int Device::Ids::* kind = &Device::Ids::global) const;
 
   const std::string library;  // "cann" or "emulator".
   std::string version;
-  std::vector<Device*> devices;
+  executor::Job* job = nullptr;  // If there are several processes.
+  std::vector<Device*> devices, own_devices;
   std::vector<MemorySpace*> memories;
 };
 
-// Those of the client that was made last. JAX's profiler names no client.
+// The own devices of the client that was made last. JAX's profiler names no client.
 std::vector<Device*> LatestDevices();
 
 }  // namespace jax_aclnn::pjrt

@@ -1,5 +1,6 @@
 #include "pjrt/device.h"
 
+#include <cstring>
 #include <shared_mutex>
 
 #include "pjrt/table.h"
@@ -29,11 +30,21 @@ Device::Device(Runtime& runtime, Ids ids, std::string soc)
       soc(std::move(soc)),
       name("npu:" + std::to_string(ids.global)),
       description("NpuDevice(id=" + std::to_string(ids.global) +
-                  (runtime.loader.is_emulator() ? ", emulated)" : ")")) {}
+                  (runtime.loader.is_emulator() ? ", emulated)" : ")")) {
+  if (ids.slice < 0) return;
+  static constexpr std::string_view kName = "slice_index";
+  NamedValue slice{{sizeof slice, nullptr}, kName.data(), kName.size(), kInt64, nullptr, 1};
+  std::memcpy(&slice.string_value, &ids.slice, sizeof ids.slice);
+  attributes.push_back(slice);
+}
 
 jax_aclnn::Device& Device::npu() {
   RefuseInForkedChild();
   if (!npu_) {
+    if (!is_own()) {
+      throw Status(kInvalidArgument,
+                   name + " belongs to process " + std::to_string(ids.process) + '.');
+    }
     std::shared_lock lock(runtime.in_use);
     npu_ = &runtime.OpenDevice(ids.hardware);
   }
@@ -42,10 +53,11 @@ jax_aclnn::Device& Device::npu() {
 
 void AddDeviceFunctions(Table& table) {
   table.Set(+[](DeviceDescription_Id& call) { call.id = call.device_description->ids.global; });
-  table.Set(+[](DeviceDescription_ProcessIndex& call) { call.process_index = 0; });
+  table.Set(+[](DeviceDescription_ProcessIndex& call) {
+    call.process_index = call.device_description->ids.process;
+  });
   table.Set(+[](DeviceDescription_Attributes& call) {
-    call.attributes = nullptr;
-    call.num_attributes = 0;
+    Lend(call.device_description->attributes, call.attributes, call.num_attributes);
   });
   table.Set(+[](DeviceDescription_Kind& call) {
     Lend(call.device_description->soc, call.device_kind, call.device_kind_size);
@@ -58,7 +70,7 @@ void AddDeviceFunctions(Table& table) {
   });
 
   table.Set(+[](Device_GetDescription& call) { call.device_description = call.device; });
-  table.Set(+[](Device_IsAddressable& call) { call.is_addressable = true; });
+  table.Set(+[](Device_IsAddressable& call) { call.is_addressable = call.device->is_own(); });
   table.Set(
       +[](Device_LocalHardwareId& call) { call.local_hardware_id = call.device->ids.hardware; });
   table.Set(+[](Device_AddressableMemories& call) {
@@ -68,8 +80,7 @@ void AddDeviceFunctions(Table& table) {
   table.Set(+[](Device_DefaultMemory& call) { call.memory = &call.device->memory; });
   table.Set(ReportMemory);
   table.Set(+[](Device_GetAttributes& call) {
-    call.attributes = nullptr;
-    call.num_attributes = 0;
+    Lend(call.device->attributes, call.attributes, call.num_attributes);
     call.device_attributes = nullptr;
     call.attributes_deleter = [](void*) {};
   });

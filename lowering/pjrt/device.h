@@ -17,15 +17,18 @@ struct MemorySpace {
 // It is never destroyed, because arrays may outlive their client.
 class Device {
  public:
-  // In one process that has every NPU which CANN sees, the three are the same.
+  // In one process that has every NPU which CANN sees, the first three are the same.
   struct Ids {
     int global;    // Among the devices of all processes. JAX and compiled programs use this.
-    int local;     // Among this process's.
-    int hardware;  // CANN's number for it.
+    int local;     // Among this process's, or -1 if it is another's.
+    int hardware;  // CANN's number for it, or -1 too.
+    int process = 0;
+    int64_t slice = -1;  // The partition_index that its process gave jax.distributed, if any.
   };
 
   Device(Runtime& runtime, Ids ids, std::string soc);
 
+  bool is_own() const { return ids.local >= 0; }
   // CANN opens a device, which takes seconds and memory, only when it is first needed.
   jax_aclnn::Device& npu();
 
@@ -34,6 +37,7 @@ class Device {
   const std::string soc, name, description;
   MemorySpace memory{nullptr, this};
   MemorySpace* const memories = &memory;  // As a list of one.
+  std::vector<NamedValue> attributes;
   TaskThread waiter;
 
  private:

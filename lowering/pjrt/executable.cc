@@ -31,7 +31,8 @@ class LoadedProgram {
   const std::string bytes;
   std::string_view stored;  // The part of them that another process can load.
   std::string why_unstorable;
-  std::vector<Device*> devices;  // By position.
+  size_t device_count;
+  std::vector<Device*> devices;  // This process's, in the order of their positions.
   bool are_replicas;             // To JAX they are otherwise partitions.
   std::vector<LogicalDeviceIds> logical_ids;
   std::string device_assignment;
@@ -63,8 +64,8 @@ LoadedProgram::LoadedProgram(const Client& client, std::string reply) : bytes(st
   Reader reader(bytes);
   const int64_t number = host_operations_.number = reader.Word();
   const auto handlers = reader.List([&] { return reader.Number<void*>(); });
-  devices = reader.List([&] { return &client.Lookup(reader.Word()); });
-  Reader::Require(!devices.empty());
+  const auto members = reader.List([&] { return &client.Lookup(reader.Word()); });
+  Reader::Require((device_count = members.size()) > 0);
   are_replicas = reader.Flag();
   device_assignment = reader.Text();
   why_unstorable = reader.Text();
@@ -76,21 +77,29 @@ LoadedProgram::LoadedProgram(const Client& client, std::string reply) : bytes(st
   for (auto* types : {&parameters_, &results_}) {
     *types = reader.List([&] { return ArrayType{ElementNamed(reader.Text()), reader.Words()}; });
   }
-  executor::Program program = executor::ReadProgram(reader.rest(), devices.size(), handlers);
+  executor::Program program = executor::ReadProgram(reader.rest(), device_count, handlers);
   Reader::Require(program.parameter_count == parameters_.size() &&
                   program.results.size() == results_.size());
 
-  std::vector<jax_aclnn::Device*> npus;
-  for (int position = 0; position < static_cast<int>(devices.size()); ++position) {
+  executor::Placement placement;
+  placement.job = client.job;
+  placement.fingerprint = fingerprint;
+  for (int position = 0; position < static_cast<int>(device_count); ++position) {
+    Device& device = *members[position];
+    placement.devices.push_back(device.is_own() ? &device.npu() : nullptr);
+    placement.ids.push_back(device.ids.global);
+    placement.processes.push_back(device.ids.process);
+    if (!device.is_own()) continue;
+    devices.push_back(&device);
     logical_ids.push_back(are_replicas ? LogicalDeviceIds{position, 0}
                                        : LogicalDeviceIds{0, position});
-    npus.push_back(&devices[position]->npu());
   }
   const auto run_on_host = [number](int64_t operation, const std::vector<void*>& arrays) {
     python::RunOnHost(number, operation, arrays);
   };
-  loaded_ = std::make_shared<executor::Executable>(
-      std::move(program), npus, executor::Host{run_on_host, python::WasInterrupted});
+  loaded_ =
+      std::make_shared<executor::Executable>(std::move(program), std::move(placement),
+                                             executor::Host{run_on_host, python::WasInterrupted});
   for (const ArrayType& type : results_) {
     result_types.push_back(type.element);
     result_ranks.push_back(type.dims.size());
@@ -197,6 +206,10 @@ namespace {
 Executable* Load(const Client& client, bool is_stored, std::string_view code,
                  std::string_view options) {
   RefuseInForkedChild();
+  if (client.job) ++client.job->compilations;
+  Cleanup finish([&] {
+    if (client.job) --client.job->compilations;
+  });
   return new Executable{std::make_shared<LoadedProgram>(
       client, python::Load(client.library, is_stored, code, options))};
 }
@@ -245,11 +258,11 @@ void AddExecutableFunctions(Table& table) {
   });
   table.Set(+[](Executable_NumReplicas& call) {
     const LoadedProgram& program = **call.executable;
-    call.num_replicas = program.are_replicas ? program.devices.size() : 1;
+    call.num_replicas = program.are_replicas ? program.device_count : 1;
   });
   table.Set(+[](Executable_NumPartitions& call) {
     const LoadedProgram& program = **call.executable;
-    call.num_partitions = program.are_replicas ? 1 : program.devices.size();
+    call.num_partitions = program.are_replicas ? 1 : program.device_count;
   });
   table.Set(+[](Executable_SizeOfGeneratedCodeInBytes& call) { call.size_in_bytes = 0; });
   table.Set(+[](Executable_NumOutputs& call) {

@@ -15,7 +15,9 @@ void Communicators::Destroy(const Devices& devices) {
   const auto node = made_.extract(devices);
   if (!node) return;
   FirstFailure failure;
-  for (Device* device : devices) failure.Try([&] { device->graphs.DestroyThoseWithCollectives(); });
+  for (const auto& member : devices) {
+    if (member.first) failure.Try([&] { member.first->graphs.DestroyThoseWithCollectives(); });
+  }
   for (size_t rank = 0; rank < devices.size(); ++rank) {
     const auto destroy = [&] {
       int status;
@@ -25,9 +27,14 @@ void Communicators::Destroy(const Devices& devices) {
       hccl.Check("HcclCommDestroy", status);
     };
     if (!node.mapped()[rank]) continue;
-    failure.Try([&] { InContext(api_, devices[rank]->stream.progress().context, destroy); });
+    failure.Try([&] { InContext(api_, devices[rank].first->stream.progress().context, destroy); });
   }
   failure.Rethrow();
+}
+
+void Communicators::SetDeterministic(bool wanted) {
+  if (wanted) was_deterministic_ = true;
+  if (was_deterministic_) JAX_ACLNN_CALL_HCCL(hccl, HcclSetConfig, hccl::kDeterministic, wanted);
 }
 
 void Communicators::DestroyAll() {

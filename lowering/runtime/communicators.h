@@ -11,8 +11,8 @@ namespace jax_aclnn {
 
 class Communicators {
  public:
-  // Devices by rank, and the handle of each rank.
-  using Devices = std::vector<Device*>;
+  // By rank: each device, or null if it is another process's, with its number among all of them.
+  using Devices = std::vector<std::pair<Device*, int>>;
   using Handles = std::vector<hccl::Communicator>;
 
   explicit Communicators(const Loader& loader) : hccl(loader), api_(loader.api()) {}
@@ -26,6 +26,9 @@ class Communicators {
   // a thread that is stuck inside a call of HCCL.
   void Destroy(const Devices& devices);
   void DestroyAll();
+  // For the current device's communicators, and for all that are made from now on. Until it is
+  // first wanted, this leaves HCCL's mode alone.
+  void SetDeterministic(bool wanted);
 
   Hccl hccl;
   // Held while a program is enqueued on several devices, so that all see their calls in one order.
@@ -33,6 +36,7 @@ class Communicators {
 
  private:
   const acl::Api& api_;
+  std::atomic<bool> was_deterministic_{false};
   std::map<Devices, Handles> made_;
 };
 

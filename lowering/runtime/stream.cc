@@ -143,6 +143,12 @@ void Stream::EnqueueTask(const std::function<void(acl::Stream)>& body) {
   body(handle_);
 }
 
+void Stream::StopAtFaults(acl::Pointer<int(void*, uint64_t)> set_failure_mode, uint64_t mode) {
+  if (stopping_handle_ == handle_) return;
+  Check(api_, "aclrtSetStreamFailureMode", set_failure_mode(handle_, mode));
+  stopping_handle_ = handle_;
+}
+
 void Stream::EnqueueForeign(const std::function<void(acl::Stream)>& body) {
   std::lock_guard lock(launch_mutex);
   EnqueueTask(body);

@@ -287,20 +287,6 @@ def test_callbacks_run_for_each_device_but_may_not_run_a_sharded_program():
         mapped(functools.partial(lambda y, x: np.asarray(y * 2)[:2], put(X, "i")))(X)
 
 
-def test_several_hosts_are_refused(run_python):
-    program = """
-import jax, jax_aclnn
-from jax._src import distributed
-distributed.global_state.num_processes = 2
-jax_aclnn.use_npu(emulate=True)
-try:
-    jax.devices()
-except RuntimeError as error:
-    print(error)
-"""
-    assert "runs in one process, but jax.distributed has 2" in run_python(program)
-
-
 def test_the_manuals_example_prints_what_it_shows(run_python):
     page = (Path(__file__).parents[2] / "docs/sharding.md").read_text()
     code, printed = re.search(r"```python\n(.*?)```\n\n```text\n(.*?)```", page, re.DOTALL).groups()
@@ -336,3 +322,20 @@ def test_random_numbers_over_an_explicit_mesh():
         bits = jax.jit(lambda: jax.random.bits(jax.random.key(1), (8, 3), out_sharding=P("i")))()
     assert bits.addressable_shards[0].data.shape == (2, 3)
     assert_same(np.asarray(bits), on_cpu(lambda: jax.random.bits(jax.random.key(1), (8, 3))))
+
+
+def test_deterministic_fixes_the_order_of_a_sum_over_devices():
+    rows = jax.NamedSharding(jax.sharding.Mesh(DEVICES[:3], "i"), jax.P("i"))
+    x = jax.device_put(np.float16([2048, 1, 1]), rows)
+    total = jax.shard_map(
+        lambda x: lax.psum(x, "i"), mesh=rows.mesh, in_specs=rows.spec, out_specs=jax.P()
+    )
+    total = jax.jit(total).lower(x).compile()
+
+    def sums():
+        return {total(x).item() for _ in range(6)}
+
+    assert sums() == {2048, 2050}
+    with jax_aclnn.deterministic():
+        assert len(sums()) == 1
+    assert sums() == {2048, 2050}

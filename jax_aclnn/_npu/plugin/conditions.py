@@ -12,6 +12,7 @@ from jax_aclnn._native import handler, library
 from jax_aclnn._npu.passes.pipeline import DISABLE_VARIABLE
 
 REPLAY_VARIABLE = "JAX_ACLNN_REPLAY"
+NATIVE_BUILD = "jax_aclnn's native library"
 
 
 def may_replay() -> bool:
@@ -46,7 +47,7 @@ def _lasting_conditions(runtime: str) -> dict[str, str]:
     machine, sources = handler.describe(runtime, ()), Path(__file__).parents[2].rglob("*.py")
     return {
         "jax_aclnn's build": digest(map(Path.read_bytes, sorted(sources))),
-        "jax_aclnn's native library": digest([library.path("handler").read_bytes()]),
+        NATIVE_BUILD: digest([library.path("handler").read_bytes()]),
         "jaxlib": jaxlib.version.__version__,
         "the runtime": runtime,
         "the chip": machine["soc"],

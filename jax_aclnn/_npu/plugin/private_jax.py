@@ -16,7 +16,7 @@ from jax._src import (
     xla_bridge,
 )
 from jax._src.interpreters import mlir
-from jaxlib import _jax, _profiler, xla_client
+from jaxlib import _jax, _profiler, xla_client  # type: ignore[attr-defined]
 
 
 def backends_are_initialized() -> bool:
@@ -113,7 +113,8 @@ def make_plugin_client(name: str, library: Path, options: dict[str, Any]) -> Any
         api = xla_client.load_pjrt_plugin_dynamically(name, str(library))
         _profiler.register_plugin_profiler(api)
         xla_client.initialize_pjrt_plugin(name)
-    return xla_client.make_c_api_client(name, options)
+    store = distributed.global_state.client if "job" in options else None
+    return xla_client.make_c_api_client(name, options, store)
 
 
 def receive_ffi_targets(platform: str, receive: Callable[[str, int], None]) -> None:
@@ -172,9 +173,15 @@ def _cpu_client() -> Any:
     return xla_client.make_cpu_client(num_devices=1)
 
 
-def process_count() -> int:
-    """`jax.process_count` would initialise the backends, and asks them."""
-    return distributed.global_state.num_processes
+def distributed_state() -> Any:
+    """It has the key-value store. `jax.process_count` would initialise the backends."""
+    return distributed.global_state
+
+
+def local_device_ids() -> list[int]:
+    """`jax.distributed.initialize` keeps them only in its setting for GPUs. Empty means all."""
+    chosen = xla_bridge.CUDA_VISIBLE_DEVICES.value
+    return [] if chosen == "all" else list(map(int, chosen.split(",")))
 
 
 def compile_options_for(module: Any) -> bytes:

@@ -1,5 +1,6 @@
 """Make ``npu`` one of JAX's platforms."""
 
+import atexit
 import functools
 import os
 from typing import Any
@@ -11,7 +12,7 @@ from jax_aclnn import _settings
 from jax_aclnn._kernels.npu_backend import live_npu
 from jax_aclnn._native import handler, library
 from jax_aclnn._npu.frontend import overrides
-from jax_aclnn._npu.plugin import bridge, private_jax
+from jax_aclnn._npu.plugin import bridge, job, private_jax
 from jax_aclnn._npu.plugin.conditions import conditions, digest
 from jax_aclnn._npu.select.targets import FFI_HANDLERS
 
@@ -98,19 +99,30 @@ def check_machine(runtime: str) -> None:
 
 def make_client(runtime: str | None) -> Any:
     """Its devices work even if JAX does not list them, which is how `selftest` gets one."""
-    if (count := private_jax.process_count()) > 1:
-        raise RuntimeError(
-            f"jax_aclnn's npu platform runs in one process, but jax.distributed has {count}. Use "
-            "the NPUs of one host from one process, and leave out jax.distributed.initialize()."
-        )
     runtime = runtime or _chosen_runtime(emulate=False)
+    if private_jax.distributed_state().num_processes > 1:
+        return _client_of_job(runtime)
     check_machine(runtime)
+    return _new_client(runtime, {})
+
+
+@functools.cache
+def _client_of_job(runtime: str) -> Any:
+    """It is kept until exit, since our thread reaches JAX's key-value store through it."""
+    return _new_client(runtime, job.join(runtime, check_machine))
+
+
+# This runs after the plugin has left the job, and before JAX leaves its coordinator.
+atexit.register(_client_of_job.cache_clear)
+
+
+def _new_client(runtime: str, options: dict[str, Any]) -> Any:
     bridge.connect()
     overrides.install()
     private_jax.receive_ffi_targets("npu", FFI_HANDLERS.__setitem__)
     private_jax.allow_persistent_cache("npu")
     # It goes into the platform's version, and so into the keys of JAX's persistent cache.
     build = digest(map(os.fsencode, conditions(runtime).values()))
-    options = {"library": runtime, "build": build}
+    options = options | {"library": runtime, "build": build}
     # jaxlib knows a plugin by this name, and another may have taken "npu".
     return private_jax.make_plugin_client("jax_aclnn", library.path("handler"), options)

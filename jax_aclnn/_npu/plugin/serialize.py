@@ -3,7 +3,7 @@
 The format has two things: 64-bit words, and strings or lists that start with their length.
 """
 
-import hashlib
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -37,8 +37,10 @@ from jax_aclnn._npu.ir.program import (
     Share,
     Tensor,
     While,
+    map_blocks,
 )
 from jax_aclnn._npu.plugin.analyses import Analyses
+from jax_aclnn._npu.plugin.conditions import digest
 
 _FFI_TYPES = {
     "bool": 1, "int8": 2, "int16": 3, "int32": 4, "int64": 5, "uint8": 6, "uint16": 7, "uint32": 8,
@@ -69,9 +71,29 @@ def serialize_for_process(
 
 def serialize(program: Program, device_count: int, analyses: Analyses) -> bytes:
     """It names host operations and FFI handlers only by their places in the order of `walk`."""
+    content = _content(program, device_count)
+    # Processes compare these, and their files may lie in different places.
+    essence = content if device_count == 1 else _content(_without_sources(program), device_count)
+    costs = [(name, _Raw(np.float64(cost).tobytes())) for name, cost in analyses.costs.items()]
+    return _pack(analyses.module, analyses.memory, costs, digest([essence])) + content
+
+
+def _without_sources(program: Program) -> Program:
+    def strip(block: Block) -> Block:
+        steps: Iterable[Any] = (map_blocks(each, strip) for each in block)
+        return [
+            each._replace(source="") if isinstance(getattr(each, "source", 0), str) else each
+            for each in steps
+        ]
+
+    allocations = [each._replace(purpose="") for each in program.allocations]
+    return dataclasses.replace(program, body=strip(program.body), allocations=allocations)
+
+
+def _content(program: Program, device_count: int) -> bytes:
     writer = _Writer(program.register_count, device_count)
     writer.add_block(program.body)
-    content = _pack(
+    return _pack(
         list(map(_array_type, program.parameters)),
         [_array_type(array_type) for _, array_type in program.results],
         program.name,
@@ -86,9 +108,6 @@ def serialize(program: Program, device_count: int, analyses: Analyses) -> bytes:
         program.is_replayable,
         writer.body,
     )
-    fingerprint = hashlib.sha256(content).hexdigest()
-    costs = [(name, _Raw(np.float64(cost).tobytes())) for name, cost in analyses.costs.items()]
-    return _pack(analyses.module, analyses.memory, costs, fingerprint) + content
 
 
 class _Raw(bytes):

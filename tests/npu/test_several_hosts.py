@@ -1,0 +1,242 @@
+"""`jax.distributed` on the npu platform. Processes are dear, so each job checks several things."""
+
+import importlib
+import json
+from pathlib import Path
+
+import jax
+import jobs
+import numpy as np
+import pytest
+
+from jax_aclnn.testing import emulator
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+TOUR = """
+from jax import lax
+from jax.experimental import mesh_utils, multihost_utils
+report([(d.id, d.process_index, d.local_hardware_id) for d in jax.devices()])
+hybrid = mesh_utils.create_hybrid_device_mesh((1, 2), (2, 1), process_is_granule=True)
+assert [[d.id for d in row] for row in hybrid] == [[0, 1], [2, 3]]
+mesh = jax.make_mesh((2, 2), ("host", "npu"), (jax.sharding.AxisType.Auto,) * 2)
+both = jax.P(("host", "npu"))
+x = jax.make_array_from_process_local_data(
+    jax.NamedSharding(mesh, both), np.arange(4 * me, 4 * me + 4, dtype=np.float32)
+)
+assert not x.is_fully_addressable and jnp.ones(1).device.process_index == me
+
+def collectives(x):
+    ring = lax.ppermute(x, ("host", "npu"), [(i, (i + 1) % 4) for i in range(4)])
+    return jnp.stack([ring, lax.psum(x, "host"), lax.psum(x, "npu")], 1)
+
+# The same program, from another line in each process.
+exec("\\n" * me + "shifted = lambda x: lax.neg(-collectives(x))")
+mapped = jax.shard_map(shifted, mesh=mesh, in_specs=both, out_specs=both)
+report(multihost_utils.process_allgather(jax.jit(mapped)(x), tiled=True).tolist())
+assert multihost_utils.broadcast_one_to_all(np.int32(me + 5)) == 5
+
+# What fails before a first run has started harms nothing.
+report(error_of(lambda: jax.jit(lambda x: (x * (me + 2)).sum())(x)))
+step = jax.jit(lambda x: (x - x.mean(), jnp.outer(x, jnp.ones(2**20))), donate_argnums=0)
+step.lower(x).compile()
+if me:
+    emulator.exhaust_memory(1, 1)
+report(error_of(lambda: step(x)))
+emulator.cancel_failures()
+assert np.asarray(step(x)[0].addressable_shards[0].data)[0] == 4 * me - 3.5
+"""
+
+
+def test_two_processes_of_two_npus():
+    x = np.arange(8).reshape(2, 2, 2)
+    sums = (np.broadcast_to(x.sum(axis, keepdims=True), x.shape).ravel() for axis in (0, 1))
+    expected = np.stack([np.roll(x.ravel(), 2), *sums], 1).tolist()
+    chosen = {}, {"JAX_LOCAL_DEVICE_IDS": "2,1", "JAX_ACLNN_EMULATOR_DEVICES": 3}
+    first, second = jobs.run(TOUR, 2, devices=2, each=chosen)
+    assert first[0] == [[0, 0, 0], [1, 0, 1], [2, 1, None], [3, 1, None]]
+    assert second[0] == [[0, 0, None], [1, 0, None], [2, 1, 2], [3, 1, 1]]
+    for _, exchanged, different, full in (first, second):
+        assert exchanged == expected
+        assert "different programs" in different and "process 1 (on " in different
+        assert "RESOURCE_EXHAUSTED" in full
+    assert "In process 1 (on " in first[3]
+
+
+FAILING = """
+@jax.jit
+def step(x):
+    for _ in range(9):
+        x = jnp.abs(x @ x.T @ x)
+    return x / x.sum()
+
+def other(x):
+    return x.max()
+
+x, other = sharded(np.ones((count * 2, 2), np.float32)), jax.jit(other)
+for _ in range(3):
+    step(x).block_until_ready()
+start = time.monotonic()
+if me == 1:
+    {failure}
+report(error_of(lambda: {action}))
+report(error_of(lambda: step(x)))
+report([time.monotonic() - start, x.addressable_shards[0].data.tolist()])
+from jax._src import distributed
+if me == 0:  # whose coordinator the others need
+    for survivor in {survivors}:
+        distributed.global_state.client.blocking_key_value_get(f"done/{{survivor}}", 30_000)
+else:
+    distributed.global_state.client.key_value_set(f"done/{{me}}", "yes")
+    time.sleep(60)  # JAX ends it when process 0 has gone.
+os._exit(0)
+"""
+FAILURES = {
+    "faults": ("emulator.fault_next('aclnnMm'); step(x); time.sleep(60)", "injected fault"),
+    "is refused": ("emulator.fail_next('HcclAllGather', 4)", "HcclAllGather returned"),
+    "dies": ("os.kill(os.getpid(), 9)", "does not answer"),
+    "raises": ("raise OSError", "has exited without running jit_step"),
+    "never arrives": ("time.sleep(60)", "has not reached jit_step after 4 s"),
+    "runs another": ("error_of(lambda: other(x)); time.sleep(60)", "runs jit_other"),
+}
+
+
+def errors_when(failure, action="step(x)", count=2):
+    program = FAILING.format(failure=failure, action=action, survivors=list(range(2, count)))
+    finished = jobs.start(jobs.START + program, count, JAX_ACLNN_PROCESS_TIMEOUT=4)
+    for survivor in (finished[0], *finished[2:]):
+        reports = jobs.reports_of(survivor)
+        assert len(reports) == 3, survivor.stderr
+        first, later, (seconds, ready) = reports
+        assert "process 1 (on " in first and "process 1 (on " in later and seconds < 30
+        assert ready == [[1, 1], [1, 1]]
+        yield first
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.long] * (name != "faults")) for name in FAILURES]
+)
+def test_the_others_get_an_error_that_names_a_process_which(name):
+    failure, words = FAILURES[name]
+    [error] = errors_when(failure)
+    assert words in error
+
+
+@pytest.mark.long
+def test_a_process_dies_before_a_first_run_of_three():
+    errors = errors_when("os.kill(os.getpid(), 9)", "other(x)", 3)
+    assert ["jit_other waits for it" in error for error in errors] == [True, True]
+
+
+@pytest.mark.long
+def test_a_slow_compilation_is_waited_for_and_a_failed_connection_names_its_causes():
+    program = """
+from jax_aclnn._npu.plugin import bridge
+compile_stablehlo = bridge.compile_stablehlo
+bridge.compile_stablehlo = lambda *given: time.sleep(6 * me) or compile_stablehlo(*given)
+x = sharded(np.ones(2, np.float32))
+report(jax.jit(jnp.sum)(x).item())
+bridge.compile_stablehlo = compile_stablehlo
+backwards = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[::-1], "i"), jax.P("i"))
+if me:
+    emulator.fail_next("HcclGetRootInfo", 11)
+x = jax.make_array_from_callback((2,), backwards, lambda _: np.ones(1, np.float32))
+report(error_of(lambda: jax.jit(jnp.sum)(x)))
+"""
+    for total, error in jobs.run(program, 2, JAX_ACLNN_PROCESS_TIMEOUT=4):
+        assert total == 2 and "process 1 (on " in error
+        assert "HCCL_SOCKET_IFNAME" in error and "60000" in error
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        ({"JAX_ACLNN_DISABLE_PASSES": "all"}, "JAX_ACLNN_DISABLE_PASSES is "),
+        (
+            {"JAX_LOCAL_DEVICE_IDS": "1"},
+            "local_device_ids=[1], but they must differ and be below 1",
+        ),
+        ({"JAX_PLATFORMS": "cpu"}, "Process 0 has not started the npu platform after 4 s"),
+    ],
+)
+def test_processes_that_are_set_up_differently(setting, words):
+    program = "report(error_of(jax.devices) if 'npu' in os.environ['JAX_PLATFORMS'] else None)"
+    finished = jobs.start(jobs.START + program, 2, each=[setting], JAX_ACLNN_PROCESS_TIMEOUT=4)
+    errors = [error for each in finished for error in jobs.reports_of(each) if error]
+    assert len(errors) == 2 - ("JAX_PLATFORMS" in setting) and all(words in x for x in errors)
+
+
+@pytest.mark.long
+def test_two_processes_on_one_npu_are_warned_and_slices_are_kept(tmp_path):
+    program = """
+import warnings
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    report([[d.slice_index for d in jax.devices()], str(caught[0].message)])
+"""
+    on_cann = {"ASCEND_HOME_PATH": emulator.install(tmp_path / "cann"), "JAX_ACLNN_BACKEND": "auto"}
+    each = [on_cann | {"JAX_PARTITION_INDEX": index} for index in (3, 5)]
+    for [(slices, warning)] in jobs.run(program, 2, each=each):
+        assert slices == [3, 5] and "Processes 0 and 1 seem to use the same NPU" in warning
+
+
+@pytest.mark.long
+def test_selftest_checks_the_link():
+    program = """
+import sys
+from jax_aclnn._cli import main
+sys.exit(main(["selftest", "--backend", "emulator", "--json", "--link", *sys.argv[1:]]))
+"""
+    for each in jobs.start(program, 2, devices=2, each=[{"JAX_PLATFORMS": "cpu"}] * 2):
+        assert each.returncode == 0, each.stderr
+        found = {x["name"]: x["status"] for x in json.loads(each.stdout)["platform"]}
+        assert found["all-reduce"] == found["permute"] == "pass"
+
+
+TRAINING = f"""
+sys.path.insert(0, {str(EXAMPLES)!r})
+import pathlib, sharded_gpt
+folder = pathlib.Path(sys.argv[4])
+"""
+STEPS = 6
+
+
+@pytest.fixture(scope="module")
+def losses_of_one_cpu():
+    with pytest.MonkeyPatch.context() as patch, jax.default_device(jax.devices("cpu")[0]):
+        patch.syspath_prepend(EXAMPLES)
+        gpt, training = map(importlib.import_module, ("gpt", "training"))
+        return training.train(gpt.make_task("float32"), STEPS)[1]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("count", "devices"), [(2, 2), (4, 1)])
+def test_the_gpt_trains_as_on_one_cpu(count, devices, losses_of_one_cpu, tmp_path):
+    program = f"""{TRAINING}
+for plan in sharded_gpt.PLANS:
+    report([loss.item() for _, loss in sharded_gpt.train(plan, {STEPS})])
+"""
+    for plans in jobs.run(program, count, tmp_path, devices=devices):
+        np.testing.assert_allclose(plans, [losses_of_one_cpu] * 3, 2e-4)
+
+
+@pytest.mark.long
+def test_a_killed_job_resumes_on_another_number_of_processes(losses_of_one_cpu, tmp_path):
+    killed = f"""{jobs.START}{TRAINING}
+checkpoints = sharded_gpt.open_checkpoints(folder, 2)
+for number, loss in sharded_gpt.train("fully", {STEPS}, checkpoints):
+    if number == 3:
+        checkpoints.wait_until_finished()
+        report(loss.item())
+        time.sleep(1)
+        os.kill(os.getpid(), 9)
+"""
+    for each in jobs.start(killed, 2, tmp_path, devices=2):
+        assert each.returncode and jobs.reports_of(each), each.stderr
+    resumed = f"""{TRAINING}
+steps = sharded_gpt.train("data", {STEPS}, sharded_gpt.open_checkpoints(folder, 2))
+report([[number, loss.item()] for number, loss in steps])
+"""
+    for [steps] in jobs.run(resumed, 3, tmp_path):
+        np.testing.assert_allclose(steps, list(enumerate(losses_of_one_cpu, 1))[2:], 2e-4)
