@@ -27,6 +27,7 @@ nav:
   - sharding.md
   - several-hosts.md
   - cost.md
+  - generated.md
   - replay.md
   - transformations.md
   - define.md

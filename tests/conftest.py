@@ -33,6 +33,12 @@ def pytest_pyfunc_call(pyfuncitem):
         return (yield)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """An imitation CANN's generated kernels stay out of the home folder."""
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture
 def on_emulator():
     """Run on the emulator, and fail on any breach of CANN's protocol or any leak."""

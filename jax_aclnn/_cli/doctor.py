@@ -20,6 +20,8 @@ from jax_aclnn._kernels import catalogue, probe, targets
 from jax_aclnn._kernels.kernel import Kernel
 from jax_aclnn._kernels.npu_backend import live_npu
 from jax_aclnn._native import handler, library
+from jax_aclnn._npu.codegen.cache import cache_folder
+from jax_aclnn._npu.codegen.settings import describe_generation, is_switched_on
 from jax_aclnn._npu.select import host
 from jax_aclnn._table import table
 from jax_aclnn.testing._checker import LIBRARIES
@@ -41,6 +43,7 @@ def run(options: argparse.Namespace) -> int:
     try:
         _settings.current()
         host.policy()
+        is_switched_on()
     except ValueError as error:
         return _conclude([f"Correct the environment: {error}."])
     try:
@@ -131,6 +134,8 @@ def _npu_platform(machine: Machine) -> list[tuple[str, ...]]:
         ("JAX finds it", "yes" if entry_points else "only through use_npu(); reinstall with pip"),
         ("its kernels", f"MISSING: {', '.join(missing)}" if missing else f"all {len(names)} found"),
         ("host operations", host.policy()),
+        ("generated kernels", describe_generation(LIBRARIES[machine.backend])),
+        ("kernel cache", str(cache_folder())),
     ]
 
 

@@ -33,6 +33,7 @@ class Machine:
     bfloat16: bool
     devices: int
     acl_version: list[int]
+    vector_cores: int
     kernels: dict[str, str | None]
     pool: dict[str, Any]
 

@@ -269,3 +269,26 @@ def _MSPTI_sees_launches() -> Iterator[Comparison | str]:
     events = (event for plane in profile.planes for line in plane.lines for event in line.events)
     if not any(each.name == "aclnnMm" and 0 < each.start_ns < length for each in events):
         yield "a profile of aclnnMm does not have it at that time"
+
+
+@_assumption
+def _generated_kernels_hold() -> Iterator[Comparison]:
+    """A generated kernel that passed its check is right at any length, with functions to 1e-5."""
+
+    def arithmetic(x: Any, y: Any) -> Any:
+        return (x * y + 7) ^ (x >> 3)
+
+    def functions(x: Any, numpy: Any = jnp) -> Any:
+        return numpy.log1p(x) * numpy.tanh(x) / numpy.sqrt(numpy.exp(x))
+
+    def below_the_maximum(x: Any) -> Any:
+        return (x.max(1, keepdims=True) - x).sum(1, dtype=x.dtype)
+
+    for count in (1000, 8193, 1_000_003):
+        x, y = _bits(np.int32, 0, count), _bits(np.int32, 1, count)
+        yield Comparison(arithmetic, (x, y), arithmetic(x, y))
+        x = np.geomspace(1e-6, 30, count).astype(np.float32)
+        yield Comparison(functions, (x,), functions(x.astype(np.float64), np), 1e-5)
+    for shape in ((301, 77), (50, 20_001)):
+        x = _bits(np.int32, count=math.prod(shape)).reshape(shape)
+        yield Comparison(below_the_maximum, (x,), below_the_maximum(x))

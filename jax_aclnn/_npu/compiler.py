@@ -1,5 +1,9 @@
 """From StableHLO to a program of launches. `PASSES` is the order of the graph's passes."""
 
+import dataclasses
+
+from jax_aclnn._npu.codegen import launches  # noqa: F401 (importing registers the rule)
+from jax_aclnn._npu.codegen.target import Target, UnavailableError
 from jax_aclnn._npu.frontend.read import read
 from jax_aclnn._npu.ir.graph import Module
 from jax_aclnn._npu.ir.program import Program
@@ -25,6 +29,7 @@ from jax_aclnn._npu.passes import (
     softmax,
 )
 from jax_aclnn._npu.passes.attention import fuse as attention, residuals
+from jax_aclnn._npu.passes.fusion import fuse, indexing, joins, layers
 from jax_aclnn._npu.passes.pipeline import Pass, run_passes
 from jax_aclnn._npu.passes.types import complex_pairs, small
 from jax_aclnn._npu.select import rules  # noqa: F401 (importing registers them)
@@ -51,7 +56,7 @@ PASSES = (
     Pass(attention.fuse_attention),
     Pass(norms.fuse_norms),
     Pass(softmax.fuse_softmax),
-    Pass(masked_softmax.fuse_masked_softmax),
+    Pass(masked_softmax.fuse_masked_softmax, with_generated_kernels=False),
     Pass(gelu.fuse_gelu),
     Pass(simplify.fold_constants),
     Pass(narrowing.gather_before_widening),
@@ -61,25 +66,42 @@ PASSES = (
     Pass(products.absorb_reversals),
     Pass(products.swap_factors),
     Pass(products.absorb_biases),
-    Pass(lookups.share_range_checks),
     Pass(lookups.scatter_into_addends),
-    Pass(scaled_sums.fuse_scaled_sums),
-    Pass(draws.merge_small_draws),
+    Pass(scaled_sums.fuse_scaled_sums, with_generated_kernels=False),
+    Pass(draws.merge_small_draws, with_generated_kernels=False),
     Pass(all_reduces.fuse_all_reduces),
-    Pass(leaves.join_leaves),
+    Pass(leaves.join_leaves, with_generated_kernels=False),
     Pass(loops.hoist_loop_invariants, visits_inner_first=True),
-    # Last, since a value that two patterns share would keep both from being fused.
+    # This late, since a value that two patterns share would keep both from being fused.
     Pass(simplify.merge_repeats),
+    Pass(simplify.multiply_out_powers, with_generated_kernels=True),
+    Pass(layers.expand_layers, with_generated_kernels=True),
+    Pass(indexing.expand_indexing, with_generated_kernels=True),
+    Pass(joins.sink_joins, with_generated_kernels=True),
+    Pass(simplify.merge_repeats, with_generated_kernels=True),
+    Pass(fuse.fuse_elementwise, with_generated_kernels=True),
 )
 
 
-def compile_stablehlo(artifact: bytes, replicas: int = 1, partitions: int = 1) -> Program:
-    """The program that each device runs."""
-    return compile_module(read(artifact), replicas, partitions)
+def compile_stablehlo(
+    artifact: bytes, target: Target, replicas: int = 1, partitions: int = 1, device: int = 0
+) -> Program:
+    """The program that each device runs. New generated kernels are checked on ``device``."""
+    try:
+        return compile_module(read(artifact), target, replicas, partitions, device)
+    except UnavailableError:
+        return compile_module(read(artifact), Target(), replicas, partitions)
 
 
-def compile_module(module: Module, replicas: int, partitions: int) -> Program:
+def compile_module(
+    module: Module, target: Target, replicas: int, partitions: int, device: int = 0
+) -> Program:
     """It changes ``module``, which then tells what the passes missed."""
+    module = dataclasses.replace(module, vector_cores=target.cores)
     run_passes(module, PASSES)
     device_counts = {"replica_id": replicas, "partition_id": partitions}
-    return assign_buffers(select_kernels(module, device_counts))
+    # Each time round, it does without the generated kernels that have failed.
+    while True:
+        program, generated = select_kernels(module, device_counts, target)
+        if (binaries := target.binaries(generated, device)) is not None:
+            return assign_buffers(dataclasses.replace(program, binaries=binaries))

@@ -323,4 +323,8 @@ def install(root: str | os.PathLike[str], layout: str = "split") -> Path:
     for name in _LAYOUTS[layout]:
         (libraries / f"lib{name}.so").symlink_to(Path(library.path("emulator")).resolve())
         (stubs / f"lib{name}.so").touch()
+    # The emulator takes a generated kernel's text for its binary.
+    (compiler := root / "tools/bishengir/bin/bishengir-compile").parent.mkdir(parents=True)
+    compiler.write_text('#!/bin/sh\ncp "$1" kernel.o\n')
+    compiler.chmod(0o755)
     return root

@@ -59,6 +59,14 @@ constexpr int kOutOfMemory = 207001;
 
 constexpr size_t kTensorAlignment = 32;
 
+constexpr int kVectorCoreCount = 201;
+constexpr uint32_t kVectorCoreBinary = 0x41415246;
+struct DeviceBinary {
+  uint32_t magic, version;
+  const void* data;
+  uint64_t length;
+};
+
 // X(name, function type)
 #define JAX_ACLNN_RUNTIME_FUNCTIONS(X)                                     \
   X(aclInit, int(const char*))                                             \
@@ -97,6 +105,14 @@ constexpr size_t kTensorAlignment = 32;
   X(aclmdlRIExecuteAsync, int(void*, void*)) \
   X(aclmdlRIDestroy, int(void*))
 
+// The same for generated kernels. The `rt` functions are in libruntime.so, which ACL links to.
+#define JAX_ACLNN_GENERATED_KERNEL_FUNCTIONS(X)                                      \
+  X(aclrtGetDeviceInfo, int(uint32_t, int, int64_t*))                                \
+  X(rtDevBinaryRegister, int(const DeviceBinary*, void**))                           \
+  X(rtFunctionRegister, int(void*, const void*, const char*, const void*, uint32_t)) \
+  X(rtGetC2cCtrlAddr, int(uint64_t*, uint32_t*))                                     \
+  X(rtKernelLaunch, int(const void*, uint32_t, void*, uint32_t, void*, void*))
+
 // Null in a CANN before 8.5.
 #define JAX_ACLNN_VERSION_FUNCTIONS(X) X(aclsysGetVersionNum, int(char*, int32_t*))
 
@@ -124,6 +140,7 @@ struct Api {
 #define JAX_ACLNN_FIELD(name, type) Pointer<type> name = nullptr;
   JAX_ACLNN_RUNTIME_FUNCTIONS(JAX_ACLNN_FIELD)
   JAX_ACLNN_CAPTURE_FUNCTIONS(JAX_ACLNN_FIELD)
+  JAX_ACLNN_GENERATED_KERNEL_FUNCTIONS(JAX_ACLNN_FIELD)
   JAX_ACLNN_VERSION_FUNCTIONS(JAX_ACLNN_FIELD)
   JAX_ACLNN_DESCRIPTOR_FUNCTIONS(JAX_ACLNN_FIELD)
   JAX_ACLNN_EXECUTOR_FUNCTIONS(JAX_ACLNN_FIELD)
@@ -131,6 +148,10 @@ struct Api {
 
   bool has_capture() const {
     return aclmdlRICaptureBegin && aclmdlRICaptureEnd && aclmdlRIExecuteAsync && aclmdlRIDestroy;
+  }
+  bool has_generated_kernels() const {
+    return aclrtGetDeviceInfo && rtDevBinaryRegister && rtFunctionRegister && rtGetC2cCtrlAddr &&
+           rtKernelLaunch;
   }
 };
 

@@ -77,6 +77,8 @@ void Loader::Resolve(const Library& runtime, const Library& descriptors) {
 #define JAX_ACLNN_RESOLVE_IF_PRESENT(name, type) \
   api_.name = reinterpret_cast<acl::Pointer<type>>(Symbol(runtime.handle, #name));
   JAX_ACLNN_CAPTURE_FUNCTIONS(JAX_ACLNN_RESOLVE_IF_PRESENT)
+  using acl::DeviceBinary;
+  JAX_ACLNN_GENERATED_KERNEL_FUNCTIONS(JAX_ACLNN_RESOLVE_IF_PRESENT)
   JAX_ACLNN_VERSION_FUNCTIONS(JAX_ACLNN_RESOLVE_IF_PRESENT)
 #undef JAX_ACLNN_RESOLVE_IF_PRESENT
   emulator_problem_ = reinterpret_cast<const char* (*)()>(

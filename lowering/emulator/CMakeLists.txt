@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.18)
 project(jax_aclnn_emulator LANGUAGES CXX)
 
 find_package(Threads REQUIRED)
-file(GLOB emulator_sources CONFIGURE_DEPENDS *.cc hccl/*.cc kit/*.cc kernels/*.cc)
+file(GLOB emulator_sources CONFIGURE_DEPENDS *.cc generated/*.cc hccl/*.cc kit/*.cc kernels/*.cc)
 
 add_library(jax_aclnn_emulator SHARED ${emulator_sources})
 target_compile_features(jax_aclnn_emulator PUBLIC cxx_std_17)

@@ -57,6 +57,7 @@ enum aclrtMemMallocPolicy : int {
   ACL_MEM_MALLOC_NORMAL_ONLY = 2,
 };
 enum aclrtMemAttr : int { ACL_DDR_MEM = 0, ACL_HBM_MEM = 1 };
+enum aclrtDevAttr : int { ACL_DEV_ATTR_VECTOR_CORE_NUM = 201 };
 enum aclSysParamOpt : int { ACL_OPT_DETERMINISTIC = 0 };
 enum aclrtEventRecordedStatus : int {
   ACL_EVENT_RECORDED_STATUS_NOT_READY = 0,
@@ -128,6 +129,7 @@ aclError aclsysGetVersionStr(char* pkgName, char* versionStr);
 aclError aclsysGetVersionNum(char* pkgName, int32_t* versionNum);
 const char* aclrtGetSocName();
 aclError aclrtGetDeviceCount(uint32_t* count);
+aclError aclrtGetDeviceInfo(uint32_t deviceId, aclrtDevAttr attr, int64_t* value);
 aclError aclrtSetDevice(int32_t deviceId);
 aclError aclrtGetDevice(int32_t* deviceId);
 aclError aclrtResetDevice(int32_t deviceId);

@@ -163,6 +163,18 @@ aclError aclrtGetDeviceCount(uint32_t* count) {
   });
 }
 
+aclError aclrtGetDeviceInfo(uint32_t deviceId, aclrtDevAttr attr, int64_t* value) {
+  return call(__func__, [&] {
+    require_pointer(value, "value");
+    require(deviceId < machine().device_count, "there is no such device", kBadDevice);
+    require(attr == ACL_DEV_ATTR_VECTOR_CORE_NUM, "only the vector cores are counted",
+            kUnsupported);
+    const std::string_view soc = machine().soc;
+    const auto is = [&](const char* model) { return soc.find(model) != soc.npos; };
+    *value = is("910B3") || is("910B4") || is("910_9372") || is("910_9362") ? 40 : 48;
+  });
+}
+
 aclError aclrtSetDevice(int32_t deviceId) {
   return call(__func__, [&] {
     require_device(deviceId);

@@ -105,15 +105,6 @@ bool runs_deterministically(const Executor& executor) {
   return m.release == Release::k8_5 ? at_first_use(launch.kernel) : launch.process_deterministic;
 }
 
-void fault_if_planned(const char* kernel) {
-  auto& planned = machine().planned_faults;
-  if (planned.empty()) return;
-  const auto fault = planned.find({kernel, *running_device()});
-  if (fault == planned.end()) return;
-  planned.erase(fault);
-  throw Error{kDeviceFault, "injected fault", nullptr, true};
-}
-
 void launch(const char* kernel, Executor executor, uintptr_t workspace, uint64_t size,
             aclrtStream stream) {
   Machine& m = machine();
@@ -150,6 +141,15 @@ void launch(const char* kernel, Executor executor, uintptr_t workspace, uint64_t
 }
 
 }  // namespace
+
+void fault_if_planned(const char* kernel) {
+  auto& planned = machine().planned_faults;
+  if (planned.empty()) return;
+  const auto fault = planned.find({kernel, *running_device()});
+  if (fault == planned.end()) return;
+  planned.erase(fault);
+  throw Error{kDeviceFault, "injected fault", nullptr, true};
+}
 
 void check_no_other_thread_is_launching(const char* function, std::thread::id own,
                                         bool disturbs_any) {

@@ -309,6 +309,8 @@ std::optional<int32_t> running_device();
 // Records a violation if another thread is between the phases of a kernel that could be disturbed.
 void check_no_other_thread_is_launching(const char* function, std::thread::id own,
                                         bool disturbs_any);
+// From device work: throws the fault that a test has planned for this kernel, if any.
+void fault_if_planned(const char* kernel);
 // Checks and logs the kernels of the task that was just queued or captured.
 void record_launches(const char* function, Stream& stream, const std::vector<Launch>& launches);
 

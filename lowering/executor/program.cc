@@ -29,6 +29,7 @@ class ProgramReader : Reader {
     Require(program_.parameter_count <= program_.slot_count && program_.arena < allocations.size());
     program_.results = ReadSlots();
     program_.is_replayable = Flag();
+    binaries_ = List([&] { return std::make_shared<const std::string>(Text()); });
     instruction_count_ = Size();
     while (program_.body.size() < instruction_count_) program_.body.push_back(ReadInstruction());
     Require(rest().empty());
@@ -104,7 +105,8 @@ class ProgramReader : Reader {
                   Flag(), Text(),
                   Text(), Flag(),
                   Flag(), Flag()};
-    Require(launch.arguments.size() <= Launch::kMaxArguments);
+    if ((launch.blocks = Below(UINT16_MAX))) launch.binary = binaries_[Below(binaries_.size())];
+    Require(launch.binary || launch.arguments.size() <= Launch::kMaxArguments);
     return launch;
   }
 
@@ -178,6 +180,7 @@ class ProgramReader : Reader {
 
   const size_t device_count_;
   const std::vector<void*>& handlers_;
+  std::vector<std::shared_ptr<const std::string>> binaries_;
   size_t instruction_count_ = 0;
   Program program_;
 };

@@ -22,6 +22,7 @@ struct Description {
   size_t cached_bytes = 0;
   size_t pool_limit = 0;
   std::vector<int32_t> acl_version;
+  int64_t vector_cores = 0;  // 0 if this CANN cannot launch generated kernels.
 };
 
 void Inspect(std::string_view library, Description& description) {
@@ -45,6 +46,12 @@ void Inspect(std::string_view library, Description& description) {
   int32_t major = 0, minor = 0, patch = 0;
   JAX_ACLNN_CALL(runtime.api(), aclrtGetVersion, &major, &minor, &patch);
   description.acl_version = {major, minor};
+  const acl::Api& api = runtime.api();
+  if (api.has_generated_kernels() &&
+      api.aclrtGetDeviceInfo(0, acl::kVectorCoreCount, &description.vector_cores) !=
+          acl::kSuccess) {
+    ForgetCannMessage(api);
+  }
 }
 
 Json Describe(std::string_view library, std::string_view kernels) {
@@ -68,6 +75,7 @@ Json Describe(std::string_view library, std::string_view kernels) {
                        {"bfloat16", found.machine.chip.has_bfloat16},
                        {"devices", found.machine.device_count},
                        {"acl_version", Json::Array(found.acl_version)},
+                       {"vector_cores", found.vector_cores},
                        {"kernels", Json::Object(found.kernels, Json::StringOrNull)},
                        {"pool", Json::Object({{"cached_bytes", found.cached_bytes},
                                               {"limit_bytes", found.pool_limit}})}});

@@ -28,6 +28,12 @@ void jax_aclnn_npu_connect(JaxAclnnLoad* load, JaxAclnnRunOnHost* run_on_host,
 int64_t jax_aclnn_npu_take_dropped_program(void);
 // Whether the programs that this thread runs use CANN's deterministic mode. Returns what it was.
 bool jax_aclnn_npu_set_deterministic(bool enabled);
+// Runs a program (see executor/program.cc) several times on a device of "cann" or the "emulator",
+// outside any trace. The arrays are the host's, and each run has its own `results`. Returns 0, or
+// PJRT's code for the `problem`.
+int jax_aclnn_npu_try(const char* library, int32_t device, const char* program, size_t size,
+                      void* const* parameters, int runs, void* const* results, char* problem,
+                      size_t problem_size);
 // Waits until no event is pending.
 void jax_aclnn_npu_drain(void);
 // For exit. It drains, so that no thread of ours calls into a process that is ending, and destroys

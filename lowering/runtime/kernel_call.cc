@@ -64,17 +64,21 @@ int64_t RowLength(const Tensor& tensor) {
 
 }  // namespace
 
+void CheckViews(const Argument& argument, const std::vector<Buffer>& buffers) {
+  ForEachTensor(argument, [&](const Tensor& tensor) {
+    if (const char* problem = FindProblem(tensor, buffers)) {
+      throw Error(Error::kRefused, "the tensor " + argument.name + ' ' + problem,
+                  "Run this operator under jax_aclnn.backend(\"xla\").");
+    }
+  });
+}
+
 KernelCall::KernelCall(const acl::Api& api, const Launch& launch,
                        const std::vector<Buffer>& buffers)
     : api_(api), launch_(launch), buffers_(buffers), descriptors_(api) {
   tensors_.reserve(launch.arguments.size());
   for (const Argument& argument : launch.arguments) {
-    ForEachTensor(argument, [&](const Tensor& tensor) {
-      if (const char* problem = FindProblem(tensor, buffers)) {
-        throw Error(Error::kRefused, "the tensor " + argument.name + ' ' + problem,
-                    "Run this operator under jax_aclnn.backend(\"xla\").");
-      }
-    });
+    CheckViews(argument, buffers);
     std::visit([&](const auto& value) { phase1_.Add(Convert(value)); }, argument.value);
   }
   phase1_.Add(&workspace_bytes_);

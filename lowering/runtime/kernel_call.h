@@ -7,9 +7,11 @@
 
 namespace jax_aclnn {
 
+// Refuses a view that leaves its buffer, which CANN would not always notice.
+void CheckViews(const Argument& argument, const std::vector<Buffer>& buffers);
+
 class KernelCall {
  public:
-  // Refuses a view that leaves its buffer, which CANN would not always notice.
   KernelCall(const acl::Api& api, const Launch& launch, const std::vector<Buffer>& buffers);
   KernelCall(const KernelCall&) = delete;
 

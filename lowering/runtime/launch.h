@@ -6,6 +6,7 @@
 
 #include <array>
 #include <cstring>
+#include <memory>
 #include <string>
 #include <variant>
 #include <vector>
@@ -66,7 +67,12 @@ struct Launch {
   bool synchronizes = false;  // Whether the kernel waits for the stream.
   bool is_reentrant = false;  // Whether it is known to keep its plan in no global variable.
   bool takes_images = false;  // Whether it refuses the format ND.
-  Kernel functions = {};      // Filled in by Runtime::Prepare.
+  // A generated kernel has these. Its arguments are tensors, int64s and floats, in any number.
+  std::shared_ptr<const std::string> binary = nullptr;
+  uint32_t blocks = 0;
+  // Runtime::Prepare fills in the one or the other.
+  Kernel functions = {};
+  const void* stub = nullptr;
 };
 
 // Calls `visit` on the argument's tensor, or on each tensor of its list.

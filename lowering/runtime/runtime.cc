@@ -70,7 +70,11 @@ void Runtime::KeepIdleMemory() {
 
 void Runtime::Prepare(Launch& launch) {
   const Machine& found = machine();
-  launch.functions = loader.FindKernel(launch.kernel);
+  if (launch.binary) {
+    launch.stub = generated_.Register(launch);
+  } else {
+    launch.functions = loader.FindKernel(launch.kernel);
+  }
   if (found.chip.has_bfloat16) return;
   for (const Argument& argument : launch.arguments) {
     ForEachTensor(argument, [&](const Tensor& tensor) {

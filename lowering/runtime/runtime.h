@@ -10,6 +10,7 @@
 #include "cann/loader.h"
 #include "runtime/communicators.h"
 #include "runtime/device.h"
+#include "runtime/generated.h"
 
 namespace jax_aclnn {
 
@@ -67,6 +68,7 @@ class Runtime {
   acl::Context DefaultContext(int32_t device);
 
   SharedByStreams shared_{api()};
+  GeneratedKernels generated_{api()};
   std::mutex mutex_;
   bool initialized_ = false;
   std::atomic<bool> is_shut_down_{false};

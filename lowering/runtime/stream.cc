@@ -1,6 +1,7 @@
 #include "runtime/stream.h"
 
 #include "cann/context.h"
+#include "runtime/generated.h"
 #include "runtime/kernel_call.h"
 #include "runtime/trace.h"
 
@@ -99,6 +100,10 @@ void Stream::RunPhases(const Launch& launch, const std::function<void()>& phases
 
 // CANN's cache of plans takes no entry from an executor that never reached phase 2.
 uint64_t Stream::Plan(const Launch& launch, const std::vector<Buffer>& buffers) {
+  if (launch.binary) {
+    CheckGenerated(launch, buffers);
+    return 0;
+  }
   KernelCall call(api_, launch, buffers);
   uint64_t bytes = 0;
   RunPhases(launch, [&] {
@@ -111,6 +116,10 @@ uint64_t Stream::Plan(const Launch& launch, const std::vector<Buffer>& buffers) 
 
 uint64_t Stream::Enqueue(const Launch& launch, const std::vector<Buffer>& buffers,
                          Buffer workspace) {
+  if (launch.binary) {
+    EnqueueTask([&](acl::Stream stream) { EnqueueGenerated(api_, launch, buffers, stream); });
+    return 0;
+  }
   // The kernel's own wait would take an earlier fault for its own, and hold up all launches.
   if (launch.synchronizes) Synchronize();
   KernelCall call(api_, launch, buffers);

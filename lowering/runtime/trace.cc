@@ -3,6 +3,7 @@
 #include <atomic>
 #include <map>
 #include <mutex>
+#include <utility>
 
 namespace jax_aclnn {
 namespace {
@@ -20,7 +21,12 @@ Traces& AllTraces() {
   return traces;
 }
 
+thread_local bool is_untraced = false;
+
 }  // namespace
+
+Untraced::Untraced() : was_untraced_(std::exchange(is_untraced, true)) {}
+Untraced::~Untraced() { is_untraced = was_untraced_; }
 
 uint64_t BeginTrace() {
   Traces& traces = AllTraces();
@@ -38,18 +44,18 @@ Trace EndTrace(uint64_t id) {
   return trace ? std::move(trace.mapped()) : Trace();
 }
 
-bool IsTracing() { return AllTraces().any_open; }
+bool IsTracing() { return AllTraces().any_open && !is_untraced; }
 
 void RecordLaunch(const Launch& launch, const Outcome& outcome) {
   Traces& traces = AllTraces();
-  if (!traces.any_open) return;
+  if (!IsTracing()) return;
   std::lock_guard lock(traces.mutex);
   for (auto& [id, trace] : traces.open) trace.launches.push_back({launch, outcome});
 }
 
 void RecordTransfer(uint64_t bytes_to_device, uint64_t bytes_to_host) {
   Traces& traces = AllTraces();
-  if (!traces.any_open) return;
+  if (!IsTracing()) return;
   std::lock_guard lock(traces.mutex);
   for (auto& [id, trace] : traces.open) {
     trace.bytes_to_device += bytes_to_device;

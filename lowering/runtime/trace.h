@@ -27,6 +27,17 @@ struct Trace {
   uint64_t bytes_to_device = 0, bytes_to_host = 0;
 };
 
+// While it lives, no trace sees what this thread does.
+class Untraced {
+ public:
+  Untraced();
+  Untraced(const Untraced&) = delete;
+  ~Untraced();
+
+ private:
+  const bool was_untraced_;
+};
+
 uint64_t BeginTrace();
 // Empty if no such trace is open.
 Trace EndTrace(uint64_t id);

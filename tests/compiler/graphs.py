@@ -31,7 +31,7 @@ def read_module(module):
 
 def after(passes, function, *args):
     """The graph after these passes of the compiler's, which are named with spaces between them."""
-    module, by_name = module_of(function, *args), {each.name: each for each in PASSES}
+    module, by_name = module_of(function, *args), {each.name: each for each in PASSES[::-1]}
     run_passes(module, [by_name[name] for name in ["remove_dead_code", *passes.split()]])
     verify(module.main)
     return module.main

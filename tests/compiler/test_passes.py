@@ -226,11 +226,3 @@ def test_a_softmax_and_its_gradient():
 
 def test_argmax_is_named():
     assert names(after("recognise_argmax", lambda x: x.argmin(1), like(2, 3))) == ["argmin"]
-
-
-def test_a_range_check_shares_the_clamp_only_from_0():
-    def checked(lowest):
-        function = lambda i: (i >= lowest) & (i <= np.int32(7))  # noqa: E731
-        return names(after("share_range_checks", function, like(3, dtype="int32")))
-
-    assert checked(np.int32(0)) == ["in_range"] and "in_range" not in checked(np.int32(1))

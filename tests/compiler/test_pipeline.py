@@ -28,6 +28,7 @@ def launches(function, *args):
 def test_passes_can_be_left_out(monkeypatch):
     function = lambda x: jax.nn.softmax(jax.nn.gelu(x))  # noqa: E731
     counts = []
+    monkeypatch.setenv("JAX_ACLNN_GENERATED_KERNELS", "0")
     for disabled in ("", "fuse_gelu", "fuse_gelu, fuse_softmax", "all"):
         monkeypatch.setenv("JAX_ACLNN_DISABLE_PASSES", disabled)
         counts.append(launches(function, like(2, 3)))
@@ -52,7 +53,8 @@ def test_the_dump_has_the_graph_after_each_pass(tmp_path, monkeypatch):
     assert [each.name for each in tmp_path.iterdir()] == ["dump"]
     folder, _ = (tmp_path / "dump").iterdir()
     texts = {file.stem[3:]: file.read_text() for file in sorted(folder.iterdir())}
-    assert list(texts) == list(dict.fromkeys(["read", *(each.name for each in PASSES)]))
+    ran = (each.name for each in PASSES if each.with_generated_kernels is not False)
+    assert list(texts) == list(dict.fromkeys(["read", *ran]))
     assert "tanh(" in texts["read"] and "tanh(" not in texts["fuse_gelu"]
     assert "test_pipeline.py:" in texts["fuse_gelu"]
 
@@ -88,7 +90,9 @@ def test_only_the_rewriter_edits_a_graph():
 
 def test_every_operation_with_a_rule_has_traits():
     assert RULES.keys() <= TRAITS.keys()
-    assert {name for name in TRAITS if TRAITS[name].dialect == "aclnn"} <= RULES.keys()
+    ours = {name for name in TRAITS if TRAITS[name].dialect == "aclnn"}
+    # The first goes to the host, and the second is always part of a fusion.
+    assert ours - RULES.keys() == {"on_host", "partial_reduce"}
 
 
 def use_silu(graph):

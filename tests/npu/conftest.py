@@ -56,5 +56,11 @@ def x64():
 
 
 @pytest.fixture
+def aclnn_only(monkeypatch):
+    """No generated kernels, as on a machine that lacks the vendor's compiler."""
+    monkeypatch.setenv("JAX_ACLNN_GENERATED_KERNELS", "0")
+
+
+@pytest.fixture
 def host_operations(monkeypatch):
     monkeypatch.setenv("JAX_ACLNN_HOST_OPERATIONS", "warn")

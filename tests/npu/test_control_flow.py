@@ -112,7 +112,7 @@ def test_a_loop_updates_its_carry_in_place():
 
         return lax.fori_loop(1, 200, step, (x, x[0]))
 
-    x = jax.device_put(array((200, 16)))
+    x = jax.device_put(array((200, 100)))
     check(shift, np.asarray(x))
     emulator.clear_records()
     jax.block_until_ready(jax.jit(lambda x: shift(x))(x))  # a first run, which is not replayed
@@ -155,6 +155,7 @@ def test_a_long_loop_holds_no_more_memory_than_a_short_one():
     assert pool_after(3) >= pool_after(300) - 1024
 
 
+@pytest.mark.usefixtures("aclnn_only")
 @pytest.mark.parametrize("steps", [0, 4])
 def test_what_no_step_changes_is_computed_once(steps):
     def function(x, steps):

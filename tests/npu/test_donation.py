@@ -108,6 +108,7 @@ def test_whichever_allocation_fails_on_one_device(function):
         assert need in messages
 
 
+@pytest.mark.usefixtures("aclnn_only")
 @pytest.mark.parametrize(
     ("function", "position"),
     [(update, 0), (update, 1), (with_loop, 1), (with_callback, 0), (with_no_collective, 1)],

@@ -33,6 +33,7 @@ def test_the_launches_are_those_that_run():
     assert report.host_operations == report.synchronisations == []
 
 
+@pytest.mark.usefixtures("aclnn_only")
 def test_each_launch_has_the_users_line():
     first = layer.__code__.co_firstlineno
     launches = jax_aclnn.explain(layer, array((3, 4)), array((4, 5))).launches
@@ -80,6 +81,7 @@ def test_the_peak_is_what_the_device_reaches():
     assert jax_aclnn.explain(function, x).peak_bytes == reached
 
 
+@pytest.mark.usefixtures("aclnn_only")
 def test_static_and_keyword_arguments_and_the_table():
     function = jax.jit(lambda x, *, times: jnp.linalg.svdvals(x**times), static_argnames="times")
     report = jax_aclnn.explain(function, array((4, 4)), times=4)
@@ -193,8 +195,9 @@ def test_what_the_real_compiler_refuses_is_refused():
 
 def test_the_xla_backend_explains_the_formula():
     with jax_aclnn.backend("xla"):
-        kernels = {launch.kernel for launch in jax_aclnn.explain(jax_aclnn.silu, 1.0).launches}
-    assert kernels and kernels <= {kernel.name for kernel in catalogue.COMPILER_KERNELS}
+        launches = jax_aclnn.explain(jax_aclnn.silu, 1.0).launches
+    kernels = {launch.kernel for launch in launches if not launch.ir}
+    assert launches and kernels <= {kernel.name for kernel in catalogue.COMPILER_KERNELS}
 
 
 def test_the_manuals_examples_print_what_it_shows(capsys):

@@ -87,6 +87,7 @@ def test_an_eager_call_fails_once():
     assert emulator.call_counts()["aclnnForeachAcos"] == 1
 
 
+@pytest.mark.usefixtures("aclnn_only")
 def test_running_out_of_memory():
     def outer(x):
         return (x[:, None] * x).sum()

@@ -10,6 +10,9 @@ from against_cpu import assert_same, kernels_of, on_cpu, on_npu
 
 from jax_aclnn._npu.passes.norms import FEWEST_CHANNELS
 
+# With generated kernels, a layer may share one with its neighbours.
+pytestmark = pytest.mark.usefixtures("aclnn_only")
+
 SHAPE = 2, 5, 5  # equal sizes, so that a mistaken axis would still fit
 
 

@@ -10,6 +10,9 @@ from against_cpu import array, assert_same, kernels_of, on_cpu, on_npu
 import jax_aclnn
 from jax_aclnn._npu.passes import leaves
 
+# Generated kernels have their own way, which test_generated_kernels.py tests.
+pytestmark = pytest.mark.usefixtures("aclnn_only")
+
 ADAMW = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-2))
 SHAPES = (3, 4), (5,), (2, 1, 3), (1,), (7, 2)
 

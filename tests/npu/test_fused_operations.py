@@ -78,6 +78,7 @@ def test_channels_stay_first_between_convolutions():
     assert images == {(2, 3, 5, 6), (2, 6, 5, 6), (2, 5, 6, 3)}  # the last is the result
 
 
+@pytest.mark.usefixtures("aclnn_only")
 @pytest.mark.parametrize(
     ("function", "kernels"),
     [
@@ -97,6 +98,7 @@ def test_scaled_sums_and_padding(function, kernels):
     assert checked_kernels(function, (2, 3), (2, 3)) == kernels
 
 
+@pytest.mark.usefixtures("aclnn_only")
 def test_half_precision_is_rounded_where_jax_rounds_it():
     assert checked_kernels(lambda x, y: x + 3 * y, (3,), (3,), dtype="bfloat16") == ["Mul", "Add"]
 
@@ -132,6 +134,7 @@ def test_a_draw_takes_81_launches_and_none_on_the_ai_cpu():
     assert len(launches) <= 81 and not any(each.on_ai_cpu for each in launches)
 
 
+@pytest.mark.usefixtures("aclnn_only")
 @pytest.mark.parametrize(("size", "rounds"), [(draws.MOST_NUMBERS, 2), (draws.MOST_NUMBERS + 1, 4)])
 def test_small_draws_run_together(size, rounds):
     def function(key):

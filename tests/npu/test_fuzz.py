@@ -9,6 +9,7 @@ import random
 import jax
 import numpy as np
 import pytest
+import random_kernels
 import random_layers
 import random_programs
 import rounding_model
@@ -52,8 +53,9 @@ def without_passes(function, arguments, monkeypatch):
     return jax.device_get(jax.jit(lambda *arrays: function(*arrays))(*arguments))
 
 
-def test_a_random_program(seed, monkeypatch):
-    function, first, donated = random_programs.draw(seed)
+@pytest.mark.parametrize("kind", [random_programs, random_kernels], ids=["small", "tiled"])
+def test_a_random_program(kind, seed, monkeypatch):
+    function, first, donated = kind.draw(seed)
     jitted, shardings = jax.jit(function, donate_argnums=donated), draw_shardings(seed, first)
     # Each run has other arguments, and the earlier runs' results are still held. If the program
     # can be replayed, the second run captures it.

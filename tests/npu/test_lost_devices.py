@@ -48,6 +48,7 @@ assert jax.jit(chain)(put(devices[-2:])).sum() > 0
 def errors_of(run_python, program, soc="Ascend910B1"):
     """The emulator records a rank that has waited two minutes, and memory that is used again."""
     environment = {"JAX_ACLNN_EMULATOR_DEVICES": "11", "JAX_ACLNN_EMULATOR_SOC": soc}
+    environment["JAX_ACLNN_GENERATED_KERNELS"] = "0"  # so that `chain` is long enough to replay
     *reports, violations = map(
         json.loads, run_python(SETUP + program + END, **environment).splitlines()
     )

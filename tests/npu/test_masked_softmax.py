@@ -7,6 +7,9 @@ import numpy as np
 import pytest
 from against_cpu import BOOL, FLOATS, array, check, kernels_of
 
+# A generated kernel does it all in one launch.
+pytestmark = pytest.mark.usefixtures("aclnn_only")
+
 FUSED = ["SWhere", "Softmax", "SWhere"]
 
 

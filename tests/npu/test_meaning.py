@@ -102,6 +102,7 @@ def test_complex_numbers_go_through_all_passes(function, dtype):
 CONFIDENT = np.float32([[8, 0, 0, 0], [0, 1, 9, 2], [1, 0, 2, 1], [0, -7, 0, 7]])
 
 
+@pytest.mark.usefixtures("aclnn_only")
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("layer", [jax.nn.softmax, jax.nn.log_softmax])
 def test_an_upcast_around_a_softmax_is_kept(layer, dtype):

@@ -33,6 +33,7 @@ def behind_a_branch(function):
     return lambda x: function(lax.cond(x.ravel()[0] < 99, lambda: x, lambda: x))
 
 
+@pytest.mark.usefixtures("aclnn_only")
 @pytest.mark.parametrize("wrap", [lambda f: f, behind_a_branch], ids=["straight", "waiting"])
 @pytest.mark.parametrize(
     ("function", "donating", "keeping"),
@@ -98,6 +99,7 @@ def random_step(seed):
     return step
 
 
+@pytest.mark.usefixtures("aclnn_only")
 @pytest.mark.parametrize(
     "seed", [pytest.param(seed, marks=[pytest.mark.long] * (seed >= 3)) for seed in range(10)]
 )
@@ -198,6 +200,7 @@ def device_bytes():
     return emulator.live_resources().get("device_bytes", 0)
 
 
+@pytest.mark.usefixtures("aclnn_only")
 def test_all_programs_share_one_arena_which_is_idle_between_runs():
     device = jax.devices()[0]
     emulator.release()
@@ -211,6 +214,7 @@ def test_all_programs_share_one_arena_which_is_idle_between_runs():
     assert after["pool_bytes"] - after["bytes_in_use"] > MIB
 
 
+@pytest.mark.usefixtures("aclnn_only")
 def test_the_arena_makes_way_when_the_device_is_full():
     function, x = outer_sum(768)
     function(x)

@@ -19,6 +19,9 @@ from jax_aclnn._native import library
 from jax_aclnn._npu.assumptions import ASSUMPTIONS, find_breach
 from jax_aclnn.testing import emulator
 
+# These tests count on a launch for each operation.
+pytestmark = pytest.mark.usefixtures("aclnn_only")
+
 FAILURES = (jax.errors.JaxRuntimeError, ValueError)
 MIB = 2**20
 
@@ -111,6 +114,7 @@ def test_a_short_program_is_not_captured(launches, expected):
 @pytest.mark.long
 @pytest.mark.parametrize("layers", [2, 6])
 def test_a_warm_step_of_a_gpt_makes_few_calls(layers, monkeypatch):
+    monkeypatch.delenv("JAX_ACLNN_GENERATED_KERNELS")
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
     gpt, training = map(importlib.import_module, ("gpt", "training"))
     model, random = gpt.GPT(layers=layers, width=8, length=4), np.random.default_rng(0)
@@ -401,7 +405,8 @@ print({(call.library, call.replayed) for call in calls})
     assert output.splitlines() == ["[0, 9, 18, 27]", "{('cann', False)}"]
 
 
-def test_the_manuals_example_prints_what_it_shows(capsys):
+def test_the_manuals_example_prints_what_it_shows(capsys, monkeypatch):
+    monkeypatch.delenv("JAX_ACLNN_GENERATED_KERNELS")
     test_docs.test_page("docs/replay.md", capsys)
 
 

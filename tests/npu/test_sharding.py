@@ -146,6 +146,7 @@ def test_communicators_are_made_once_and_only_when_needed():
     assert emulator.calls().count("HcclGetRootInfo") == 1
 
 
+@pytest.mark.usefixtures("aclnn_only")
 @pytest.mark.parametrize(
     "plan",
     [
@@ -162,6 +163,7 @@ def test_a_failure_outside_a_graph_raises_and_the_next_call_works(plan):
     assert all(is_right(function) for _ in range(3))
 
 
+@pytest.mark.usefixtures("aclnn_only")
 def test_what_is_computed_from_a_shard_raises_if_a_partner_faulted():
     double, x = jax.jit(lambda x: x + x), put(X, "i").block_until_ready()
     emulator.fault_next("aclnnAbs", device=2)
@@ -184,6 +186,7 @@ def train(steps, before_step):
     return replayed
 
 
+@pytest.mark.usefixtures("aclnn_only")
 @pytest.mark.parametrize(
     ("failing", "status"),
     [
@@ -226,6 +229,7 @@ def test_a_failure_to_connect_names_its_cause_and_costs_nothing(failing, status,
     np.testing.assert_allclose(step(x), on_cpu(chain, X), 1e-6)
 
 
+@pytest.mark.usefixtures("aclnn_only")
 def test_idle_memory_makes_way_for_hccl():
     large = jax.jit(lambda x: (x[:, None] * x).sum(0))
     with emulator.configured(memory=2**30):
@@ -306,7 +310,7 @@ def test_the_norm_of_sharded_leaves_is_one_sum_and_one_all_reduce():
     leaves = [put(array((4 * n, 3), seed=n), "i") for n in range(1, 7)]
     assert_same(np.asarray(jax.jit(norm)(leaves)), on_cpu(norm, jax.device_get(leaves)), 1)
     report = jax_aclnn.explain(norm, leaves)
-    assert (len(report.launches), [each.nbytes for each in report.collectives]) == (4, [4])
+    assert (len(report.launches), [each.nbytes for each in report.collectives]) == (3, [4])
 
 
 @pytest.mark.parametrize("name", collective_checks.CHECKS)

@@ -19,6 +19,7 @@ from on_cpus import collectives, operations, partitioned, plugin_inputs, run, sh
 
 import jax_aclnn
 from jax_aclnn import _compat
+from jax_aclnn._npu.codegen.target import Target
 from jax_aclnn._npu.compiler import compile_stablehlo
 from jax_aclnn._npu.errors import UnimplementedError
 from jax_aclnn._npu.frontend.partition import early_stop, partition, protobuf, spmd
@@ -114,7 +115,8 @@ def test_shardings_and_donation_are_those_that_the_cpu_would_choose():
 
 def test_a_program_with_no_collective_compiles_for_the_npu():
     program = partitioned(jax.jit(lambda x: jax_aclnn.log_sigmoid(x) * 2), put(X, "a", "b"))
-    assert [each.shape for each in compile_stablehlo(program.artifact).parameters] == [(4, 6)]
+    compiled = compile_stablehlo(program.artifact, Target())
+    assert [each.shape for each in compiled.parameters] == [(4, 6)]
 
 
 def test_our_kernels_keep_their_attributes_and_need_no_gather(on_emulator):

@@ -44,7 +44,7 @@ def test_the_readme_counts_the_operators():
     assert f"are {len(FUNCTIONS)} losses" in (ROOT / "README.md").read_text()
 
 
-PAGES = "architecture", "define", "sharp-edges", "torch", "transformations"
+PAGES = "architecture", "define", "generated", "sharp-edges", "torch", "transformations"
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])

@@ -12,6 +12,8 @@ _SHORTEST_RUN = 32
 
 
 def runs_on_ai_cpu(launch: Launch) -> bool:
+    if launch.generated:
+        return False
     tensors = [tensor for argument in launch.arguments for tensor in argument.tensors]
     outputs = (t for argument in launch.arguments if argument.is_output for t in argument.tensors)
     return (

@@ -8,6 +8,8 @@ import numpy as np
 from jax.extend.mlir.dialects import stablehlo
 
 from jax_aclnn import _settings
+from jax_aclnn._kernels.npu_backend import live_npu
+from jax_aclnn._npu.codegen.settings import target_for
 from jax_aclnn._npu.compiler import compile_module
 from jax_aclnn._npu.explain.ai_cpu import runs_on_ai_cpu
 from jax_aclnn._npu.explain.matrix_work import matrix_work
@@ -86,7 +88,9 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
     )
     FFI_HANDLERS.update(private_jax.queued_ffi_targets("npu"))
     graph = read(placement.artifact)
-    program = compile_module(graph, placement.replicas, placement.partitions)
+    runtime = live_npu()
+    chip = target_for(None if runtime == "foreign" else runtime).for_planning()
+    program = compile_module(graph, chip, placement.replicas, placement.partitions)
     for trip in host.trips_of(program):
         host.prepare(trip)  # which refuses what the CPU cannot run either
     report = report_on(program, list(steps_of(program)), len(placement.devices), graph.missed)
@@ -108,7 +112,8 @@ def steps_of(program: Program) -> Iterator[Step]:
                 described = {each.name: _describe(each.name, each.value) for each in arguments}
                 costs = runs_on_ai_cpu(instruction), device_bytes(instruction)
                 work = matrix_work(instruction)
-                yield PlannedLaunch(kernel, described, *costs, work, **step)
+                ir = instruction.generated.text if instruction.generated else None
+                yield PlannedLaunch(kernel, described, *costs, work, ir, **step)
             case ForeignCall(target=target, operands=operands, results=results):
                 described = {"in": _describe("in", operands), "out": _describe("out", results)}
                 nbytes = sum(ArrayType(x.shape, x.dtype).nbytes for x in (*operands, *results))

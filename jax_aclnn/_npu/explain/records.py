@@ -48,6 +48,7 @@ class PlannedLaunch(Step):
         on_ai_cpu: Whether the chip would run it, or its last step, on the slow AI CPU.
         device_bytes: What one run of it reads and writes, with the copies that CANN hides.
         flops: The matrix unit's work in one run of it, by the name of the factors' dtype.
+        ir: For a generated kernel, the MLIR that the vendor's compiler gets. Otherwise None.
     """
 
     kernel: str
@@ -55,6 +56,7 @@ class PlannedLaunch(Step):
     on_ai_cpu: bool = False
     device_bytes: int = 0
     flops: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    ir: str | None = dataclasses.field(default=None, repr=False)
 
     @property
     def estimated_seconds(self) -> float:
@@ -63,6 +65,9 @@ class PlannedLaunch(Step):
 
     def __str__(self) -> str:
         arguments = ", ".join(map(_format, self.arguments, self.arguments.values()))
+        if self.ir:
+            arrays = [each for each in self.arguments.values() if isinstance(each, TensorInfo)]
+            arguments = format_tensors(sorted(arrays, key=lambda each: each.name[0]))
         return f"{self.kernel}({arguments}){AI_CPU_MARK * self.on_ai_cpu}"
 
 

@@ -27,6 +27,8 @@ _HIDDEN: dict[str, Hidden] = {}
 
 
 def device_bytes(launch: Launch) -> int:
+    if launch.generated:
+        return launch.generated.device_bytes
     tensors = [tensor for argument in launch.arguments for tensor in argument.tensors]
     traits = kernels.traits_of(launch.kernel)
     if traits.indexed_like:

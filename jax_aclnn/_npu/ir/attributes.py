@@ -152,7 +152,7 @@ def _write_typed(value: Any) -> Any:
         return ir.StringAttr.get(value.encode(errors="surrogateescape"))
     if isinstance(value, Mapping):
         return ir.DictAttr.get({name: _write_typed(member) for name, member in value.items()})
-    return mlir.ir_attribute(np.ascontiguousarray(value) if np.ndim(value) else value)
+    return mlir.ir_attribute(np.array(value, order="C") if np.ndim(value) else value)
 
 
 def _has_buffer(array_type: ArrayType) -> bool:

@@ -121,6 +121,9 @@ def elementwise_function(op: Operation) -> Callable[..., Any] | None:
         return lambda x: convert(x, op.type.dtype)
     if op.name == "compare" and op.attributes.get("compare_type") != "TOTALORDER":
         return FUNCTIONS[COMPARISONS[op["comparison_direction"]]]
+    if op.name == "shift_right_logical":  # as where a key is made
+        bits = f"u{op.type.dtype.itemsize}"
+        return lambda x, count: (x.view(bits) >> count.view(bits)).view(x.dtype)
     if op.name in _ROUNDED and dtypes.is_float(op.type.dtype):
         return lambda *operands: _ROUNDED[op.name](*(x.astype(np.float64) for x in operands))
     return FUNCTIONS.get(op.name)

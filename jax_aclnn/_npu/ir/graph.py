@@ -140,10 +140,13 @@ class Missed(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Module:
+    """``vector_cores`` is how many a generated kernel can use, or 0 if there are to be none."""
+
     name: str
     main: Function
     donated: list[int]
     missed: list[Missed] = dataclasses.field(default_factory=list)
+    vector_cores: int = 0
 
 
 def combiner_name(body: Function) -> str | None:

@@ -32,7 +32,7 @@ def _format_attribute(value: Any) -> str:
 
 def _format_attributes(attributes: Mapping[str, Any]) -> list[str]:
     pairs = ((name, _format_attribute(attributes[name])) for name in sorted(attributes))
-    return [f"{name}={text}" for name, text in pairs if text not in ("[]", "")]
+    return [f"{name}={text}" for name, text in pairs if text not in ("[]", "{}", "")]
 
 
 def _literal(var: Var) -> str:
@@ -61,10 +61,12 @@ class _Printer:
 
     def operation(self, op: Operation) -> Iterator[str]:
         combiner = combiner_name(op.regions[0]) if len(op.regions) == 1 else None
-        attributes = {**op.attributes, "body": combiner or ""}
+        attributes = {**op.attributes, "body": combiner or "", "nests": ""}
         arguments = ", ".join([*self._names(op.operands), *_format_attributes(attributes)])
         results = ", ".join(self._names(op.results, with_types=True))
         comment = f"  # {op.source}" if self._with_sources and op.source else ""
         yield f"{results} = {op.name}({arguments}){comment}".removeprefix(" = ")
+        for nest in op.attributes.get("nests", ()):
+            yield from (f"    {line}" for line in ["loop:", *str(nest).split("\n")])
         for region in () if combiner else op.regions:
             yield from (f"  {line}" for line in self.function(region))

@@ -158,6 +158,22 @@ class Collective(NamedTuple):
     pairs: tuple[tuple[int, int], ...] = ()
 
 
+class Generated(NamedTuple):
+    """What the launch of a generated kernel has besides its arguments.
+
+    Attributes:
+        text: The kernel, in MLIR.
+        blocks: How many times it runs, on as many cores at once as there are.
+        device_bytes: What it reads and writes.
+        overwritable: For each result that could be written over operands, their slots.
+    """
+
+    text: str
+    blocks: int
+    device_bytes: int
+    overwritable: Mapping[Slot, tuple[Slot, ...]]
+
+
 class Launch(NamedTuple):
     """Run both phases of a kernel. ``source`` is the user's line, such as ``train.py:12``.
 
@@ -170,6 +186,7 @@ class Launch(NamedTuple):
     chips: str = ""
     deterministic: bool = False
     collective: Collective | None = None
+    generated: Generated | None = None
 
 
 # In the order of the executor's numbers for them.
@@ -271,6 +288,7 @@ class Program:
             temporaries, and then those in which results may end up.
         is_replayable: Whether a warm run is worth capturing as a graph, and can be.
         double_precision: The dtype and the source of its first arithmetic in double precision.
+        binaries: Those of its generated kernels, by name.
     """
 
     name: str
@@ -284,6 +302,7 @@ class Program:
     allocations: Sequence[Allocation] = ()
     is_replayable: bool = False
     double_precision: tuple[str, str] | None = None
+    binaries: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
 
     @property
     def peak_bytes(self) -> int:

@@ -69,12 +69,12 @@ _GROUPS = {
     """
     all_reduce all_gather reduce_scatter all_to_all collective_permute collective_broadcast
     """: Traits(is_collective=True, passes_operands_on=True),
-    "add_product in_range": _ELEMENTWISE._replace(dialect="aclnn"),
+    "add_product": _ELEMENTWISE._replace(dialect="aclnn"),
     "reinterpret": _ELEMENTWISE._replace(dialect="aclnn", passes_operands_on=True),
     """
     threefry2x32 argmax argmin biased_dot biased_convolution first_element split norm norm_gradient
     batch_norm batch_norm_gradient softmax softmax_gradient gelu gelu_gradient grouped_dot
-    dequantising_dot cached_attention lu on_host
+    dequantising_dot cached_attention lu on_host fusion partial_reduce
     """: _PURE._replace(dialect="aclnn"),
 }
 

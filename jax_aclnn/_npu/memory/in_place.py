@@ -7,13 +7,20 @@ from jax_aclnn._npu.ir.program import Allocate, Block, Free, Instruction, Launch
 def offer_dying_inputs(block: Block) -> list[Instruction]:
     """The block must already free each slot after its last use."""
     offered = [map_blocks(instruction, offer_dying_inputs) for instruction in block]
-    for i, instruction in enumerate(block):
-        if isinstance(instruction, Allocate) and i + 1 < len(block):
-            launch = block[i + 1]
-            if isinstance(launch, Launch) and traits_of(launch.kernel).works_in_place:
-                reusable = _same_views(launch, instruction.slot, _freed_from(block, i + 2))
-                offered[i] = instruction._replace(reusable=reusable)
+    for i, launch in enumerate(block):
+        if not isinstance(launch, Launch):
+            continue
+        dying, before = _freed_from(block, i + 1), i - 1
+        while before >= 0 and isinstance(result := block[before], Allocate):
+            offered[before] = result._replace(reusable=_reusable(launch, result.slot, dying))
+            before -= 1
     return offered
+
+
+def _reusable(launch: Launch, result: Slot, dying: set[Slot]) -> tuple[Slot, ...]:
+    if launch.generated:
+        return tuple(filter(dying.__contains__, launch.generated.overwritable.get(result, ())))
+    return _same_views(launch, result, dying) if traits_of(launch.kernel).works_in_place else ()
 
 
 def _freed_from(block: Block, position: int) -> set[Slot]:

@@ -27,12 +27,14 @@ class Pass(NamedTuple):
         is_required: Whether programs need it to run at all. Any other only makes them cheaper.
         visits_inner_first: Whether a loop's body comes before the function around it.
         visits_scalar_bodies: Whether it also gets those of reductions, scatters and sorts.
+        with_generated_kernels: True if it runs only when there are such, and False if only without.
     """
 
     run: Callable[[Rewriter], None]
     is_required: bool = False
     visits_inner_first: bool = False
     visits_scalar_bodies: bool = False
+    with_generated_kernels: bool | None = None
 
     @property
     def name(self) -> str:
@@ -43,7 +45,7 @@ def run_passes(module: Module, passes: Sequence[Pass]) -> None:
     disabled, folder = _disabled(passes), _dump_folder(module)
     _dump(folder, "00_read", module, [])
     for number, each in enumerate(passes, 1):
-        if each.name in disabled:
+        if each.name in disabled or each.with_generated_kernels == (not module.vector_cores):
             continue
         remarks: list[str] = []
         is_edited = _run(each, module.main, module, remarks)

@@ -9,7 +9,7 @@ import numpy as np
 
 from jax_aclnn._npu.frontend.tracing import trace
 from jax_aclnn._npu.ir.constants import distinct
-from jax_aclnn._npu.ir.dtypes import FLOATS
+from jax_aclnn._npu.ir.dtypes import FLOATS, value_range
 from jax_aclnn._npu.ir.graph import Function, Missed, Module, Operation, Var
 from jax_aclnn._npu.ir.program import ArrayType, Shape
 
@@ -130,6 +130,19 @@ class Rewriter:
         types = [var.type._replace(shape=shape)]
         return self.add("broadcast_in_dim", [var], types, broadcast_dimensions=tuple(axes))[0]
 
+    def reduce(self, var: Var, combiner: str, axes: Sequence[int]) -> Var:
+        """By ``"add"``, ``"maximum"`` or ``"minimum"``."""
+        (shape, dtype), scalar = var.type, var.type._replace(shape=())
+        lowest, highest = value_range(dtype)
+        initial = np.array({"add": 0, "maximum": lowest, "minimum": highest}[combiner], dtype)
+        parameters, result = [Var(scalar), Var(scalar)], Var(scalar)
+        body = Function(
+            parameters, [Operation(combiner, parameters, [result], {}, (), "")], [result]
+        )
+        kept = ArrayType(tuple(n for axis, n in enumerate(shape) if axis not in axes), dtype)
+        operands = var, self.constant(initial)
+        return self.add("reduce", operands, [kept], [body], dimensions=tuple(axes))[0]
+
     def call(self, function: Callable[..., Any], *operands: Var, **static: Any) -> list[Var]:
         """Add what the JAX function ``function(*operands, **static)`` computes.
 
@@ -177,6 +190,15 @@ class Rewriter:
         if op in self.positions:
             for producer in self._remove(op):
                 self._remove_if_unused(producer)
+
+    def reorder(self, order: Sequence[Operation]) -> None:
+        """Give these their turns in this order. Any other comes just before its first reader."""
+        positions = {op: position for position, op in enumerate(order)}
+        for op in reversed(self.positions):
+            readers = (positions.get(user) for var in op.results for user in self.users[var])
+            first = min((each for each in readers if each is not None), default=len(order))
+            self.positions[op] = positions.setdefault(op, first)
+        self._is_in_order = False
 
     def remove_dead_code(self) -> None:
         for op in list(self.positions):

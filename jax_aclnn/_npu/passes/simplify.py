@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 
 from jax_aclnn._npu.ir import constants
+from jax_aclnn._npu.ir.dtypes import FLOAT32, FLOATS
 from jax_aclnn._npu.ir.graph import Operation, Var, combiner_name
 from jax_aclnn._npu.ir.structure import structure_of
 from jax_aclnn._npu.passes.rewriter import Rewriter, is_widening
@@ -56,6 +57,17 @@ def _same_elements(op: Operation) -> Var | None:
     if x.type != op.type and inner and (op.name == "reshape" or is_widening(inner)):
         [x] = inner.operands
     return x if x.type == op.type else None
+
+
+def multiply_out_powers(graph: Rewriter) -> None:
+    """``x ** 2.0`` and ``x ** 3.0``, as XLA does. No generated kernel has a general power."""
+    for op in graph.operations("power"):
+        x, exponent = op.operands[0], constants.number_of(op.operands[1])
+        if op.type.dtype in FLOATS and exponent in (2, 3):
+            product = wide = graph.convert(x, FLOAT32)
+            for _ in range(int(exponent) - 1):
+                [product] = graph.add("multiply", [product, wide], [wide.type])
+            graph.replace(op.results[0], graph.convert(product, op.type.dtype))
 
 
 def merge_repeats(graph: Rewriter) -> None:

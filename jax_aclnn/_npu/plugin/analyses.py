@@ -2,7 +2,6 @@
 
 import io
 import json
-from typing import NamedTuple
 
 from jax.extend.mlir import ir
 
@@ -13,27 +12,9 @@ from jax_aclnn._npu.frontend.read import parse
 from jax_aclnn._npu.ir.attributes import by_name
 from jax_aclnn._npu.ir.program import Program
 from jax_aclnn._npu.plugin import private_jax
+from jax_aclnn._npu.plugin.serialize import Analyses, Memory
 
 _ATTRIBUTES = "mhlo.frontend_attributes"
-
-
-class Memory(NamedTuple):
-    """Bytes on one device. As in XLA, ``aliased`` counts among both arguments and results."""
-
-    code: int
-    arguments: int
-    results: int
-    aliased: int
-    temporaries: int
-    peak: int
-
-
-class Analyses(NamedTuple):
-    """``module`` is MLIR's bytecode. JAX reads the shardings from it, and prints it as HLO."""
-
-    module: bytes
-    memory: Memory
-    costs: dict[str, float]
 
 
 def analyse(program: Program, placement: Partitioned) -> Analyses:

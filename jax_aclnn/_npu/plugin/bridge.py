@@ -12,10 +12,12 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax.extend.mlir.dialects import stablehlo
 
 from jax_aclnn._native import library
+from jax_aclnn._npu.codegen.settings import target_for
 from jax_aclnn._npu.compiler import compile_stablehlo
 from jax_aclnn._npu.errors import UnimplementedError
 from jax_aclnn._npu.frontend.partition import Placement, partition, place
@@ -95,13 +97,23 @@ def _compile(runtime: str, artifact: bytes, options: bytes) -> bytes:
     is_replay_on, now = may_replay(), conditions(runtime)
     private_jax.check_compiler_options(options)
     placement = partition(artifact, options)
-    program = compile_stablehlo(placement.artifact, placement.replicas, placement.partitions)
+    target, counts = target_for(runtime), (placement.replicas, placement.partitions)
+    program = compile_stablehlo(placement.artifact, target, *counts, _device_for_checks(placement))
+    target.warn()
     if not is_replay_on:
         program = dataclasses.replace(program, is_replayable=False)
     targets = [each.target for each, _ in walk(program.body) if isinstance(each, ForeignCall)]
     notes = Notes(now, options.hex(), host.trips_of(program), targets, program.double_precision)
     compiled = serialize(program, len(placement.devices), analyse(program, placement))
     return _link(notes, placement) + seal(notes, compiled)
+
+
+def _device_for_checks(placement: Placement) -> int:
+    """CANN's number for one of this process's NPUs, and if possible one of the program's."""
+    if private_jax.distributed_state().num_processes <= 1:
+        return placement.devices[0]
+    own = jax.local_devices(backend="npu")
+    return int(min(own, key=lambda device: device.id not in placement.devices).local_hardware_id)
 
 
 def _restore(runtime: str, stored: bytes, options: bytes) -> bytes:
@@ -115,6 +127,7 @@ def _restore(runtime: str, stored: bytes, options: bytes) -> bytes:
         )
     if missing := sorted(set(notes.ffi_targets) - FFI_HANDLERS.keys()):
         raise ValueError(f"This stored program needs an FFI handler for {missing[0]} on npu.")
+    target_for(runtime).warn()
     return _link(notes, placement) + stored
 
 

@@ -1,15 +1,16 @@
 """All that a compiled program depends on, apart from its source."""
 
 import functools
-import hashlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import jaxlib.version
 
 from jax_aclnn._native import handler, library
+from jax_aclnn._npu.codegen.settings import has_compiler
 from jax_aclnn._npu.passes.pipeline import DISABLE_VARIABLE
+from jax_aclnn._npu.plugin.serialize import digest
 
 REPLAY_VARIABLE = "JAX_ACLNN_REPLAY"
 NATIVE_BUILD = "jax_aclnn's native library"
@@ -28,6 +29,7 @@ def conditions(runtime: str) -> dict[str, str]:
         "the version of CANN's ops-nn": str(handler.package_version(runtime, "ops-nn")),
         REPLAY_VARIABLE: os.environ.get(REPLAY_VARIABLE) or "1",
         DISABLE_VARIABLE: os.environ.get(DISABLE_VARIABLE, ""),
+        "the use of generated kernels": "on" if has_compiler(runtime) else "off",
     }
 
 
@@ -35,10 +37,6 @@ def difference(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
     """The first, in words. It is empty if there is none."""
     names = (name for name in ours if ours[name] != theirs.get(name))
     return next((f"{x} is {ours[x]!r} here, but {theirs.get(x)!r} there" for x in names), "")
-
-
-def digest(pieces: Iterable[bytes]) -> str:
-    return hashlib.sha256(b"".join(hashlib.sha256(x).digest() for x in pieces)).hexdigest()[:16]
 
 
 @functools.cache

@@ -13,7 +13,8 @@ from jax_aclnn._kernels.npu_backend import live_npu
 from jax_aclnn._native import handler, library
 from jax_aclnn._npu.frontend import overrides
 from jax_aclnn._npu.plugin import bridge, job, private_jax
-from jax_aclnn._npu.plugin.conditions import conditions, digest
+from jax_aclnn._npu.plugin.conditions import conditions
+from jax_aclnn._npu.plugin.serialize import digest
 from jax_aclnn._npu.select.targets import FFI_HANDLERS
 
 OVERRIDE_VARIABLE = "JAX_ACLNN_ALLOW_UNCHECKED"

@@ -4,9 +4,10 @@ The format has two things: 64-bit words, and strings or lists that start with th
 """
 
 import dataclasses
+import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -39,8 +40,6 @@ from jax_aclnn._npu.ir.program import (
     While,
     map_blocks,
 )
-from jax_aclnn._npu.plugin.analyses import Analyses
-from jax_aclnn._npu.plugin.conditions import digest
 
 _FFI_TYPES = {
     "bool": 1, "int8": 2, "int16": 3, "int32": 4, "int64": 5, "uint8": 6, "uint16": 7, "uint32": 8,
@@ -61,6 +60,25 @@ _KIND_TAGS = dict.fromkeys(("i8", "i32", "i64", "bool", "dtype"), 1) | {
 }  # fmt: skip
 
 
+class Memory(NamedTuple):
+    """Bytes on one device. As in XLA, ``aliased`` counts among both arguments and results."""
+
+    code: int
+    arguments: int
+    results: int
+    aliased: int
+    temporaries: int
+    peak: int
+
+
+class Analyses(NamedTuple):
+    """``module`` is MLIR's bytecode. JAX reads the shardings from it, and prints it as HLO."""
+
+    module: bytes
+    memory: Memory
+    costs: dict[str, float]
+
+
 def serialize_for_process(
     number: int, handlers: list[int], placement: Placement, why_unstorable: str
 ) -> bytes:
@@ -78,6 +96,10 @@ def serialize(program: Program, device_count: int, analyses: Analyses) -> bytes:
     return _pack(analyses.module, analyses.memory, costs, digest([essence])) + content
 
 
+def digest(pieces: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"".join(hashlib.sha256(x).digest() for x in pieces)).hexdigest()[:16]
+
+
 def _without_sources(program: Program) -> Program:
     def strip(block: Block) -> Block:
         steps: Iterable[Any] = (map_blocks(each, strip) for each in block)
@@ -87,27 +109,22 @@ def _without_sources(program: Program) -> Program:
         ]
 
     allocations = [each._replace(purpose="") for each in program.allocations]
-    return dataclasses.replace(program, body=strip(program.body), allocations=allocations)
+    # A generated kernel's name stands for its text, and its binary may have a path in it too.
+    binaries = dict.fromkeys(program.binaries, b"")
+    return dataclasses.replace(
+        program, body=strip(program.body), allocations=allocations, binaries=binaries
+    )
 
 
 def _content(program: Program, device_count: int) -> bytes:
-    writer = _Writer(program.register_count, device_count)
-    writer.add_block(program.body)
-    return _pack(
-        list(map(_array_type, program.parameters)),
-        [_array_type(array_type) for _, array_type in program.results],
-        program.name,
-        list(map(list, writer.groups)),
-        program.slot_count,
-        writer.registers,
-        [parameter.nbytes for parameter in program.parameters],
-        list(program.donated),
-        list(program.constants.items()),
-        list(program.allocations),
-        [slot for slot, _ in program.results],
-        program.is_replayable,
-        writer.body,
-    )
+    parameters = list(map(_array_type, program.parameters))
+    results = [_array_type(array_type) for _, array_type in program.results]
+    return _pack(parameters, results) + _Writer(program, device_count).pack()
+
+
+def serialize_for_executor(program: Program) -> bytes:
+    """Without what only JAX needs, for one device."""
+    return _Writer(program, 1).pack()
 
 
 class _Raw(bytes):
@@ -142,13 +159,32 @@ def _array_type(array_type: ArrayType) -> tuple[Any, ...]:
 class _Writer:
     """Turns loops and branches into jumps, and integer operands into constant registers."""
 
-    def __init__(self, register_count: int, device_count: int) -> None:
-        self.registers = [0] * register_count
+    def __init__(self, program: Program, device_count: int) -> None:
+        self._program, self.registers = program, [0] * program.register_count
+        self._binaries = {name: number for number, name in enumerate(program.binaries)}
         self.body: list[Any] = []
         self.groups: dict[tuple[int, ...], int] = {}
         self._positions = range(device_count)
         self._constants: dict[int, int] = {}
         self._host_operations, self._handlers = itertools.count(), itertools.count()
+        self.add_block(program.body)
+
+    def pack(self) -> bytes:
+        program = self._program
+        return _pack(
+            program.name,
+            list(map(list, self.groups)),
+            program.slot_count,
+            self.registers,
+            [parameter.nbytes for parameter in program.parameters],
+            list(program.donated),
+            list(program.constants.items()),
+            list(program.allocations),
+            [slot for slot, _ in program.results],
+            program.is_replayable,
+            list(program.binaries.values()),
+            self.body,
+        )
 
     def _register(self, operand: Register | int) -> int:
         if isinstance(operand, Register):
@@ -212,11 +248,12 @@ class _Writer:
         match instruction:
             case Assign(slot, nbytes, slices, live, keeps_contents):
                 return slot, nbytes, list(slices), list(live), keeps_contents
-            case Launch(kernel, arguments, source, chips, deterministic, collective):
+            case Launch(kernel, arguments, source, chips, deterministic, collective, generated):
                 values = [(argument.name, _argument(argument)) for argument in arguments]
                 known = traits_of(kernel)
                 traits = known.synchronizes, known.is_reentrant, known.takes_images
-                launch = kernel, values, deterministic, chips, source, *traits
+                binary = (generated.blocks, self._binaries[kernel]) if generated else 0
+                launch = kernel, values, deterministic, chips, source, *traits, binary
                 if collective:
                     return launch, self._collective(kernel, collective), scope_of(source)
                 return launch, list(_patches(arguments)), scope_of(source)

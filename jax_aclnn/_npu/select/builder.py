@@ -45,6 +45,8 @@ class Builder:
         open_slots: Those that may still be written.
         loop_carried: The slots that a loop may update in place.
         device_counts: How many values ``replica_id`` and ``partition_id`` take.
+        target: The `codegen.target.Target`, which chooses generated kernels.
+        generated: Those that are launched, by name, each with the scalars of its first launch.
         source: The user's line for the operation at hand.
     """
 
@@ -57,6 +59,8 @@ class Builder:
         self.open_slots: set[Slot] = set()
         self.loop_carried: set[Slot] = set()
         self.device_counts: dict[str, int] = {}
+        self.target: Any = None
+        self.generated: dict[str, Any] = {}
         self.register_count = 0
         self.source = ""
 

@@ -1,14 +1,16 @@
 """Select kernels, by running each operation's rule in turn."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
+from jax_aclnn._npu.codegen.target import Target, Use
 from jax_aclnn._npu.errors import NoKernelError
 from jax_aclnn._npu.ir.dtypes import COMPLEX64, COMPLEX128, FLOAT64
 from jax_aclnn._npu.ir.graph import Function, Module, Operation
-from jax_aclnn._npu.ir.program import Program
+from jax_aclnn._npu.ir.program import ArrayType, Program
 from jax_aclnn._npu.select import builder
 from jax_aclnn._npu.select.copies import copy, whole
 from jax_aclnn._npu.select.host import run_on_host
@@ -67,19 +69,30 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def select_kernels(module: Module, device_counts: dict[str, int]) -> Program:
+def select_kernels(
+    module: Module, device_counts: dict[str, int], target: Target
+) -> tuple[Program, dict[str, Use]]:
+    """Also returns the generated kernels that it launches, which have no binaries yet."""
     types = [parameter.type for parameter in module.main.parameters]
     with builder.building() as state:
-        state.device_counts = device_counts
+        state.device_counts, state.target = device_counts, target
         arguments = [filling(state.new_slot(each.nbytes), each) for each in types]
         # `jnp.copy` is a program that returns its argument, and must give other memory.
         kept = {x for i, x in enumerate(arguments) if i not in module.donated}
-        values = emit_function(module.main, arguments)
-        results = [(builder.slot_of(copy(x) if x in kept else whole(x)), x.type) for x in values]
+        values = [copy(x) if x in kept else whole(x) for x in emit_function(module.main, arguments)]
+        program = to_program(module.name, types, module.donated, values)
+    program = dataclasses.replace(program, double_precision=_first_in_double(module.main))
+    return program, state.generated
+
+
+def to_program(
+    name: str, parameters: Sequence[ArrayType], donated: Sequence[int], results: Sequence[Value]
+) -> Program:
+    """Of all that has been emitted. Each result must be whole."""
+    state, slots = builder.current(), [(builder.slot_of(x), x.type) for x in results]
     constants = {slot: data for data, slot in state.constant_slots.items()}
     counts = len(state.slot_bytes), state.register_count
-    fields = module.name, types, module.donated, constants, state.instructions, results, *counts
-    return Program(*fields, double_precision=_first_in_double(module.main))
+    return Program(name, parameters, donated, constants, state.instructions, slots, *counts)
 
 
 def _first_in_double(main: Function) -> tuple[str, str] | None:

@@ -1,4 +1,7 @@
-"""Gathers, and slices whose start is computed. A start outside the array is clamped."""
+"""Gathers, and slices whose start is computed. A start outside the array is clamped.
+
+The attribute ``inside`` lists the axes whose starts a pass has clamped already.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -7,7 +10,7 @@ from jax_aclnn._npu.ir.graph import Operation
 from jax_aclnn._npu.ir.program import Shape
 from jax_aclnn._npu.select import builder
 from jax_aclnn._npu.select.copies import copy_into, detach, reshape, writable
-from jax_aclnn._npu.select.rules.arithmetic import equal, less, select
+from jax_aclnn._npu.select.rules.arithmetic import less, select
 from jax_aclnn._npu.select.rules.rows import arange, as_rows, clamp_start, read_windows, write_rows
 from jax_aclnn._npu.select.selection import rule
 from jax_aclnn._npu.select.values import (
@@ -57,7 +60,7 @@ def _gather(op: Operation, x: Value, indices: Value) -> Value:
         indices, numbers["index_vector_dim"], numbers["start_index_map"], dict(pairs)
     )
     starts = {
-        axis: clamp_start(start, x.shape[axis] - window[axis])
+        axis: start if axis in inside_of(op) else clamp_start(start, x.shape[axis] - window[axis])
         for axis, start in indexed.items()
         if window[axis] < x.shape[axis]
     }
@@ -69,11 +72,17 @@ def _gather(op: Operation, x: Value, indices: Value) -> Value:
     return untranspose(windows, order)
 
 
-def _narrow(x: Value, window: Shape, starts: Sequence[Value]) -> tuple[Value, dict[int, Value]]:
+def inside_of(op: Operation) -> Shape:
+    return op.attributes.get("inside", ())
+
+
+def narrow(
+    x: Value, window: Shape, starts: Sequence[Value], inside: Shape = ()
+) -> tuple[Value, dict[int, Value]]:
     """Slice the axes whose start the host knows. Returns the view, and the other starts."""
     on_device = {}
     for axis, (size, start) in enumerate(zip(window, starts, strict=True)):
-        start = clamp_start(start, x.shape[axis] - size)
+        start = start if axis in inside else clamp_start(start, x.shape[axis] - size)
         if start.is_constant:
             x = slice_axis(x, axis, start.number, start.number + size)
         elif start.is_in_register and not x.is_in_register:
@@ -99,24 +108,23 @@ def _dynamic_slice(op: Operation, x: Value, *starts: Value) -> Value:
     is_table = x.is_constant and x.ndim == op.type.size == 1 and x.size <= MOST_LOOKED_UP
     if is_table and starts[0].is_in_register and dtypes.fits_register(x.dtype):
         return _look_up(x, starts[0])
-    part, on_device = _narrow(x, op.type.shape, starts)
+    part, on_device = narrow(x, op.type.shape, starts, inside_of(op))
     return read_windows(part, op.type.shape, on_device, ()) if on_device else detach(part, x)
 
 
 @rule("dynamic_update_slice")
 def _dynamic_update_slice(op: Operation, x: Value, update: Value, *starts: Value) -> Value:
+    return update_slice(x, update, starts, inside_of(op))
+
+
+def update_slice(x: Value, update: Value, starts: Sequence[Value], inside: Shape = ()) -> Value:
     if update.size in (0, x.size):
         return update if update.size else x
     result = writable(x)
-    part, on_device = _narrow(result, update.shape, starts)
+    part, on_device = narrow(result, update.shape, starts, inside)
     if on_device:
         table, index = as_rows(part, update.shape, on_device, 1)
         write_rows(table, reshape(index, (-1,)), reshape(update, (index.size, -1)))
     else:
         copy_into(part, update)
     return result
-
-
-@rule("in_range")
-def _in_range(op: Operation, index: Value) -> Value:
-    return equal(clamp_start(index, op["most"]), index)

@@ -102,10 +102,13 @@ def reduce_by_pairs(body: Function, matrices: list[Value]) -> list[Value]:
 
 @rule("argmax", "argmin")
 def _argmax(op: Operation, x: Value, indices: Value) -> list[Value]:
+    return best_and_index(op.name, x, indices, [op["axis"]])
+
+
+def best_and_index(name: str, x: Value, indices: Value, axes: Sequence[int]) -> list[Value]:
     """The kernels of these names promise nothing about ties and NaN."""
-    [axis] = axes = [op["axis"]]
-    best = reduce_with_kernel("maximum" if op.name == "argmax" else "minimum", x, axes)
-    is_best = equal(x, broadcast_in_dim(best, x.shape, [i for i in range(x.ndim) if i != axis]))
+    best = reduce_with_kernel("maximum" if name == "argmax" else "minimum", x, axes)
+    is_best = equal(x, broadcast_in_dim(best, x.shape, [i for i in range(x.ndim) if i not in axes]))
     if is_float(x.dtype):
         is_best = bitwise_or(is_best, not_equal(x, x))
     candidates = select(is_best, indices, dtypes.value_range(indices.dtype)[1])

@@ -30,7 +30,7 @@ from jax_aclnn._npu.select.rules.arithmetic import (
 )
 from jax_aclnn._npu.select.rules.cumulative import cumulate
 from jax_aclnn._npu.select.rules.elementwise import as_wrapping, from_wrapping
-from jax_aclnn._npu.select.rules.gather import split_indices
+from jax_aclnn._npu.select.rules.gather import inside_of, split_indices
 from jax_aclnn._npu.select.rules.reductions import reduce_with_kernel
 from jax_aclnn._npu.select.rules.rows import arange, as_rows, clamp_start, select_rows, write_rows
 from jax_aclnn._npu.select.rules.shapes import concatenate
@@ -136,7 +136,7 @@ def _locate(op: Operation, indices: Value, x: Value, update: Value) -> _Updates:
     starts, is_valid = {}, full((count,), True, dtypes.BOOL)
     for axis, start in (indexed | batching).items():
         starts[axis] = given = reshape(start, (-1,))
-        if axis in indexed:
+        if axis in indexed and axis not in inside_of(op):
             starts[axis] = clamp_start(given, x.shape[axis] - window[axis])
             is_valid = bitwise_and(is_valid, equal(starts[axis], given))
     table, index = as_rows(x, window, starts, count)

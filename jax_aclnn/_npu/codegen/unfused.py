@@ -1,0 +1,103 @@
+"""A nest as separate launches, which check its kernel, and run if that fails."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jax_aclnn._npu.codegen.plans import Loops
+from jax_aclnn._npu.ir.dtypes import INT32
+from jax_aclnn._npu.ir.graph import Operation, Var
+from jax_aclnn._npu.ir.nests import REDUCTIONS, Node
+from jax_aclnn._npu.ir.program import ArrayType, Register
+from jax_aclnn._npu.select import builder
+from jax_aclnn._npu.select.bodies import identity_of
+from jax_aclnn._npu.select.copies import copy_into, reshape, retag
+from jax_aclnn._npu.select.rules.arithmetic import add, multiply
+from jax_aclnn._npu.select.rules.conversions import convert
+from jax_aclnn._npu.select.rules.random import threefry
+from jax_aclnn._npu.select.rules.reductions import best_and_index, reduce_with_kernel
+from jax_aclnn._npu.select.rules.shapes import iota
+from jax_aclnn._npu.select.selection import RULES
+from jax_aclnn._npu.select.values import Value, broadcast_to, full, unbroadcast
+
+# It gets a node's position, its value and its operands, and returns the value to go on with.
+Adjustment = Callable[[int, Value, list[Value]], Value]
+
+
+def emit_unfused(loops: Loops, adjust: Adjustment = lambda i, value, operands: value) -> None:
+    values: dict[int, Value] = {}
+    for i, node in enumerate(loops.body):
+        operands = [values[each] for each in node.operands]
+        if node.name == "store":
+            _store(loops, i, *operands)
+        else:
+            with builder.current().writing():
+                values[i] = adjust(i, _evaluate(loops, i, operands), operands)
+
+
+def reduce_like(loops: Loops, node: int, combiner: str, x: Value, *indices: Value) -> Value:
+    """Along the axes of that node, and broadcast back."""
+    flags = loops.views[node].strides
+    axes = [axis for axis, flag in enumerate(flags) if flag]
+    if indices:
+        total = best_and_index(combiner, x, indices[0], axes)[1]
+    else:
+        total = reduce_with_kernel(combiner, x, axes)
+    kept = tuple(1 if flag else size for size, flag in zip(loops.shape, flags, strict=True))
+    return broadcast_to(reshape(total, kept), loops.shape)
+
+
+def _evaluate(loops: Loops, i: int, operands: list[Value]) -> Value:
+    node, shape = loops.body[i], loops.shape
+    result_type = ArrayType(shape, node.dtype)
+    if node.name == "scalar":
+        scalar = loops.scalars[i]
+        is_register = isinstance(scalar, Register)
+        return (
+            builder.in_register(scalar, result_type)
+            if is_register
+            else full(shape, scalar, node.dtype)
+        )
+    if node.name == "load":
+        return loops.views[i].view(shape, loops.views[i].strides)
+    if node.name == "iota":
+        total = full(shape, loops.views[i].offset, INT32)
+        for axis, stride in enumerate(loops.views[i].strides):
+            total = add(total, multiply(iota(result_type, axis), stride)) if stride else total
+        return retag(total, node.dtype)
+    if node.name in REDUCTIONS:
+        operands = operands if operands[1:] else [convert(operands[0], node.dtype)]
+        return reduce_like(loops, i, str(node.attribute), *operands)
+    if node.name == "threefry2x32":
+        return _threefry_words(*operands)[node.attribute]
+    attributes, operands = _as_operation(node, operands)
+    op = Operation(node.name, [], [Var(result_type)], attributes, (), "")
+    return RULES[node.name](op, *operands)
+
+
+@builder.memoized
+def _threefry_words(*operands: Value) -> dict[Any, Value]:
+    return dict(enumerate(threefry(operands[:2], operands[2:])))
+
+
+def _as_operation(node: Node, operands: list[Value]) -> tuple[dict[str, Any], list[Value]]:
+    """The inverse of `operations.describe`."""
+    attribute: Any = node.attribute
+    if node.name == "compare":
+        kind = "TOTALORDER" if attribute[1] else ""
+        return {"comparison_direction": attribute[0], "compare_type": kind}, operands
+    if node.name == "reduce_precision":
+        return {"exponent_bits": attribute[0], "mantissa_bits": attribute[1]}, operands
+    if attribute is None:
+        return {}, operands
+    number = full(operands[0].shape, attribute, node.dtype)
+    return {}, [number, *operands] if node.name == "power" else [*operands, number]
+
+
+def _store(loops: Loops, i: int, x: Value) -> None:
+    """The first core's part of a partial reduction gets it all."""
+    target = unbroadcast(loops.views[i].view(loops.shape, loops.views[i].strides))
+    if i in loops.part_strides and loops.parts > 1:
+        combiner = str(loops.body[loops.body[i].operands[0]].attribute)
+        parts = target.view((loops.parts, *target.shape), (loops.part_strides[i], *target.strides))
+        copy_into(parts, full((), identity_of(combiner, x), x.dtype))
+    copy_into(target, x.view(target.shape, x.strides))

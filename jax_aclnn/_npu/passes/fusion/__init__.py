@@ -1,0 +1,1 @@
+"""The passes that gather elementwise work and reductions for generated kernels."""
