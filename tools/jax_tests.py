@@ -1,7 +1,7 @@
 """Run JAX's own tests on the emulated npu platform, and count what becomes of them.
 
-It needs a checkout of jax-ml/jax at the tag of the installed version. Host operations are errors.
-A test that does not pass is run again on the CPU, and counts only if it passes there.
+It needs a checkout of jax-ml/jax at the tag of the installed version. A test that needs a host
+operation is counted apart. One that does not pass counts only if it passes on the CPU.
 """
 
 import argparse
@@ -35,7 +35,8 @@ FAILURES = {
     "refused": r"UNIMPLEMENTED",
     "failed": r"",
 }
-COUNTED = ("passed", "refused", "failed", "crashed")
+PASSES = "passed", "on the host"
+COUNTED = (*PASSES, "refused", "failed", "crashed")
 
 
 class Result(NamedTuple):
@@ -65,6 +66,7 @@ def run(
     # The checkout's conftest.py would put its own `jax` folder ahead of the installed package.
     options = ["--noconftest", "-c", str(checkout / "pyproject.toml"), "-p", "no:cacheprovider"]
     options += ["--numprocesses=auto", "--max-worker-restart=100", "--quiet", "--tb=line", "-rN"]
+    options += ["-W", "ignore::RuntimeWarning:jax_aclnn._npu.select.host"]
     options += ["-o", f"faulthandler_timeout={SECONDS_FOR_A_TEST}"]
     options += ["-o", "faulthandler_exit_on_timeout=true", f"--junitxml={report}"]
     with report.with_suffix(".log").open("w") as log:
@@ -84,12 +86,12 @@ def summarise(results: Mapping[str, Result]) -> str:
     rows = [["file", *columns]]
     rows += [[file, *(str(each[name]) for name in columns)] for file, each in counts.items()]
     lines = [row[0].ljust(26) + "".join(cell.rjust(12) for cell in row[1:]) for row in rows]
-    share = total["passed"] / max(1, sum(total[name] for name in COUNTED))
+    share = sum(total[name] for name in PASSES) / max(1, sum(total[name] for name in COUNTED))
     lines += ["", f"{share:.1%} pass, of those that pass on the CPU.", ""]
     lines += [
         f"{result.outcome}: {test}: {result.message[:200]}"
         for test, result in sorted(results.items())
-        if result.outcome in COUNTED[1:]
+        if result.outcome in FAILURES
     ]
     return "\n".join(lines)
 
@@ -110,7 +112,11 @@ def main() -> None:
     sampling = {"JAX_NUM_GENERATED_CASES": arguments.cases}
     devices = {"JAX_ACLNN_EMULATOR_DEVICES": "8" if {*arguments.files} & {*SHARDED_FILES} else "1"}
     results = run(checkout, files, ON_NPU | devices | sampling, reports / "npu.xml")
-    if doubtful := [test for test, result in results.items() if result.outcome in COUNTED[1:]]:
+    if refused := [test for test, result in results.items() if result.outcome == "refused"]:
+        allowed = ON_NPU | devices | sampling | {"JAX_ACLNN_HOST_OPERATIONS": "warn"}
+        for test, result in run(checkout, refused, allowed, reports / "host.xml").items():
+            results[test] = Result("on the host") if result.outcome == "passed" else result
+    if doubtful := [test for test, result in results.items() if result.outcome in FAILURES]:
         on_cpu = run(checkout, doubtful, {"JAX_PLATFORMS": "cpu"} | sampling, reports / "cpu.xml")
         results |= {t: Result("not on cpu") for t in doubtful if on_cpu[t].outcome != "passed"}
     print(summarise(results))

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from jax.extend.core import Primitive
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
+from jax_aclnn._core.lowering import standard_promotion
 from jax_aclnn._npu.frontend import python_callbacks
 from jax_aclnn._npu.ir import dtypes
 from jax_aclnn._npu.plugin import private_jax
@@ -78,6 +80,11 @@ mlir.register_lowering(
 )
 
 
+def _lower_function(function: Callable[..., list[Array]], ctx: Any, *operands: Any) -> Any:
+    with standard_promotion():
+        return mlir.lower_fun(function)(ctx, *operands)
+
+
 def _lower_whole(primitive: Primitive, ctx: Any, *operands: Any, **params: Any) -> Any:
     """For a primitive whose rule is far cheaper than JAX's expansion."""
 
@@ -85,7 +92,9 @@ def _lower_whole(primitive: Primitive, ctx: Any, *operands: Any, **params: Any) 
         return _expansion_p.bind(*arrays, of=primitive, results=tuple(ctx.avals_out), **params)
 
     composite = lax.composite(expansion, COMPOSITE_PREFIX + primitive.name)
-    return mlir.lower_fun(lambda *arrays: composite(*jnp.broadcast_arrays(*arrays)))(ctx, *operands)
+    return _lower_function(
+        lambda *arrays: composite(*jnp.broadcast_arrays(*arrays)), ctx, *operands
+    )
 
 
 def _lower_lu(primitive: Primitive, ctx: Any, a: Any) -> Any:
@@ -105,7 +114,7 @@ def _lower_pivots(primitive: Primitive, ctx: Any, pivots: Any, *, permutation_si
     if not all(isinstance(size, int) and size for size in (*shape, permutation_size)):
         return _lower_without_mesh(primitive, ctx, pivots, permutation_size=permutation_size)
 
-    def compose(pivots: Array) -> Array:
+    def compose(pivots: Array) -> list[Array]:
         rows = jnp.arange(permutation_size, dtype=pivots.dtype)
         steps, others = rows[: shape[-1], None], pivots[..., None]
         orders = jnp.where(rows == steps, others, jnp.where(rows == others, steps, rows))
@@ -113,9 +122,9 @@ def _lower_pivots(primitive: Primitive, ctx: Any, pivots: Any, *, permutation_si
             first, second = orders[..., : count - 1 : 2, :], orders[..., 1::2, :]
             paired = jnp.take_along_axis(first, second, -1, mode="clip")
             orders = jnp.concatenate([paired, orders[..., count - count % 2 :, :]], -2)
-        return orders[..., 0, :]
+        return [orders[..., 0, :]]
 
-    return mlir.lower_fun(compose, multiple_results=False)(ctx, pivots)
+    return _lower_function(compose, ctx, pivots)
 
 
 def _lower_counters(
@@ -132,7 +141,7 @@ def _lower_counters(
             low = low * np.uint32(size) + lax.broadcasted_iota(np.uint32, shape, axis)
         return [high, low]
 
-    return mlir.lower_fun(words)(ctx)
+    return _lower_function(words, ctx)
 
 
 def _lower_without_mesh(primitive: Primitive, ctx: Any, *operands: Any, **params: Any) -> Any:
@@ -169,4 +178,4 @@ def _lower_exact_top_k(
         results = values if is_max_k else -values, indices
         return [jnp.moveaxis(result, -1, reduction_dimension) for result in results]
 
-    return mlir.lower_fun(top_k)(ctx, x)
+    return _lower_function(top_k, ctx, x)

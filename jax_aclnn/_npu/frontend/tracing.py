@@ -8,6 +8,7 @@ import jax
 from jax.extend.mlir.dialects import stablehlo
 
 from jax_aclnn import _settings
+from jax_aclnn._core.lowering import standard_promotion
 from jax_aclnn._npu.frontend.read import read
 from jax_aclnn._npu.ir.graph import Function
 from jax_aclnn._npu.ir.program import ArrayType
@@ -24,8 +25,7 @@ def trace(function: Callable[..., Any], types: tuple[ArrayType, ...], **static: 
         jax.enable_x64(True),
         jax.disable_jit(False),
         jax.default_matmul_precision(None),
-        jax.numpy_dtype_promotion("standard"),
-        jax.numpy_rank_promotion("allow"),
+        standard_promotion(),
     ):
         jitted = jax.jit(functools.partial(function, **static), keep_unused=True)
         traced = jitted.trace(*(jax.ShapeDtypeStruct(*each) for each in types))
