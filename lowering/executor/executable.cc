@@ -46,7 +46,6 @@ void Executable::FindKernels() {
 
 std::vector<Executable::Results> Executable::Run(std::vector<Arguments>& arguments,
                                                  bool is_deterministic) {
-  if (devices_.empty()) return {};
   const auto executions = std::make_shared<Executions>();
   const Profile::Run profiled = Profile::BeginRun(number_, program_.name);
   for (size_t i = 0; i < shards_.size(); ++i) {

@@ -166,6 +166,8 @@ std::vector<executor::Executable::Results> LoadedProgram::Run(
 
 void LoadedProgram::Execute(LoadedExecutable_Execute& call) {
   RefuseInForkedChild();
+  // JAX also calls this in the processes that have none of the program's devices.
+  if (devices.empty() && call.num_devices == 0) return;
   CheckArguments(call);
   std::vector<executor::Executable::Results> results;
   std::shared_ptr<const Status> failure;

@@ -15,6 +15,7 @@ from jax.experimental import serialize_executable
 from test_custom_calls import blocks, pick  # noqa: F401 (pick is a fixture)
 
 import jax_aclnn
+from jax_aclnn._npu.codegen.toolchain import COMPILER_VARIABLE
 from jax_aclnn._npu.plugin import bridge
 from jax_aclnn._npu.select.targets import FFI_HANDLERS
 from jax_aclnn.testing import emulator
@@ -63,7 +64,7 @@ def compiled(function, *arguments):
 
 
 def square(x):
-    return x @ x + 1
+    return jnp.maximum(2 * (x @ x) + 2, 0) / 2
 
 
 def test_a_hit_skips_the_compiler_and_keeps_the_analyses(cache, compilations):
@@ -117,16 +118,34 @@ def test_a_program_with_a_callback_runs_but_is_not_stored(cache):
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("JAX_ACLNN_DISABLE_PASSES", "all"), ("JAX_ACLNN_REPLAY", "0"), ("CANN", "")],
+    [
+        ("JAX_ACLNN_DISABLE_PASSES", "all"),
+        ("JAX_ACLNN_REPLAY", "0"),
+        ("JAX_ACLNN_GENERATED_KERNELS", "0"),
+        ("CANN", ""),
+    ],
 )
 def test_a_change_within_the_process_is_a_miss(name, value, cache, compilations, monkeypatch):
     compiled(square, X)
     monkeypatch.setenv(name, value)
     with (
         contextlib.nullcontext() if value else emulator.configured(cann="8.5.0", devices=8),
-        pytest.warns(UserWarning, match=f"must be compiled again: .*{name}"),
+        pytest.warns(
+            UserWarning, match=f"(?i)compiled again: .*{name.removeprefix('JAX_ACLNN_')[:7]}"
+        ),
     ):
         compiled(square, X)
+    assert len(compilations) == 2
+
+
+def test_another_compiler_of_kernels_is_a_miss(cache, compilations, monkeypatch, tmp_path):
+    (compiler := tmp_path / "compiler").touch(0o700)
+    monkeypatch.setenv(COMPILER_VARIABLE, str(compiler))
+    for _ in range(2):
+        compiled(jnp.matmul, X, X)
+    compiler.write_text("a new release")
+    with pytest.warns(UserWarning, match="compiled again: the vendor's compiler"):
+        compiled(jnp.matmul, X, X)
     assert len(compilations) == 2
 
 

@@ -107,6 +107,17 @@ def test_the_threads_of_several_devices_keep_their_labels_apart():
         assert "shared" in lines[device, "Collectives"][0].stats["scope"]
 
 
+def test_a_generated_kernel_is_shown():
+    def chain(x):
+        return jnp.tanh(x * x + 1) - x
+
+    [launch] = jax_aclnn.explain(chain, X).launches
+    with profiled() as lines:
+        jax.jit(chain)(X)
+    [event] = lines[0, "Kernels"]
+    assert event.name == launch.kernel and launch.ir and event.stats["source"] == launch.source
+
+
 def test_a_fault_in_a_profile_is_still_raised_afterwards():
     emulator.fault_next("aclnnMm")
     with profiled():

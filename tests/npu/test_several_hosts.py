@@ -36,6 +36,11 @@ mapped = jax.shard_map(shifted, mesh=mesh, in_specs=both, out_specs=both)
 report(multihost_utils.process_allgather(jax.jit(mapped)(x), tiled=True).tolist())
 assert multihost_utils.broadcast_one_to_all(np.int32(me + 5)) == 5
 
+# A program for the devices of one process.
+alone = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], "i"), jax.P("i"))
+total = jax.jit(jnp.sum)(jax.device_put(np.arange(4.0), alone))
+assert [shard.data.item() for shard in total.addressable_shards] == [6, 6] * (me == 0)
+
 # What fails before a first run has started harms nothing.
 report(error_of(lambda: jax.jit(lambda x: (x * (me + 2)).sum())(x)))
 step = jax.jit(lambda x: (x - x.mean(), jnp.outer(x, jnp.ones(2**20))), donate_argnums=0)
@@ -194,9 +199,15 @@ sys.exit(main(["selftest", "--backend", "emulator", "--json", "--link", *sys.arg
         assert found["all-reduce"] == found["permute"] == "pass"
 
 
+SMALLER = """
+class OneLayer(gpt.GPT):
+    layers: int = 1
+gpt.GPT = OneLayer
+"""
 TRAINING = f"""
 sys.path.insert(0, {str(EXAMPLES)!r})
-import pathlib, sharded_gpt
+import pathlib, gpt, sharded_gpt
+{SMALLER}
 folder = pathlib.Path(sys.argv[4])
 """
 STEPS = 6
@@ -207,6 +218,8 @@ def losses_of_one_cpu():
     with pytest.MonkeyPatch.context() as patch, jax.default_device(jax.devices("cpu")[0]):
         patch.syspath_prepend(EXAMPLES)
         gpt, training = map(importlib.import_module, ("gpt", "training"))
+        patch.setattr(gpt, "GPT", gpt.GPT)
+        exec(SMALLER, {"gpt": gpt})
         return training.train(gpt.make_task("float32"), STEPS)[1]
 
 

@@ -36,6 +36,12 @@ def has_compiler(runtime: str) -> bool:
     return bool(target.cores or target.build)
 
 
+def compiler_identity(runtime: str) -> str:
+    """That of the vendor's compiler, if it is used."""
+    build = target_for(runtime).build
+    return build.compiler.identity if isinstance(build, KernelBuilder) else ""
+
+
 def describe_generation(runtime: str) -> str:
     """For people. It compiles and runs nothing."""
     if not is_switched_on():

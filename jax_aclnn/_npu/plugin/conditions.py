@@ -8,12 +8,13 @@ from pathlib import Path
 import jaxlib.version
 
 from jax_aclnn._native import handler, library
-from jax_aclnn._npu.codegen.settings import has_compiler
+from jax_aclnn._npu.codegen.settings import compiler_identity, has_compiler
 from jax_aclnn._npu.passes.pipeline import DISABLE_VARIABLE
 from jax_aclnn._npu.plugin.serialize import digest
 
 REPLAY_VARIABLE = "JAX_ACLNN_REPLAY"
-NATIVE_BUILD = "jax_aclnn's native library"
+# Two hosts that are set up alike may still differ in these.
+NATIVE_BUILD, KERNEL_COMPILER = "jax_aclnn's native library", "the vendor's compiler"
 
 
 def may_replay() -> bool:
@@ -30,6 +31,7 @@ def conditions(runtime: str) -> dict[str, str]:
         REPLAY_VARIABLE: os.environ.get(REPLAY_VARIABLE) or "1",
         DISABLE_VARIABLE: os.environ.get(DISABLE_VARIABLE, ""),
         "the use of generated kernels": "on" if has_compiler(runtime) else "off",
+        KERNEL_COMPILER: compiler_identity(runtime),
     }
 
 

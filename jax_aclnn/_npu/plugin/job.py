@@ -13,7 +13,7 @@ import jax
 
 from jax_aclnn._native import handler
 from jax_aclnn._npu.plugin import private_jax
-from jax_aclnn._npu.plugin.conditions import NATIVE_BUILD, conditions, difference
+from jax_aclnn._npu.plugin.conditions import KERNEL_COMPILER, NATIVE_BUILD, conditions, difference
 
 TIMEOUT_VARIABLE = "JAX_ACLNN_PROCESS_TIMEOUT"
 
@@ -97,8 +97,7 @@ def _describe(runtime: str, host: str) -> _Member:
     visible = os.environ.get("ASCEND_RT_VISIBLE_DEVICES", "").split(",")
     physical = dict(enumerate(filter(None, map(str.strip, visible))))
     places = [f"{host} {machine} {physical.get(each, each)}" for each in devices]
-    # Each host may have built the same source for itself.
-    shared = {name: value for name, value in conditions(runtime).items() if name != NATIVE_BUILD}
+    shared = conditions(runtime) | dict.fromkeys((NATIVE_BUILD, KERNEL_COMPILER), "")
     shared |= {name: os.environ.get(name, "") for name in _HCCL_VARIABLES}
     slice_index = private_jax.distributed_state().partition_index
     return _Member(host, "", shared, devices, places, -1 if slice_index is None else slice_index)

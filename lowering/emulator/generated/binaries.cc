@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "emulator/generated/function.h"
+#include "emulator/mspti.h"
 
 struct rtDevBinary_t {
   uint32_t magic, version;
@@ -161,7 +162,9 @@ int32_t rtKernelLaunch(const void* stubFunc, uint32_t blockDim, void* args, uint
       forbid_in_capture(stream, kStreamCaptured, "a kernel's first launch");
       kernel.loaded_on.insert(stream.device);
     }
-    enqueue(stream, task_for(kernel, {static_cast<const char*>(args), argsSize}, blockDim));
+    Task task = task_for(kernel, {static_cast<const char*>(args), argsSize}, blockDim);
+    task.work = timed_kernel(kernel.name.c_str(), stream, std::move(task.work));
+    enqueue(stream, std::move(task));
     record_launches(kernel.name.c_str(), stream, {{kernel.name.c_str(), stream.device}});
   });
 }
