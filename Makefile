@@ -9,6 +9,8 @@ WHEEL ?=
 ARGS ?=
 # How many random programs `make fuzz` tries.
 PROGRAMS ?= 2000
+# The releases whose compiler `make test-vendor` tries.
+CANN ?= 8.5 9.0 9.1
 
 BIN := $(VENV)/bin
 NATIVE := $(shell find lowering -type f -not -path 'lowering/tests/*')
@@ -26,7 +28,7 @@ $(PYTEST) -m '$(1)' $(ARGS) $(ALLOW_NONE_PICKED)
 $(PYTEST) -m '$(1)' --override-ini testpaths=tests/npu $(ARGS) $(ALLOW_NONE_PICKED)
 endef
 
-.PHONY: demo test test-long test-torch test-jax fuzz lint bench bench-steps accuracy notebooks run-notebooks docs tables
+.PHONY: demo test test-long test-torch test-jax test-vendor fuzz lint bench bench-steps accuracy notebooks run-notebooks docs tables
 .PRECIOUS: $(VENV)/.with-%
 
 demo: $(VENV)/.installed
@@ -44,6 +46,12 @@ test-torch: $(VENV)/.with-test,torch,bench
 # ARGS starts with a checkout of jax-ml/jax at the installed version's tag.
 test-jax: $(VENV)/.with-test,jax-tests
 	$(RUN) tools/jax_tests.py $(ARGS)
+
+# The three releases are three versions of one package, so each gets a folder, and is no extra.
+test-vendor: $(VENV)/.with-test
+	$(RUN) tests/npu/vendor/toolkit.py build/vendor $(CANN)
+	VENDOR_FOLDER=build/vendor VENDOR_RELEASES='$(CANN)' \
+	  $(RUN) -m pytest --numprocesses auto tests/npu/vendor $(ARGS)
 
 fuzz: $(VENV)/.with-test
 	FUZZ_PROGRAMS=$(PROGRAMS) $(RUN) -m pytest --numprocesses auto --quiet tests/npu/test_fuzz.py $(ARGS)

@@ -37,7 +37,7 @@ def quick_options():
 
 @pytest.fixture(scope="module", autouse=True)
 def compile_quickly(request):
-    if request.path.parent.name == "npu":  # there the CPU is the oracle, so it stays as it is
+    if "npu" in request.path.parts[-3:-1]:  # there the CPU is the oracle, so it stays as it is
         yield
         return
     if request.config.getoption("optimised") or request.node.get_closest_marker("optimised"):

@@ -66,6 +66,7 @@ PASSES = (
     Pass(products.absorb_reversals),
     Pass(products.swap_factors),
     Pass(products.absorb_biases),
+    Pass(lookups.scatter_in_float32),
     Pass(lookups.scatter_into_addends),
     Pass(scaled_sums.fuse_scaled_sums, with_generated_kernels=False),
     Pass(draws.merge_small_draws, with_generated_kernels=False),

@@ -172,11 +172,14 @@ def dynamic_slices(program, x):
 def gather_or_scatter(program, x):
     x = jnp.atleast_1d(x)
     axis = program.axis(x)
-    place = x.at[(slice(None),) * axis + (program.index(program.sizes(1), x.shape[axis]),)]
+    index = (slice(None),) * axis + (program.index(program.sizes(1), x.shape[axis]),)
+    place = x.at[index]
     found = place.get(mode="clip")
     name = program.random.choice(["get", "set", "max", "min" if x.dtype == bool else "add"])
     if name == "get":
         return found
+    if is_float(x) and name == "add" and program.random.random() < 0.5:
+        return small(jnp.zeros_like(x).at[index].add(found).astype("float32"))
     return small(getattr(place, name)(program.like(() if name == "set" else found.shape, x.dtype)))
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import jax_aclnn
+from jax_aclnn._npu.explain.records import estimate_seconds
 from jax_aclnn.testing import emulator
 
 # PyTorch eager's, which tests/project/test_benchmark.py counts afresh.
@@ -31,7 +32,7 @@ def explain(load):
     return explain
 
 
-@pytest.mark.parametrize(("name", "ratio"), [("gpt", 3), ("gpt_fused", 1.5)])
+@pytest.mark.parametrize(("name", "ratio"), [("gpt", 0.85), ("gpt_fused", 1)])
 def test_the_launches_of_a_gpt_step(explain, name, ratio):
     report = explain(name)
     assert len(report.launches) <= ratio * TORCH_LAUNCHES
@@ -137,3 +138,33 @@ def test_many_large_leaves_are_split_and_joined_in_one_pass(
     moved = sum(x.device_bytes for x in launches if x.kernel in ("aclnnCat", "aclnnSplitWithSize"))
     passes = 4 + is_copied_twice * (4 if cann == "8.5.0" else 2)
     assert moved == passes * 64 * size * 4
+
+
+@pytest.mark.parametrize(
+    ("name", "most"),
+    {
+        "adamw": 1.01, "lion": 1.01, "swiglu": 1.01, "rotary": 1.01, "dropout": 1.01,
+        "categorical": 1.01, "cross_entropy": 2.01, "foreach_acos": 1.26,
+        "binary_cross_entropy": 3.26,
+    }.items(),
+)  # fmt: skip
+def test_generated_kernels_move_little_more_than_the_limit(load, name, most):
+    piece = load("pieces").PIECES[name]
+    assert piece.explain().device_bytes <= most * piece.limit()
+
+
+def test_the_launches_of_decoding_a_token(explain):
+    assert len(explain("decode").launches) <= 70
+
+
+@pytest.mark.long
+def test_a_llama_step_is_mostly_matrix_work_and_has_few_kernels(load):
+    def report_on(name):
+        model = load("large").MODELS[name]
+        step, work = model.build(**model.options)
+        return jax_aclnn.explain(step.function, step.static, *step.arguments), work
+
+    report, work = report_on("llama_4_layers")
+    assert report.estimated_seconds <= 1.25 * estimate_seconds(0, {"bfloat16": work})
+    for each in (report, report_on("llama_8b_8192")[0]):
+        assert len({launch.kernel for launch in each.launches if launch.ir}) <= 60

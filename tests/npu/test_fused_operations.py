@@ -115,6 +115,22 @@ def test_an_embeddings_gradient_is_one_kernel_and_drops_bad_ids():
     )
 
 
+@pytest.mark.parametrize(
+    ("rows", "is_also_returned", "dtype"),
+    [(9, False, "float32"), (8, False, "bfloat16"), (9, True, "bfloat16")],
+)
+def test_a_gradient_that_is_widened_is_summed_in_float32(rows, is_also_returned, dtype):
+    def function(ids, g):
+        table = jnp.zeros((rows, 3), "bfloat16").at[ids].add(g)
+        return table.astype("float32"), table if is_also_returned else None
+
+    args = IDS, array((2, 4, 3), "bfloat16")
+    check(function, *args)
+    launches = jax_aclnn.explain(function, *args).launches
+    [table] = (each.arguments["out"] for each in launches if "Embedding" in each.kernel)
+    assert table.dtype == dtype
+
+
 def test_a_tied_embedding_adds_into_its_other_gradient():
     def loss(table, ids):
         embed = nn.Embed(5, 3).bind({"params": {"embedding": table}})

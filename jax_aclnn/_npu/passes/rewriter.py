@@ -132,13 +132,10 @@ class Rewriter:
 
     def reduce(self, var: Var, combiner: str, axes: Sequence[int]) -> Var:
         """By ``"add"``, ``"maximum"`` or ``"minimum"``."""
-        (shape, dtype), scalar = var.type, var.type._replace(shape=())
+        shape, dtype = var.type
         lowest, highest = value_range(dtype)
         initial = np.array({"add": 0, "maximum": lowest, "minimum": highest}[combiner], dtype)
-        parameters, result = [Var(scalar), Var(scalar)], Var(scalar)
-        body = Function(
-            parameters, [Operation(combiner, parameters, [result], {}, (), "")], [result]
-        )
+        body = scalar_body(combiner, dtype)
         kept = ArrayType(tuple(n for axis, n in enumerate(shape) if axis not in axes), dtype)
         operands = var, self.constant(initial)
         return self.add("reduce", operands, [kept], [body], dimensions=tuple(axes))[0]
@@ -285,6 +282,12 @@ class Rewriter:
                 continue
             if not any(map(self.is_read, op.results)) and not op.has_effects:
                 pending += self._remove(op)
+
+
+def scalar_body(combiner: str, dtype: np.dtype) -> Function:
+    """For a reduction or a scatter."""
+    *parameters, result = (Var(ArrayType((), dtype)) for _ in range(3))
+    return Function(parameters, [Operation(combiner, parameters, [result], {}, (), "")], [result])
 
 
 def before_widening(var: Var) -> Var:

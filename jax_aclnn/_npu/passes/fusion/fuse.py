@@ -259,6 +259,7 @@ def _saves_launches(unit: Unit, nests: Sequence[Nest]) -> bool:
         for i, node in enumerate(nest.body):
             launches += node.name in (*RULES, *REDUCTIONS, "iota")
             launches += node.name in _COMPOUND or node.attribute in _COMPOUND
+            launches += node.name == "clamp" and is_float(node.dtype)
             launches += node.name == "load" and _is_copied_first(nest.accesses[i].positions)
     return launches > 1 or "partial_reduce" in names
 
