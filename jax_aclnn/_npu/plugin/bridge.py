@@ -12,7 +12,6 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from jax.extend.mlir.dialects import stablehlo
 
@@ -23,7 +22,7 @@ from jax_aclnn._npu.errors import UnimplementedError
 from jax_aclnn._npu.frontend.partition import Placement, partition, place
 from jax_aclnn._npu.ir import dtypes
 from jax_aclnn._npu.ir.program import ArrayType, ForeignCall, walk
-from jax_aclnn._npu.plugin import private_jax
+from jax_aclnn._npu.plugin import job, private_jax
 from jax_aclnn._npu.plugin.analyses import analyse
 from jax_aclnn._npu.plugin.conditions import conditions, may_replay
 from jax_aclnn._npu.plugin.serialize import serialize, serialize_for_process
@@ -98,7 +97,9 @@ def _compile(runtime: str, artifact: bytes, options: bytes) -> bytes:
     private_jax.check_compiler_options(options)
     placement = partition(artifact, options)
     target, counts = target_for(runtime), (placement.replicas, placement.partitions)
-    program = compile_stablehlo(placement.artifact, target, *counts, _device_for_checks(placement))
+    program = compile_stablehlo(
+        placement.artifact, target, *counts, job.own_device(placement.devices)
+    )
     target.warn()
     if not is_replay_on:
         program = dataclasses.replace(program, is_replayable=False)
@@ -106,14 +107,6 @@ def _compile(runtime: str, artifact: bytes, options: bytes) -> bytes:
     notes = Notes(now, options.hex(), host.trips_of(program), targets, program.double_precision)
     compiled = serialize(program, len(placement.devices), analyse(program, placement))
     return _link(notes, placement) + seal(notes, compiled)
-
-
-def _device_for_checks(placement: Placement) -> int:
-    """CANN's number for one of this process's NPUs, and if possible one of the program's."""
-    if private_jax.distributed_state().num_processes <= 1:
-        return placement.devices[0]
-    own = jax.local_devices(backend="npu")
-    return int(min(own, key=lambda device: device.id not in placement.devices).local_hardware_id)
 
 
 def _restore(runtime: str, stored: bytes, options: bytes) -> bytes:

@@ -20,6 +20,9 @@ TIMEOUT_VARIABLE = "JAX_ACLNN_PROCESS_TIMEOUT"
 # The vendor wants the same on every rank.
 _HCCL_VARIABLES = "HCCL_ALGO", "HCCL_BUFFSIZE", "HCCL_DETERMINISTIC", "HCCL_OP_EXPANSION_MODE"
 
+# CANN's number for each of this process's devices, by JAX's. In one process they are the same.
+_own_devices: dict[int, int] = {}
+
 
 class _Member(NamedTuple):
     """What a process tells the others.
@@ -66,12 +69,20 @@ def join(runtime: str, check_machine: Callable[[str], None]) -> dict[str, Any]:
                 f"only busy, raise {TIMEOUT_VARIABLE}."
             ) from error
     _check(own, members)
-    rows = ((i, device, x.slice_index) for i, x in enumerate(members) for device in x.devices)
+    rows = [(i, device, x.slice_index) for i, x in enumerate(members) for device in x.devices]
+    _own_devices.update({i: row[1] for i, row in enumerate(rows) if row[0] == state.process_id})
     return {
         "job": [state.process_id, seconds],
         "hosts": " ".join(member.host for member in members),
         "devices": [number for row in rows for number in row],
     }
+
+
+def own_device(preferred: Sequence[int]) -> int:
+    """CANN's number for one of this process's NPUs, and if possible one of these."""
+    if not _own_devices:
+        return preferred[0]
+    return _own_devices[min(_own_devices, key=lambda each: each not in preferred)]
 
 
 def _timeout() -> int:
