@@ -14,7 +14,7 @@ import jax
 
 import jax_aclnn
 from benchmarks import devices, timing
-from benchmarks.steps import large
+from benchmarks.steps import large, loops
 from benchmarks.steps.pieces import PIECES, Piece
 from benchmarks.steps.workloads import GPT2_SMALL, WORKLOADS, Step, Workload, gpt_step
 from jax_aclnn._npu.explain.records import estimate_seconds
@@ -31,6 +31,9 @@ _COLUMNS = {
     "torch MiB moved": (2**20, ",.1f"),
     "CANN calls": (1, ",.0f"),
     "waits": (1, ".0f"),
+    "launches a step": (1, ",.1f"),
+    "% replayed": (0.01, ".1f"),
+    "CANN calls a step": (1, ",.1f"),
     "peak MiB": (2**20, ",.1f"),
     "GB moved": (1e9, ",.1f"),
     "TFLOP": (1e12, ",.2f"),
@@ -153,7 +156,7 @@ def _format(rows: dict[str, Row]) -> str:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.steps", description=__doc__)
-    known = [*WORKLOADS, *large.MODELS, *PIECES]
+    known = [*WORKLOADS, *large.MODELS, *PIECES, *loops.LOOPS]
     parser.add_argument("steps", nargs="*", help=f"default: all of {', '.join(known)}")
     parser.add_argument("--rounds", type=int, default=15, help="of timing, on a real NPU")
     parser.add_argument("--growth", action="store_true", help="compile GPT-2 at two depths instead")
@@ -175,4 +178,5 @@ def main(argv: Sequence[str] | None = None) -> None:
         for whose, row in size_model(large.MODELS[name]).items()
     }
     pieces = {name: size_piece(PIECES[name]) for name in names if name in PIECES}
-    print("\n\n".join(_format(rows) for rows in (small, models, pieces) if rows))
+    looped = {name: loops.count(loops.LOOPS[name]) for name in names if name in loops.LOOPS}
+    print("\n\n".join(_format(rows) for rows in (small, models, pieces, looped) if rows))

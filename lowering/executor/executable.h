@@ -40,7 +40,7 @@ class Executable : public std::enable_shared_from_this<Executable> {
   std::optional<JointRun> joint_;  // What each run is, if its collectives join processes.
   const Host host_;
   std::deque<Shard> shards_;
-  std::atomic<bool> may_replay_{program_.is_replayable};
+  std::atomic<bool> may_replay_{program_.is_replayable || program_.has_stretches};
 };
 
 }  // namespace jax_aclnn::executor

@@ -17,7 +17,7 @@ void MeetOtherProcesses(const Rank& rank) {
 
 // It waits, or a fault in unrelated work could spoil the constants for every later run.
 Shard::Shard(const Program& program, Device& device, std::atomic<bool>& may_replay)
-    : device(device), replayer(program, may_replay) {
+    : device(device), replayer(program, may_replay), stretches(program, device, may_replay) {
   if (program.constants.empty()) return;
   TurnRange turns;
   Noting("needed for", "the constants of " + program.name, [&] {
@@ -107,6 +107,7 @@ void Execution::Begin(const Rank& rank) {
     results_ = captured->results;
   } else {
     interpreter_.emplace(program_, rank, std::move(bindings)).profiled = profiled_;
+    if (!profiled_ && shard_.stretches.BeginRun()) interpreter_->stretches = &shard_.stretches;
     Continue();
   }
 }

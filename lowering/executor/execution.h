@@ -5,6 +5,7 @@
 #include <map>
 
 #include "executor/replayer.h"
+#include "executor/stretches.h"
 
 namespace jax_aclnn::executor {
 
@@ -24,6 +25,7 @@ struct Shard {
   // The rest is used only within a turn on the device's stream, and so needs no lock.
   std::optional<uint64_t> workspace_bytes[2];  // Without and with the deterministic mode.
   Replayer replayer;
+  StretchReplayer stretches;
 };
 
 struct Arguments {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "executor/collective.h"
+#include "executor/stretches.h"
 #include "runtime/trace.h"
 
 namespace jax_aclnn::executor {
@@ -165,12 +166,19 @@ Slice Interpreter::Choose(const Assign& instruction) const {
 }
 
 void Interpreter::Step(const Assign& instruction) {
-  const void* const before = buffers_[instruction.slot].data;
+  void* const before = buffers_[instruction.slot].data;
   const Slice slice = Choose(instruction);
   tally_.is_written[slice.allocation] = true;
   Point(instruction.slot, slice, instruction.bytes);
   const Buffer& after = buffers_[instruction.slot];
-  if (instruction.keeps_contents && after.data != before) stream_.EnqueueCopy(after, before);
+  if (instruction.keeps_contents && after.data != before) Copy(after, before);
+}
+
+void Interpreter::Copy(const Buffer& to, void* from) {
+  if (!holds_back_) return stream_.EnqueueCopy(to, from);
+  stretch_.launches.push_back(nullptr);
+  stretch_.addresses.insert(stretch_.addresses.end(), {to.data, from});
+  stretch_.numbers.push_back(to.bytes);
 }
 
 void Interpreter::Step(const Share& instruction) {
@@ -189,10 +197,10 @@ const Launch& Interpreter::Patched(const Launch& launch, const std::vector<Patch
   return patched_;
 }
 
-template <typename Enqueue>
-void Interpreter::Record(const Launch& original, const std::vector<Patch>& patches,
+template <typename Value, typename Enqueue>
+void Interpreter::Record(const Launch& original, const std::vector<Patch>& patches, Value value,
                          Enqueue enqueue) {
-  const Launch& launch = Patched(original, patches, [&](Register i) { return registers_[i]; });
+  const Launch& launch = Patched(original, patches, value);
   Device& device = rank_.device;
   Outcome outcome{device.runtime.loader.is_emulator(), device.hardware_id};
   const bool is_traced = IsTracing() && !stream_.is_capturing();
@@ -207,22 +215,88 @@ void Interpreter::Record(const Launch& original, const std::vector<Patch>& patch
   if (log_) log_->push_back({&original, outcome.workspace_bytes});
 }
 
-void Interpreter::Step(const KernelLaunch& instruction) {
-  Record(instruction.launch, instruction.patches, [&](const Launch& launch) {
+template <typename Value>
+void Interpreter::EnqueueKernel(const KernelLaunch& instruction, const std::vector<Buffer>& buffers,
+                                Value value) {
+  Record(instruction.launch, instruction.patches, value, [&](const Launch& launch) {
     uint64_t bytes = 0;
-    const auto enqueue = [&] { bytes = stream_.Enqueue(launch, buffers_, bindings_.workspace); };
+    const auto enqueue = [&] { bytes = stream_.Enqueue(launch, buffers, bindings_.workspace); };
     profiled ? profiled.Kernel(rank_.device, instruction.launch, instruction.scope, enqueue)
              : enqueue();
     return bytes;
   });
 }
 
+void Interpreter::Step(const KernelLaunch& instruction) {
+  if (holds_back_ && !instruction.launch.synchronizes) return HoldBack(instruction);
+  EndStretch();
+  EnqueueKernel(instruction, buffers_, [&](Register i) { return registers_[i]; });
+}
+
+void Interpreter::HoldBack(const KernelLaunch& instruction) {
+  stretch_.launches.push_back(&instruction);
+  for (const Argument& argument : instruction.launch.arguments) {
+    ForEachTensor(argument, [&](const Tensor& tensor) {
+      stretch_.addresses.push_back(buffers_[tensor.buffer].data);
+      stretch_.numbers.push_back(buffers_[tensor.buffer].bytes);
+    });
+  }
+  for (const Patch& patch : instruction.patches)
+    stretch_.numbers.push_back(registers_[patch.value]);
+  if (stretch_.launches.size() >= kMostRepeated) EndStretch();
+}
+
+void Interpreter::EnqueueStretch() {
+  auto address = stretch_.addresses.begin();
+  auto number = stretch_.numbers.begin();
+  const auto next_buffer = [&] { return Buffer{*address++, static_cast<size_t>(*number++)}; };
+  stretch_buffers_.resize(buffers_.size());
+  for (const KernelLaunch* instruction : stretch_.launches) {
+    if (!instruction) {
+      const Buffer to = next_buffer();
+      stream_.EnqueueCopy(to, *address++);
+      continue;
+    }
+    for (const Argument& argument : instruction->launch.arguments) {
+      ForEachTensor(argument,
+                    [&](const Tensor& each) { stretch_buffers_[each.buffer] = next_buffer(); });
+    }
+    EnqueueKernel(*instruction, stretch_buffers_, [&](Register) { return *number++; });
+  }
+}
+
+void Interpreter::EndStretch() {
+  if (stretch_.launches.empty()) return;
+  stretch_.addresses.push_back(bindings_.workspace.data);
+  stretch_.is_deterministic = bindings_.is_deterministic;
+  const auto enqueue = [&](std::vector<Launched>* log) {
+    log_ = log;
+    Cleanup stop_listing([&] { log_ = nullptr; });
+    EnqueueStretch();
+  };
+  // If a kernel has wanted more workspace, the next run will have that.
+  const bool may_be_graph = stretch_.launches.size() >= kFewestInGraph &&
+                            tally_.largest_workspace <= bindings_.workspace.bytes;
+  if (!may_be_graph || !stretches->Replay(stretch_, std::ref(enqueue))) EnqueueStretch();
+  stretch_.launches.clear();
+  stretch_.addresses.clear();
+  stretch_.numbers.clear();
+}
+
+void Interpreter::Step(const Cut& instruction) {
+  EndStretch();
+  holds_back_ = instruction.replays && stretches;
+}
+
 void Interpreter::Step(const Collective& instruction) {
-  Record(instruction.launch, {}, [&](const Launch& launch) {
-    Noting("called from", launch.source,
-           [&] { EnqueueCollective(instruction, program_.groups, buffers_, rank_); });
-    return 0;
-  });
+  EndStretch();
+  Record(
+      instruction.launch, {}, [](Register) { return 0; },
+      [&](const Launch& launch) {
+        Noting("called from", launch.source,
+               [&] { EnqueueCollective(instruction, program_.groups, buffers_, rank_); });
+        return 0;
+      });
   if (profiled && instruction.groups[rank_.position] >= 0) {
     profiled.Collective(rank_.device, instruction.launch, instruction.scope);
   }
@@ -238,6 +312,7 @@ void Interpreter::Step(const Compute& instruction) {
 }
 
 void Interpreter::Step(const Fetch& instruction) {
+  EndStretch();
   uint64_t value = 0;
   const Buffer& memory = buffers_[instruction.slot];
   const Buffer first{memory.data, std::min(memory.bytes, sizeof value)};
@@ -256,11 +331,13 @@ void Interpreter::Step(const JumpIfEqual& instruction) {
 }
 
 void Interpreter::Step(const HostOperation& instruction) {
+  EndStretch();
   host_operation = &instruction;
   must_stop_ = true;
 }
 
 void Interpreter::Step(const ForeignCall& instruction) {
+  EndStretch();
   Noting("called from", instruction.source,
          [&] { CallForeignHandler(instruction, buffers_, rank_.device); });
 }

@@ -34,6 +34,20 @@ struct Launched {
   uint64_t workspace_bytes;
 };
 
+// Launches that are held back, with all that they depend on. Equal ones enqueue the same.
+struct Stretch {
+  bool operator==(const Stretch& other) const {
+    return launches == other.launches && addresses == other.addresses && numbers == other.numbers &&
+           is_deterministic == other.is_deterministic;
+  }
+
+  std::vector<const KernelLaunch*> launches;  // Null stands for a copy.
+  std::vector<void*> addresses;               // Of each one's buffers, and last the workspace.
+  std::vector<int64_t> numbers;               // Each one's sizes of buffers, and then its patches.
+  bool is_deterministic = false;
+};
+class StretchReplayer;
+
 // Except for the constructor, use it only within a turn on the device's stream.
 class Interpreter {
  public:
@@ -63,6 +77,7 @@ class Interpreter {
   // The one at which Run stopped, if any. Clear it once it has been done.
   const HostOperation* host_operation = nullptr;
   Profile::Run profiled;
+  StretchReplayer* stretches = nullptr;
 
  private:
   bool IsTooLongForGraph() const;
@@ -73,8 +88,16 @@ class Interpreter {
   const Launch& Patched(const Launch& launch, const std::vector<Patch>& patches, Value value);
   void Rehearse(const KernelLaunch& instruction);
   // `enqueue` returns the size of the workspace.
-  template <typename Enqueue>
-  void Record(const Launch& original, const std::vector<Patch>& patches, Enqueue enqueue);
+  template <typename Value, typename Enqueue>
+  void Record(const Launch& original, const std::vector<Patch>& patches, Value value,
+              Enqueue enqueue);
+  template <typename Value>
+  void EnqueueKernel(const KernelLaunch& instruction, const std::vector<Buffer>& buffers,
+                     Value value);
+  void Copy(const Buffer& to, void* from);
+  void HoldBack(const KernelLaunch& instruction);
+  void EnqueueStretch();
+  void EndStretch();
 
   void Step(const Assign& instruction);
   void Step(const Share& instruction);
@@ -85,6 +108,7 @@ class Interpreter {
   void Step(const JumpIfEqual& instruction);
   void Step(const HostOperation& instruction);
   void Step(const ForeignCall& instruction);
+  void Step(const Cut& instruction);
 
   const Program& program_;
   const Rank& rank_;
@@ -96,6 +120,9 @@ class Interpreter {
   size_t next_ = 0;
   Tally tally_;
   Launch patched_;
+  bool holds_back_ = false;
+  Stretch stretch_;
+  std::vector<Buffer> stretch_buffers_;  // By slot, as they were at the launch being enqueued.
 
   // Of the call of Run in progress.
   std::vector<Launched>* log_ = nullptr;

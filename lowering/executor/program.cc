@@ -173,8 +173,11 @@ class ProgramReader : Reader {
         return JumpIfEqual{ReadRegister(), ReadRegister(), Below(instruction_count_ + 1)};
       case 7:
         return HostOperation{Word(), ReadSlots(), ReadSlots(), Text()};
-      default:
+      case 8:
         return ReadForeignCall();
+      default:
+        program_.has_stretches = true;
+        return Cut{Flag()};
     }
   }
 

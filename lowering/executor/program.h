@@ -98,8 +98,13 @@ struct HostOperation {
   std::string source;
 };
 
+// Ends a stretch of launches, and says whether those that follow may be replayed in stretches.
+struct Cut {
+  bool replays;
+};
+
 using Instruction = std::variant<Assign, Share, KernelLaunch, Collective, Compute, Fetch,
-                                 JumpIfEqual, HostOperation, ForeignCall>;
+                                 JumpIfEqual, HostOperation, ForeignCall, Cut>;
 
 struct AllocationSize {
   size_t bytes;
@@ -120,7 +125,8 @@ struct Program {
   std::vector<AllocationSize> allocations;
   size_t arena = 0;  // Its place among them.
   std::vector<Slot> results;
-  bool is_replayable = false;
+  bool is_replayable = false;  // As a whole.
+  bool has_stretches = false;
   std::vector<Instruction> body;
 };
 

@@ -34,7 +34,7 @@ void Replayer::NoteRun(const Interpreter& finished, bool is_deterministic) {
 }
 
 const Replayer::Captured* Replayer::Prepare(const Rank& rank, const Bindings& bindings) {
-  if (!may_replay_) {
+  if (!may_replay_ || !program_.is_replayable) {
     captured_.clear();
     return nullptr;
   }
@@ -122,7 +122,7 @@ const Replayer::Captured* Replayer::Capture(const Rank& rank, Freezing freezing,
 }
 
 // Some drivers give a graph its queues only at its first replay, and may take them back later.
-std::optional<Failure> Replayer::TryToStart(Device& device, Graph& graph, bool is_first) {
+std::optional<Failure> TryToStart(Device& device, Graph& graph, bool is_first) {
   try {
     device.graphs.Replay(graph);
     return std::nullopt;
@@ -170,16 +170,17 @@ void Replayer::Replay(const Rank& rank, const Captured& captured, const Bindings
                                      captured.bindings.allocations[i].data);
     }
     ++replays_;
-    if (IsTracing()) Trace(rank.device, captured, Clock::now() - start);
+    if (IsTracing()) TraceReplay(rank.device, captured.launches, bindings.is_deterministic, start);
   });
 }
 
-void Replayer::Trace(const Device& device, const Captured& captured,
-                     std::chrono::nanoseconds time) const {
-  const int64_t count = captured.launches.size();
-  for (const auto& [original, workspace_bytes] : captured.launches) {
+void TraceReplay(const Device& device, const std::vector<Launched>& launches, bool is_deterministic,
+                 Clock::time_point start) {
+  const auto time = Clock::now() - start;
+  const int64_t count = launches.size();
+  for (const auto& [original, workspace_bytes] : launches) {
     Launch launch = *original;
-    launch.deterministic |= captured.bindings.is_deterministic;
+    launch.deterministic |= is_deterministic;
     RecordLaunch(launch, {device.runtime.loader.is_emulator(), device.hardware_id, workspace_bytes,
                           time / count, /*replayed=*/true});
   }

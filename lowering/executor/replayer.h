@@ -11,6 +11,12 @@ namespace jax_aclnn::executor {
 // Turns replay off for the program on all its devices, and says why on standard error, once.
 void GiveUpReplay(const Program& program, std::atomic<bool>& may_replay, const Failure& cause);
 
+// Returns the failure, if nothing was enqueued. Throws any other.
+std::optional<Failure> TryToStart(Device& device, Graph& graph, bool is_first);
+// Shares the time since `start` among a replay's launches.
+void TraceReplay(const Device& device, const std::vector<Launched>& launches, bool is_deterministic,
+                 std::chrono::steady_clock::time_point start);
+
 // It is used only within a turn on the device's stream, and so needs no lock.
 //
 // A failure to capture, or to start a graph for the first time, has run nothing, so the program can
@@ -46,11 +52,8 @@ class Replayer {
   // Whether every device brings this value. With no collectives each decides alone.
   bool AllAgree(const Rank& rank, uint64_t value) const;
   const Captured* Capture(const Rank& rank, Freezing freezing, const Bindings& bindings);
-  // Returns the failure, if nothing was enqueued. Throws any other.
-  std::optional<Failure> TryToStart(Device& device, Graph& graph, bool is_first);
   std::optional<Failure> StartInTeam(const Rank& rank, Graph& graph, bool is_first);
   void GiveUp(const Rank& rank, const Failure& cause);
-  void Trace(const Device& device, const Captured& captured, std::chrono::nanoseconds time) const;
 
   const Program& program_;
   std::atomic<bool>& may_replay_;

@@ -9,13 +9,16 @@ namespace jax_aclnn {
 bool Graphs::MakeRoom(GraphSize size) {
   std::lock_guard lock(mutex_);
   DestroyUnused();
-  if (size.streams() > kMostStreams || all_.size() >= 2 * kMostGraphs) return false;
+  const size_t lingering = std::count_if(
+      all_.begin(), all_.end(), [](const auto& graph) { return graph->is_dropped.load(); });
+  if (size.streams() > kMostStreams || lingering >= kMostGraphs) return false;
   all_.sort([](const auto& a, const auto& b) { return a->last_task > b->last_task; });
-  size_t count = 1, streams = size.streams();
+  size_t count = !size.is_stretch, streams = size.streams();
   for (const auto& graph : all_) {
     if (graph->is_dropped) continue;
     streams += graph->size.streams();
-    graph->is_dropped = ++count > kMostGraphs || streams > kMostStreams;
+    graph->is_dropped =
+        (!graph->size.is_stretch && ++count > kMostGraphs) || streams > kMostStreams;
   }
   DestroyUnused();
   return true;

@@ -15,6 +15,7 @@ struct GraphSize {
   size_t streams() const { return 1 + launches / 500 + 15 * communicators; }
 
   size_t launches, communicators = 0;
+  bool is_stretch = false;  // One step of a loop may be many of those, so only their streams count.
 };
 
 // Any thread may let go of one at any time. It is destroyed later, when no replay is running.

@@ -95,7 +95,8 @@ struct Bytes {
     Words({/*launch*/ 2}).Text("aclnnMul").Words({3});
     Vector("self", from, false).Vector("other", kConstant, false).Vector("out", to, true);
     Words({/*deterministic*/ 0}).Text("").Text("train.py:12");
-    return Words({/*synchronizes*/ 0, /*is reentrant*/ 1, /*patches*/ 0}).Text("layer");
+    return Words({/*synchronizes*/ 0, /*is reentrant*/ 1, /*takes images*/ 0, /*patches*/ 0})
+        .Text("layer");
   }
   Bytes& Vector(const char* name, int64_t slot, bool is_output) {
     return Text(name).Words({/*a tensor*/ 6, slot, is_output, ACL_FLOAT, 1, 2, /*strides*/ 0, 0});
@@ -141,7 +142,7 @@ std::string Summed(int64_t first_device, int64_t second_device) {
     bytes.Multiply(i == 0 ? kArgument : kResult, kTemporary);
     bytes.Words({/*collective*/ 3}).Text("HcclAllReduce").Words({2});
     bytes.Vector("send", kTemporary, false).Vector("receive", kResult, true);
-    bytes.Words({0}).Text("").Text("").Words({0, 0, /*all-reduce*/ 0, /*sum*/ 0});
+    bytes.Words({0}).Text("").Text("").Words({0, 0, 0, /*all-reduce*/ 0, /*sum*/ 0});
     bytes.Words({/*groups*/ 2, 0, 0, /*targets*/ 2, -1, -1, /*sources*/ 2, -1, -1}).Text("");
   }
   return bytes.data;

@@ -93,7 +93,9 @@ def sweep(function, placement, device):
             if emulator.cancel_failures():
                 break
     was_replayed = emulator.call_counts()["aclmdlRIExecuteAsync"] > 0
-    assert was_replayed == (function in (update, with_no_collective))
+    # Without generated kernels, a step of that loop has enough launches for a graph.
+    replays_steps = function is with_loop and placement.num_devices > 1
+    assert was_replayed == (function in (update, with_no_collective) or replays_steps)
     return messages
 
 

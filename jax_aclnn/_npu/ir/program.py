@@ -136,6 +136,11 @@ class Argument(NamedTuple):
             return self.value or ()
         return (self.value,) if isinstance(self.value, Tensor) else ()
 
+    @property
+    def registers(self) -> list[Register]:
+        offsets = [tensor.offset_register for tensor in self.tensors if tensor.offset_register]
+        return [self.value] if isinstance(self.value, Register) else offsets
+
 
 # In the order of the executor's numbers for them.
 COLLECTIVES = (
@@ -218,12 +223,16 @@ class Fetch(NamedTuple):
 
 
 class While(NamedTuple):
-    """Run ``condition``; then, unless ``predicate`` is 0, run ``body`` and start again."""
+    """Run ``condition``; then, unless ``predicate`` is 0, run ``body`` and start again.
+
+    One that ``replays_steps`` fits no graph as a whole, so the launches of a step become one.
+    """
 
     condition: "Block"
     predicate: Register | int
     body: "Block"
     trip_count: int | None = None
+    replays_steps: bool = False
 
 
 class Case(NamedTuple):
@@ -287,6 +296,7 @@ class Program:
         allocations: What buffer assignment found a run to need: the arena, which holds the
             temporaries, and then those in which results may end up.
         is_replayable: Whether a warm run is worth capturing as a graph, and can be.
+        may_replay: False if the user has turned replay off, for the steps of loops too.
         double_precision: The dtype and the source of its first arithmetic in double precision.
         binaries: Those of its generated kernels, by name.
     """
@@ -301,6 +311,7 @@ class Program:
     register_count: int
     allocations: Sequence[Allocation] = ()
     is_replayable: bool = False
+    may_replay: bool = True
     double_precision: tuple[str, str] | None = None
     binaries: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
 

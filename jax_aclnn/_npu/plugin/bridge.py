@@ -102,7 +102,7 @@ def _compile(runtime: str, artifact: bytes, options: bytes) -> bytes:
     )
     target.warn()
     if not is_replay_on:
-        program = dataclasses.replace(program, is_replayable=False)
+        program = dataclasses.replace(program, may_replay=False)
     targets = [each.target for each, _ in walk(program.body) if isinstance(each, ForeignCall)]
     notes = Notes(now, options.hex(), host.trips_of(program), targets, program.double_precision)
     compiled = serialize(program, len(placement.devices), analyse(program, placement))

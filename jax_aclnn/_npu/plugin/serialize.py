@@ -40,6 +40,7 @@ from jax_aclnn._npu.ir.program import (
     While,
     map_blocks,
 )
+from jax_aclnn._npu.memory.replayable import reads_registers
 
 _FFI_TYPES = {
     "bool": 1, "int8": 2, "int16": 3, "int32": 4, "int64": 5, "uint8": 6, "uint16": 7, "uint32": 8,
@@ -52,7 +53,9 @@ _FFI_TOKEN = 17
 _FFI_ARRAY, _FFI_DICTIONARY, _FFI_SCALAR, _FFI_STRING = 1, 2, 3, 4
 
 # A tag is a position in the native variant of instructions, or in that of arguments.
-_KINDS = Assign, Share, Launch, Collective, Compute, Fetch, "jump", HostOperation, ForeignCall
+_KINDS = (
+    Assign, Share, Launch, Collective, Compute, Fetch, "jump", HostOperation, ForeignCall, "cut",
+)  # fmt: skip
 _TAGS = {kind: tag for tag, kind in enumerate(_KINDS)}
 _KIND_TAGS = dict.fromkeys(("i8", "i32", "i64", "bool", "dtype"), 1) | {
     "u64": 2, "f32": 3, "f64": 4, "str": 5, "tensor": 6, "tensors": 7, "scalar": 8, "scalars": 9,
@@ -164,6 +167,8 @@ class _Writer:
         self._binaries = {name: number for number, name in enumerate(program.binaries)}
         self.body: list[Any] = []
         self.groups: dict[tuple[int, ...], int] = {}
+        # Of the loops that are being written, whether each replays its steps.
+        self._loops: list[bool] = []
         self._positions = range(device_count)
         self._constants: dict[int, int] = {}
         self._host_operations, self._handlers = itertools.count(), itertools.count()
@@ -181,7 +186,7 @@ class _Writer:
             list(program.constants.items()),
             list(program.allocations),
             [slot for slot, _ in program.results],
-            program.is_replayable,
+            program.is_replayable and program.may_replay,
             list(program.binaries.values()),
             self.body,
         )
@@ -202,7 +207,11 @@ class _Writer:
                 self._add_branches(instruction)
             else:
                 kind = type(getattr(instruction, "collective", None) or instruction)
-                self.body.append((_TAGS[kind], self._fields(instruction)))
+                fields = [(_TAGS[kind], self._fields(instruction))]
+                # It may differ at each step, and would then keep its neighbours from a replay.
+                if any(self._loops[-1:]) and reads_registers(instruction):
+                    fields = [(_TAGS["cut"], False), *fields, (_TAGS["cut"], True)]
+                self.body += fields
 
     def _jump(self, first: Register | int = 0, second: int = 0) -> Callable[..., None]:
         """Add a jump that is taken if the two are equal. Call the result to say where it goes."""
@@ -217,12 +226,17 @@ class _Writer:
         return land
 
     def _add_loop(self, loop: While) -> None:
-        start = len(self.body)
+        """A stretch that is replayed runs from the start of a step through the next test."""
+        start, replays = len(self.body), loop.replays_steps and self._program.may_replay
+        self._loops.append(replays)
         self.add_block(loop.condition)
         leave = self._jump(loop.predicate, 0)
+        self.body += [(_TAGS["cut"], True)] * replays
         self.add_block(loop.body)
         self._jump()(start)
         leave()
+        self._loops.pop()
+        self.body += [(_TAGS["cut"], any(self._loops))] * replays
 
     def _add_branches(self, case: Case) -> None:
         entries = [self._jump(case.selector, i) for i in range(len(case.branches) - 1)]

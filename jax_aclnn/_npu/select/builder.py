@@ -47,6 +47,7 @@ class Builder:
         device_counts: How many values ``replica_id`` and ``partition_id`` take.
         target: The `codegen.target.Target`, which chooses generated kernels.
         generated: Those that are launched, by name, each with the scalars of its first launch.
+        has_waited: Whether the host has read anything from the device so far.
         source: The user's line for the operation at hand.
     """
 
@@ -62,6 +63,7 @@ class Builder:
         self.target: Any = None
         self.generated: dict[str, Any] = {}
         self.register_count = 0
+        self.has_waited = False
         self.source = ""
 
     def new_slot(self, nbytes: int) -> Slot:

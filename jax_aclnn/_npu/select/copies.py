@@ -155,6 +155,6 @@ def fetch(x: Value) -> Value:
     if x.is_in_register or x.is_constant:
         return x
     state = builder.current()
-    register = state.new_register()
+    register, state.has_waited = state.new_register(), True
     emit(Fetch(register, slot_of(whole(x)), x.dtype, state.source))
     return builder.in_register(register, x.type)

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 
 from jax_aclnn._npu.ir.graph import Function, Operation, Var
-from jax_aclnn._npu.ir.program import Case, Register, Share, While
+from jax_aclnn._npu.ir.program import Allocate, Case, Register, Share, While, walk
+from jax_aclnn._npu.memory.replayable import count_waits, reads_registers, should_replay_steps
+from jax_aclnn._npu.memory.trip_counts import annotate_trip_counts
 from jax_aclnn._npu.select import builder
 from jax_aclnn._npu.select.builder import emit, host_operand, slot_of
 from jax_aclnn._npu.select.copies import alias, fetch, whole
@@ -14,6 +16,9 @@ from jax_aclnn._npu.select.values import Value, empty, filling
 # What an integer is computed from: carries, by position, and variables from outside the loop. None
 # stands for anything that only the device can compute.
 Inputs = set[int | Var] | None
+
+# A slice at a position that the device holds is a copy. A step may take this much for those.
+MOST_COPIED_BYTES = 2**24
 
 
 def _inputs_of_results(function: Function) -> list[Inputs]:
@@ -64,25 +69,87 @@ def _keep_on_host(op: Operation, initial: list[Value]) -> set[int]:
 
 @rule("while")
 def _while(op: Operation, *operands: Value) -> list[Value]:
-    (condition, body), state, initial = op.regions, builder.current(), list(operands)
+    state, initial = builder.current(), list(operands)
     on_host = _keep_on_host(op, initial)
-    changing = [i for i, var in enumerate(body.parameters) if body.results[i] is not var]
-    carries = list(initial)
-    for i in changing:
+    carries, start = list(initial), len(state.instructions)
+    for i in _changing(op):
         if i in on_host:
             carries[i] = builder.in_register(state.new_register(), initial[i].type)
         else:
-            carries[i] = filling(state.new_slot(initial[i].type.nbytes), initial[i].type)
-            state.loop_carried.add(slot_of(carries[i]))
+            carries[i] = _new_carry(initial[i])
 
-    assign((carries[i], initial[i]) for i in changing)
+    assign((carries[i], initial[i]) for i in _changing(op))
+    *_, loop = annotate_trip_counts([*state.instructions[start:], _loop(op, carries)])
+    assert isinstance(loop, While)
+    if should_replay_steps(loop, state.has_waited):
+        loop, carries = _with_equal_steps(op, loop, carries)
+        loop = loop._replace(replays_steps=True)
+    emit(loop)
+    return carries
+
+
+def _changing(op: Operation) -> list[int]:
+    body = op.regions[1]
+    return [i for i, var in enumerate(body.parameters) if body.results[i] is not var]
+
+
+def _new_carry(like: Value) -> Value:
+    state = builder.current()
+    carry = filling(state.new_slot(like.type.nbytes), like.type)
+    state.loop_carried.add(slot_of(carry))
+    return carry
+
+
+def _loop(op: Operation, carries: Sequence[Value], hidden: Sequence[int] = ()) -> While:
+    """The host counts in the ``hidden`` carries, but the body reads them from the device."""
+    (condition, body), state = op.regions, builder.current()
     with state.block() as test:
         predicate = host_operand(fetch(*emit_function(condition, carries)))
     with state.block() as step:
-        results = emit_function(body, carries)
-        assign((carries[i], results[i]) for i in changing)
-    emit(While(test, predicate, step))
-    return carries
+        counted = emit_function(_only(body, hidden), carries)
+        given = [builder.off_register(x) if i in hidden else x for i, x in enumerate(carries)]
+        results = dict(enumerate(emit_function(body, given)))
+        results |= zip(hidden, counted, strict=True)
+        assign((carries[i], results[i]) for i in _changing(op))
+    return While(test, predicate, step)
+
+
+def _only(function: Function, positions: Sequence[int]) -> Function:
+    """The part of it that computes these results."""
+    results = [function.results[i] for i in positions]
+    needed, body = set(results), []
+    for op in reversed(function.body):
+        if not needed.isdisjoint(op.results):
+            needed.update(op.operands)
+            body.append(op)
+    return Function(function.parameters, body[::-1], results)
+
+
+def _with_equal_steps(
+    op: Operation, loop: While, carries: list[Value]
+) -> tuple[While, list[Value]]:
+    """The loop again, with its counters on the device, so that one graph serves every step.
+
+    It stays as it is if that would add a wait, as for a branch on a counter, or copy large slices.
+    """
+    counters = [i for i in _changing(op) if carries[i].is_in_register]
+    if not counters or not any(reads_registers(each) for each, _ in walk([loop])):
+        return loop, carries
+    # A condition that waits anyway has no use for counters on the host.
+    moved = {i: _new_carry(carries[i]) for i in counters if count_waits(loop.condition)}
+    with builder.current().block() as before:
+        assign((carry, carries[i]) for i, carry in moved.items())
+    new_carries = [moved.get(i, carry) for i, carry in enumerate(carries)]
+    new = _loop(op, new_carries, () if moved else counters)
+    copied = _allocated_bytes(new) - _allocated_bytes(loop)
+    if count_waits([new]) > count_waits([loop]) or copied > MOST_COPIED_BYTES:
+        return loop, carries
+    builder.current().instructions += before
+    return new, new_carries
+
+
+def _allocated_bytes(loop: While) -> int:
+    return sum(each.nbytes for each, _ in walk([loop]) if isinstance(each, Allocate))
 
 
 @rule("case")
