@@ -24,6 +24,23 @@ def _pass_on(x: Array) -> Array:
     return lax.ppermute(x, _AXIS, [(i, (i + 1) % count) for i in range(count)])
 
 
+def _exchange_raggedly(x: Array) -> Array:
+    """Rank r sends r elements of each row, which land at the end of its row there."""
+    count, own = lax.axis_size(_AXIS), lax.axis_index(_AXIS)
+    ranks, width = np.arange(count, dtype=np.int32), x.shape[1]
+    same = np.ones_like(ranks)
+    slices = ranks * width, own * same, ((own + 1) * width - own) * same, ranks
+    received = lax.ragged_all_to_all(x.ravel(), x.ravel() * 0, *slices, axis_name=_AXIS)
+    return received.reshape(x.shape)
+
+
+def _exchanged_raggedly(x: np.ndarray) -> np.ndarray:
+    result = np.zeros_like(x)
+    for sender in range(1, len(x)):
+        result[:, sender, -sender:] = x[sender, :, :sender]
+    return result
+
+
 CHECKS = {
     "all-reduce": Check(
         "HcclAllReduce sums exactly and wraps on overflow, and its maxima are exact.",
@@ -44,6 +61,11 @@ CHECKS = {
         "HcclAlltoAll sends each rank its row.",
         lambda x: lax.all_to_all(x, _AXIS, 0, 0),
         lambda x: x.swapaxes(0, 1),
+    ),
+    "ragged all-to-all": Check(
+        "HcclAlltoAllV takes empty slices and gaps, and writes nothing between them.",
+        _exchange_raggedly,
+        _exchanged_raggedly,
     ),
     "permute": Check(
         "HcclBatchSendRecv passes arrays round a ring.", _pass_on, lambda x: np.roll(x, 1, 0)

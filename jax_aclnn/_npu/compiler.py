@@ -24,6 +24,7 @@ from jax_aclnn._npu.passes import (
     norms,
     products,
     ragged_dots,
+    ragged_exchanges,
     scaled_sums,
     simplify,
     softmax,
@@ -37,6 +38,7 @@ from jax_aclnn._npu.select.selection import select_kernels
 
 PASSES = (
     Pass(simplify.remove_dead_code, is_required=True, visits_inner_first=True),
+    Pass(ragged_exchanges.read_ragged_exchanges, is_required=True),
     Pass(loops.capture_constant_carries),
     Pass(ragged_dots.group_ragged_dots),
     Pass(barriers.see_through_barriers),

@@ -88,6 +88,8 @@ struct DeviceBinary {
   X(aclrtMemcpyAsync, int(void*, size_t, const void*, size_t, int, void*)) \
   X(aclrtMallocHost, int(void**, size_t))                                  \
   X(aclrtFreeHost, int(void*))                                             \
+  X(aclrtDeviceCanAccessPeer, int(int32_t*, int32_t, int32_t))             \
+  X(aclrtDeviceEnablePeerAccess, int(int32_t, uint32_t))                   \
   X(aclrtGetMemInfo, int(int, size_t*, size_t*))                           \
   X(aclrtCreateEvent, int(void**))                                         \
   X(aclrtRecordEvent, int(void*, void*))                                   \

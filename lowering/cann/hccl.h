@@ -68,6 +68,8 @@ size_t BufferBytes();
   X(HcclReduceScatter, int(void*, void*, uint64_t, int, int, void*, void*))                    \
   X(HcclAllGather, int(void*, void*, uint64_t, int, void*, void*))                             \
   X(HcclAlltoAll, int(const void*, uint64_t, int, const void*, uint64_t, int, void*, void*))   \
+  X(HcclAlltoAllV, int(const void*, const void*, const void*, int, const void*, const void*,   \
+                       const void*, int, void*, void*))                                        \
   X(HcclBatchSendRecv, int(::jax_aclnn::hccl::Transfer*, uint32_t, void*, void*))
 
 // The runtime's, but needed only to free a stream from a collective, or keep it from one.

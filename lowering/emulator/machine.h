@@ -252,6 +252,7 @@ struct Machine {
   std::map<uintptr_t, Allocation> allocations;
   std::map<int32_t, uint64_t> memory_in_use;
   std::map<uintptr_t, PinnedBlock> pinned;
+  std::set<std::pair<int32_t, int32_t>> open_peers;  // a device, and one that it has opened
   std::vector<Range> abandoned;  // what aborted work that lives on may still touch
   std::map<Handle, Descriptor> descriptors;
   std::map<Handle, Executor> executors;

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "emulator/machine.h"
+#include "emulator/peers.h"
 
 namespace emulator {
 namespace {
@@ -75,8 +76,10 @@ void copy_now(void* dst, const void* src, size_t count) {
 
 // One end of a queued copy, as it is when the copy runs.
 unsigned char* queued_bytes(uintptr_t address, size_t count) {
-  return is_device_address(address) ? task_bytes(address, count)
-                                    : reinterpret_cast<unsigned char*>(address);
+  if (!is_device_address(address)) return reinterpret_cast<unsigned char*>(address);
+  const int32_t owner = find_allocation(address, count, kDeviceFault).second.device;
+  return may_reach(*running_device(), owner) ? device_bytes(address, count, kDeviceFault)
+                                             : task_bytes(address, count);
 }
 
 bool is_ordinary(const void* pointer) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "executor/ragged.h"
 #include "runtime/runtime.h"
 
 namespace jax_aclnn::executor {
@@ -35,7 +36,7 @@ void Permute(Hccl& hccl, const Collective& collective, const Group& group, size_
 }
 
 void Call(Hccl& hccl, const Collective& collective, const Group& group, size_t position,
-          const Request& request) {
+          const Request& request, const std::vector<RaggedRound>& rounds) {
   const auto& [sent, received, sent_count, received_count, type, communicator, stream] = request;
   switch (collective.kind) {
     case Collective::kAllReduce:
@@ -51,6 +52,14 @@ void Call(Hccl& hccl, const Collective& collective, const Group& group, size_t p
       return JAX_ACLNN_CALL_HCCL(hccl, HcclAlltoAll, sent.data, sent_count / group.size(), type,
                                  received.data, sent_count / group.size(), type, communicator,
                                  stream);
+    case Collective::kRagged:
+      for (const RaggedRound& round : rounds) {
+        JAX_ACLNN_CALL_HCCL(hccl, HcclAlltoAllV, sent.data, round.send_counts.data(),
+                            round.send_offsets.data(), type, received.data,
+                            round.receive_counts.data(), round.receive_offsets.data(), type,
+                            communicator, stream);
+      }
+      return;
     default:
       return Permute(hccl, collective, group, position, request);
   }
@@ -150,6 +159,8 @@ void EnqueueCollective(const Collective& collective, const std::vector<Group>& g
   }
 
   const Group& group = groups[index];
+  std::vector<RaggedRound> rounds;
+  if (collective.kind == Collective::kRagged) rounds = ReadRounds(collective, buffers, stream);
   // To HCCL a bool is a byte.
   const int type = hccl::TypeOf(input.dtype->acl).value_or(hccl::kInt8);
   const uint64_t signature =
@@ -163,9 +174,9 @@ void EnqueueCollective(const Collective& collective, const std::vector<Group>& g
     stream.EnqueueTask([&](acl::Stream handle) {
       const size_t width = input.dtype->bytes;
       const auto communicator = rank.communicators[index][RankOf(rank.position, group)];
-      Call(
-          rank.device.runtime.communicators.hccl, collective, group, rank.position,
-          {sent, received, sent.bytes / width, received.bytes / width, type, communicator, handle});
+      Call(rank.device.runtime.communicators.hccl, collective, group, rank.position,
+           {sent, received, sent.bytes / width, received.bytes / width, type, communicator, handle},
+           rounds);
     });
   });
 }

@@ -45,8 +45,8 @@ struct KernelLaunch {
 };
 // Each list has an entry for each position. -1 stands for none.
 struct Collective {
-  enum Kind { kAllReduce, kReduceScatter, kAllGather, kAllToAll, kPermute, kKindCount };
-  Launch launch;  // Its two tensors are what is sent and what is received.
+  enum Kind { kAllReduce, kReduceScatter, kAllGather, kAllToAll, kPermute, kRagged, kKindCount };
+  Launch launch;  // Its first two tensors are what is sent and what is received.
   Kind kind;
   int reduction;
   std::vector<int64_t> groups;  // Indices into the program's. A device that has none is alone.

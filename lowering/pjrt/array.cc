@@ -87,6 +87,10 @@ void Pack(const char* from, const int64_t* dims, const int64_t* strides, size_t 
   }
 }
 
+std::string Describe(const ArrayType& type) {
+  return ElementOf(type.element).name + FormatShape(type.dims);
+}
+
 Array* Upload(Device& device, ArrayType type, const void* data) {
   Event ready{&device};
   Allocation memory;
@@ -97,8 +101,7 @@ Array* Upload(Device& device, ArrayType type, const void* data) {
       npu.staging.Upload(*memory, data);
     });
   } catch (...) {
-    throw CurrentStatus("copying to " + device.name,
-                        ElementOf(type.element).name + FormatShape(type.dims));
+    throw CurrentStatus("copying to " + device.name, Describe(type));
   }
   return new Array(std::move(type), std::move(memory), ready);
 }
@@ -161,10 +164,19 @@ void CopyToMemory(Buffer_CopyToMemory& call) {
     call.dst_buffer = new Array(array.type, memory, array.ready);
     return;
   }
-  // Through the host, because not every pair of NPUs can reach each other.
-  std::vector<char> bytes(memory->bytes);
   array.ready.Await();
-  array.device().npu().stream.CopyFinishedToHost(bytes.data(), *memory);
+  jax_aclnn::Device& source = array.device().npu();
+  if (source.runtime.peers.Connect(source, target.npu())) {
+    try {
+      call.dst_buffer =
+          new Array(array.type, Peers::Copy(source, *memory, target.npu()), {&target});
+    } catch (...) {
+      throw CurrentStatus("copying to " + target.name, Describe(array.type));
+    }
+    return;
+  }
+  std::vector<char> bytes(memory->bytes);
+  source.stream.CopyFinishedToHost(bytes.data(), *memory);
   call.dst_buffer = Upload(target, array.type, bytes.data());
 }
 

@@ -11,6 +11,7 @@
 #include "runtime/communicators.h"
 #include "runtime/device.h"
 #include "runtime/generated.h"
+#include "runtime/peers.h"
 
 namespace jax_aclnn {
 
@@ -59,6 +60,7 @@ class Runtime {
 
   Loader loader;
   Communicators communicators{loader};
+  Peers peers{api()};
   FairSharedMutex in_use;  // Shared by calls, and exclusive to Release.
 
  private:

@@ -171,3 +171,38 @@ def test_xlas_compiler_options_are_checked_and_change_nothing():
     assert jax.jit(jnp.negative, compiler_options={"xla_embed_ir_in_executable": True})(1) == -1
     with pytest.raises(FAILURES, match="No such compile option: 'xla_misspelt'"):
         jax.jit(jnp.negative, compiler_options={"xla_misspelt": True})(1)
+
+
+@pytest.mark.parametrize("size", [0, 1, 1000])
+def test_a_copy_between_npus_does_not_pass_through_the_host(size):
+    first, second = jax.devices()[5:7]
+    x = np.arange(size, dtype=np.int32)
+    on_first, on_second = (jax.device_put(x, each) for each in (first, second))
+    # The copy gets memory that queued work has yet to read, and its source has yet to be written.
+    earlier, source = (on_second + 1) * 2, on_first * 3
+    with jax_aclnn.trace() as calls:
+        copied = jax.device_put(source, second)
+    assert copied.device == second and calls.bytes_to_host == calls.bytes_to_device == 0
+    np.testing.assert_array_equal(copied + earlier, 3 * x + 2 * (x + 1))
+
+
+@pytest.mark.long
+def test_npus_that_cannot_be_opened_to_each_other_copy_through_the_host(run_python):
+    program = """
+import os, jax, numpy as np, jax_aclnn
+from jax_aclnn.testing import emulator
+os.dup2(1, 2)
+jax_aclnn.use_npu(emulate=True)
+def bytes_through_host(source, target):
+    x = jax.device_put(np.int32([source, 7]), jax.devices()[source])
+    with jax_aclnn.trace() as calls:
+        y = jax.device_put(x, jax.devices()[target])
+    assert y.tolist() == [source, 7]
+    return calls.bytes_to_host
+counts = [bytes_through_host(0, target) for target in range(1, 9)]
+emulator.fail_next("aclrtDeviceEnablePeerAccess", 507899)
+print(counts, bytes_through_host(1, 2), bytes_through_host(2, 1), emulator.violations())
+"""
+    output = run_python(program, JAX_ACLNN_EMULATOR_DEVICES="9")
+    assert output.count("go through the host") == 1 and "open to 7 other NPUs" in output
+    assert output.splitlines()[-1] == "[0, 0, 0, 0, 0, 0, 0, 8] 8 8 []"

@@ -22,6 +22,7 @@ from jax_aclnn._npu.frontend.read import read
 from jax_aclnn._npu.frontend.sources import scope_of
 from jax_aclnn._npu.ir.graph import Missed
 from jax_aclnn._npu.ir.program import (
+    RAGGED_COLLECTIVE,
     ArrayType,
     Block,
     Case,
@@ -48,6 +49,7 @@ _OTHER_PLATFORM = (
     "JAX_ACLNN_BACKEND=emulator, and JAX_ACLNN_EMULATOR_DEVICES=8 for a mesh of 8."
 )
 _UNCOUNTED_LOOP = "Only the device knows how often a loop runs, so its body counts once."
+_OTHER_WAITS = "callback", "predicate", "sizes"
 _BRANCHES = "All the branches of a cond count, though only one runs."
 
 
@@ -106,7 +108,9 @@ def steps_of(program: Program) -> Iterator[Step]:
         step |= {"in_loop": in_loop, "repeats": repeats}
         match instruction:
             case Launch(name, arguments, collective=Collective(groups)):
-                sizes = (ArrayType(x.value.shape, x.value.dtype).nbytes for x in arguments)
+                if name == RAGGED_COLLECTIVE:
+                    yield Wait("sizes", **step)
+                sizes = (ArrayType(x.value.shape, x.value.dtype).nbytes for x in arguments[:2])
                 yield PlannedCollective(name, max(sizes), groups, **step)
             case Launch(kernel, arguments):
                 described = {each.name: _describe(each.name, each.value) for each in arguments}
@@ -130,7 +134,7 @@ def report_on(
     launches = [each for each in steps if isinstance(each, PlannedLaunch)]
     collectives = [each for each in steps if isinstance(each, PlannedCollective)]
     waits = [each for each in steps if isinstance(each, Wait)]
-    host_operations = [each for each in waits if each.name not in ("callback", "predicate")]
+    host_operations = [each for each in waits if each.name not in _OTHER_WAITS]
     instructions = [each for each, _ in walk(program.body)]
     caveats = {
         _UNCOUNTED_LOOP: any(isinstance(x, While) and x.trip_count is None for x in instructions),

@@ -77,7 +77,8 @@ class PlannedCollective(Step):
 
     Attributes:
         name: Such as `"HcclAllReduce"`.
-        nbytes: The size of the larger of its two buffers, on each device.
+        nbytes: The size of the larger of its two buffers, on each device. A ragged exchange sends
+            at most that.
         groups: The devices that take part together, by their positions in the mesh.
     """
 
@@ -88,7 +89,11 @@ class PlannedCollective(Step):
 
 @dataclasses.dataclass(frozen=True)
 class Wait(Step):
-    """Where the host waits for the device: a host operation, `"callback"` or `"predicate"`."""
+    """Where the host waits for the device.
+
+    Attributes:
+        name: A host operation, `"callback"`, `"predicate"`, or the `"sizes"` of a ragged exchange.
+    """
 
     name: str
 

@@ -1,6 +1,7 @@
 """Lowerings of JAX's own primitives for ``npu``, where the default is poor or missing."""
 
 import functools
+import json
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,12 +12,14 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Primitive
+from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 from jax_aclnn._core.lowering import standard_promotion
 from jax_aclnn._npu.frontend import python_callbacks
 from jax_aclnn._npu.ir import dtypes
+from jax_aclnn._npu.ir.attributes import read_attribute
 from jax_aclnn._npu.plugin import private_jax
 
 # A composite with this prefix stays whole, and the compiler has a rule under the rest of its name.
@@ -24,6 +27,9 @@ COMPOSITE_PREFIX = "jax_aclnn."
 
 # The frontend attribute with which we mark the operations of a primitive's usual expansion.
 MARK = "jax_aclnn"
+
+# What `ragged_all_to_all` is called here. Its configuration is the groups of devices, as JSON.
+RAGGED_EXCHANGE = "jax_aclnn_ragged_all_to_all"
 
 # These become LAPACK's custom calls, as on the CPU, and so host operations.
 _FACTORISATIONS = (
@@ -48,6 +54,7 @@ def install() -> None:
     override("logistic", _lower_logistic)
     override("approx_top_k", _lower_exact_top_k)
     override("ragged_dot_general", _lower_ragged_dot)
+    override("ragged_all_to_all", _lower_ragged_exchange)
     private_jax.set_missing_lowerings("npu", _missing_lowering)
 
 
@@ -161,6 +168,17 @@ def _lower_ragged_dot(primitive: Primitive, ctx: Any, *operands: Any, **params: 
     """The mark promises that the groups of the masked product follow each other."""
     with set_xla_metadata(**{MARK: "ragged_dot"}):
         return private_jax.default_lowering(primitive)(ctx, *operands, **params)
+
+
+def _lower_ragged_exchange(primitive: Primitive, ctx: Any, *operands: Any, **params: Any) -> Any:
+    """Under its own name, XLA's partitioner would make an operation of it that StableHLO lacks."""
+    [result] = private_jax.default_lowering(primitive)(ctx, *operands, **params)
+    attributes = result.owner.attributes
+    groups = read_attribute(attributes["backend_config"])["replica_groups"]
+    attributes["call_target_name"] = ir.StringAttr.get(RAGGED_EXCHANGE)
+    attributes["backend_config"] = ir.StringAttr.get(json.dumps(groups.tolist()))
+    del attributes["api_version"]
+    return [result]
 
 
 def _lower_logistic(primitive: Primitive, ctx: Any, x: Any, **params: Any) -> Any:

@@ -145,6 +145,7 @@ class Argument(NamedTuple):
 # In the order of the executor's numbers for them.
 COLLECTIVES = (
     "HcclAllReduce", "HcclReduceScatter", "HcclAllGather", "HcclAlltoAll", "HcclBatchSendRecv",
+    RAGGED_COLLECTIVE := "HcclAlltoAllV",
 )  # fmt: skip
 REDUCTIONS = ("add", "multiply", "maximum", "minimum")
 
@@ -183,6 +184,7 @@ class Launch(NamedTuple):
     """Run both phases of a kernel. ``source`` is the user's line, such as ``train.py:12``.
 
     With a ``collective`` it is one of `COLLECTIVES`, which sends a whole slot and receives another.
+    The ragged one exchanges slices of them, which it reads from a third on the host.
     """
 
     kernel: str

@@ -69,6 +69,7 @@ _GROUPS = {
     """
     all_reduce all_gather reduce_scatter all_to_all collective_permute collective_broadcast
     """: Traits(is_collective=True, passes_operands_on=True),
+    "ragged_all_to_all": Traits(is_collective=True, passes_operands_on=True, dialect="aclnn"),
     "add_product": _ELEMENTWISE._replace(dialect="aclnn"),
     "reinterpret": _ELEMENTWISE._replace(dialect="aclnn", passes_operands_on=True),
     """

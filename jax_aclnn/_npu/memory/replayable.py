@@ -2,6 +2,7 @@
 
 from jax_aclnn._kernels.catalogue import traits_of
 from jax_aclnn._npu.ir.program import (
+    RAGGED_COLLECTIVE,
     Block,
     Case,
     Fetch,
@@ -20,7 +21,7 @@ FEWEST_REPLAYED, MOST_REPLAYED = 8, 20_000
 def waits(instruction: Instruction) -> bool:
     """Whether it needs the host, which no graph can."""
     if isinstance(instruction, Launch):
-        return traits_of(instruction.kernel).synchronizes
+        return instruction.kernel == RAGGED_COLLECTIVE or traits_of(instruction.kernel).synchronizes
     return isinstance(instruction, Fetch | HostOperation | ForeignCall)
 
 

@@ -60,6 +60,16 @@ void require_apart(const Piece& a, const Piece& b) {
   }
 }
 
+void require_received_apart(const Request& request) {
+  for (const Piece& out : request.receives) {
+    for (const auto* side : {&request.sends, &request.receives}) {
+      for (const Piece& other : *side) {
+        if (&other != &out && out.bytes && other.bytes) require_apart(out, other);
+      }
+    }
+  }
+}
+
 // In place, the smaller buffer must be exactly the rank's own share of the larger.
 void require_apart_or_in_place(const Piece& small, const Piece& large, int32_t share) {
   if (small.address != large.address + share * small.bytes) require_apart(small, large);
@@ -133,6 +143,35 @@ HcclResult HcclAlltoAll(const void* sendBuf, uint64_t sendCount, HcclDataType se
   });
 }
 
+// Each list has a uint64_t for each rank, on the host. All ranks take part, even with no elements.
+HcclResult HcclAlltoAllV(const void* sendBuf, const void* sendCounts, const void* sdispls,
+                         HcclDataType sendType, const void* recvBuf, const void* recvCounts,
+                         const void* rdispls, HcclDataType recvType, HcclComm comm,
+                         aclrtStream stream) {
+  const char* const function = __func__;
+  return hccl_call(function, [&] {
+    const auto rank = check_pointers(comm, sendBuf, recvBuf, stream);
+    for (const void* list : {sendCounts, sdispls, recvCounts, rdispls}) {
+      require_pointer(list, "a list of counts or offsets", HCCL_E_PTR);
+    }
+    require(sendType == recvType, "sendType and recvType differ", HCCL_E_PARA);
+    require(sendBuf != recvBuf, "sendBuf and recvBuf are the same", HCCL_E_PARA);
+    const auto pieces = [&](const void* buffer, const void* counts, const void* offsets) {
+      std::vector<Piece> all;
+      for (size_t peer = 0; peer < rank->group->devices.size(); ++peer) {
+        const uint64_t count = static_cast<const uint64_t*>(counts)[peer];
+        Piece& each = all.emplace_back(piece(buffer, count, check_transfer(count, sendType), peer));
+        each.address += static_cast<const uint64_t*>(offsets)[peer] * dtype_size(each.dtype);
+      }
+      return all;
+    };
+    Request request{function, 0, std::nullopt, pieces(sendBuf, sendCounts, sdispls),
+                    pieces(recvBuf, recvCounts, rdispls)};
+    require_received_apart(request);
+    submit(rank, std::move(request), stream);
+  });
+}
+
 HcclResult HcclBatchSendRecv(HcclSendRecvItem* sendRecvInfo, uint32_t itemNum, HcclComm comm,
                              aclrtStream stream) {
   const char* const function = __func__;
@@ -153,13 +192,7 @@ HcclResult HcclBatchSendRecv(HcclSendRecvItem* sendRecvInfo, uint32_t itemNum, H
       auto& side = item.sendRecvType == HCCL_SEND ? request.sends : request.receives;
       side.push_back(piece(item.buf, item.count, dtype, item.remoteRank));
     }
-    for (const Piece& out : request.receives) {
-      for (const auto* side : {&request.sends, &request.receives}) {
-        for (const Piece& other : *side) {
-          if (&other != &out) require_apart(out, other);
-        }
-      }
-    }
+    require_received_apart(request);
     // HCCL sorts the items, so those for one peer pair up by size and type before their order.
     for (auto* side : {&request.sends, &request.receives}) {
       std::stable_sort(side->begin(), side->end(), [](const Piece& a, const Piece& b) {

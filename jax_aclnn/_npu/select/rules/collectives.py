@@ -5,11 +5,18 @@ from collections.abc import Callable, Sequence
 
 from jax_aclnn._npu.errors import UnimplementedError, called_from
 from jax_aclnn._npu.ir import dtypes
-from jax_aclnn._npu.ir.dtypes import BOOL, FLOAT32, INT32, is_float
+from jax_aclnn._npu.ir.dtypes import BOOL, FLOAT32, INT32, INT64, is_float
 from jax_aclnn._npu.ir.graph import Operation, combiner_name
-from jax_aclnn._npu.ir.program import REDUCTIONS, Argument, Collective, Launch, Shape
+from jax_aclnn._npu.ir.program import (
+    RAGGED_COLLECTIVE,
+    REDUCTIONS,
+    Argument,
+    Collective,
+    Launch,
+    Shape,
+)
 from jax_aclnn._npu.select import builder
-from jax_aclnn._npu.select.copies import as_movable, copy_into, reshape, retag, whole
+from jax_aclnn._npu.select.copies import as_movable, copy_into, reshape, retag, whole, writable
 from jax_aclnn._npu.select.rules.arithmetic import (
     as_ordered,
     equal,
@@ -20,6 +27,7 @@ from jax_aclnn._npu.select.rules.arithmetic import (
 from jax_aclnn._npu.select.rules.conversions import convert
 from jax_aclnn._npu.select.rules.elementwise import as_wrapping, from_wrapping
 from jax_aclnn._npu.select.rules.reductions import reduce_by_pairs
+from jax_aclnn._npu.select.rules.shapes import concatenate
 from jax_aclnn._npu.select.selection import rule
 from jax_aclnn._npu.select.values import Value, full, memory_order, transpose, untranspose
 
@@ -159,6 +167,30 @@ def _all_to_all(op: Operation, *operands: Value) -> Sequence[Value]:
     pieces = (_split_off(x, op["split_dimension"], len(groups[0])) for x in operands)
     received = (_call("HcclAlltoAll", x, x.shape, Collective(groups)) for x in pieces)
     return [_join(x, op["concat_dimension"]) for x in received]
+
+
+@rule("ragged_all_to_all")
+def _ragged_all_to_all(op: Operation, x: Value, output: Value, *slices: Value) -> Value:
+    """HCCL wants to be told where to put what it receives, which only the senders know."""
+    groups = _groups(op)
+    sources, sizes, targets, expected = (
+        reshape(convert(each, INT64), (1, len(groups[0]), -1)) for each in slices
+    )
+    ours = transpose(concatenate([targets, sizes], 0), [1, 0, 2])
+    theirs = transpose(_call("HcclAlltoAll", ours, ours.shape, Collective(groups)), [1, 0, 2])
+    table = whole(concatenate([sources, sizes, expected, theirs], 0))
+    x, result = whole(x), writable(output)
+    sent, received = (
+        builder.tensor_of(_sendable(reshape(each, (each.shape[0], -1)))) for each in (x, result)
+    )
+    arguments = (
+        Argument("send", "tensor", sent),
+        Argument("receive", "tensor", received, True),
+        Argument("slices", "tensor", builder.tensor_of(table)),
+    )
+    source = builder.current().source
+    builder.emit(Launch(RAGGED_COLLECTIVE, arguments, source, collective=Collective(groups)))
+    return result
 
 
 @rule("collective_permute")
