@@ -38,6 +38,8 @@ _COLUMNS = {
     "GB moved": (1e9, ",.1f"),
     "TFLOP": (1e12, ",.2f"),
     "peak GiB": (2**30, ",.2f"),
+    "collective GB": (1e9, ",.1f"),
+    "% overlapped": (0.01, ".1f"),
     "roofline": (1, ",.2f"),
     "bytes over the limit": (1, ",.2f"),
     "XLA peak MiB": (2**20, ",.1f"),
@@ -80,6 +82,9 @@ def size_model(model: large.Model) -> dict[str, Row]:
     figures = report.device_bytes, sum(report.flops.values()), report.peak_bytes
     launches = {"launches": sum(launch.repeats for launch in report.launches)}
     rows = {"": launches | row(*figures, report.estimated_seconds)}
+    if report.collectives:
+        rows[""]["collective GB"] = sum(each.repeats * each.nbytes for each in report.collectives)
+        rows[""]["% overlapped"] = report.overlapped_share
     if importlib.util.find_spec("torch"):
         from benchmarks.steps import torch_counts, torch_large
 

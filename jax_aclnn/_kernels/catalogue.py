@@ -31,6 +31,8 @@ def traits_of(name: str) -> KernelTraits:
 
 def _traits_by_name(name: str) -> KernelTraits:
     return KernelTraits(
+        is_heavy=any(word in name.lower() for word in ("matmul", "conv", "attention"))
+        or name in ("Mm", "Addmm"),
         takes_images=any(word in name for word in ("Convolution", "ConvDepthwise", "Pool")),
         synchronizes=name in _SYNCHRONIZING.split(),
         is_reentrant=name in _REENTRANT.split(),

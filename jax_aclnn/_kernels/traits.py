@@ -15,6 +15,7 @@ class KernelTraits(NamedTuple):
             positions of the tensors whose sizes add up to that.
         takes_any_view: It reads and writes strided views as they lie. Other kernels copy them.
         is_matrix_product: It runs on the matrix unit, which reads a transposed view as it lies.
+        is_heavy: It uses the matrix unit at all, so a transfer is worth running beside it.
         takes_images: It refuses the format ND, and gets NCL, NCHW or NCDHW by rank.
         synchronizes: It waits for the stream, which no graph can.
         is_reentrant: The threads of several devices may prepare it at the same time.
@@ -25,6 +26,7 @@ class KernelTraits(NamedTuple):
     indexed_like: tuple[int, ...] = ()
     takes_any_view: bool = False
     is_matrix_product: bool = False
+    is_heavy: bool = False
     takes_images: bool = False
     synchronizes: bool = False
     is_reentrant: bool = False

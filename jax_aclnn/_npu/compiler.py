@@ -8,6 +8,7 @@ from jax_aclnn._npu.frontend.read import read
 from jax_aclnn._npu.ir.graph import Module
 from jax_aclnn._npu.ir.program import Program
 from jax_aclnn._npu.memory.buffer_assignment import assign_buffers
+from jax_aclnn._npu.memory.overlap import overlap_transfers
 from jax_aclnn._npu.passes import (
     all_reduces,
     argmax,
@@ -101,10 +102,13 @@ def compile_module(
 ) -> Program:
     """It changes ``module``, which then tells what the passes missed."""
     module = dataclasses.replace(module, vector_cores=target.cores)
-    run_passes(module, PASSES)
+    disabled = run_passes(module, PASSES, later=[overlap_transfers.__name__])
     device_counts = {"replica_id": replicas, "partition_id": partitions}
     # Each time round, it does without the generated kernels that have failed.
     while True:
         program, generated = select_kernels(module, device_counts, target)
         if (binaries := target.binaries(generated, device)) is not None:
-            return assign_buffers(dataclasses.replace(program, binaries=binaries))
+            break
+    if overlap_transfers.__name__ not in disabled:
+        program = overlap_transfers(program)
+    return assign_buffers(dataclasses.replace(program, binaries=binaries))

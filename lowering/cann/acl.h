@@ -46,6 +46,7 @@ constexpr int kHighBandwidthMemory = 1;
 constexpr int kMallocHugeFirst = 0;
 constexpr int kOptionDeterministic = 0;
 constexpr int kEventComplete = 1;
+constexpr uint32_t kEventSync = 1;
 constexpr int kCaptureThreadLocal = 1;
 constexpr uint32_t kStreamFastLaunch = 1, kStreamFastSync = 2;
 
@@ -92,6 +93,8 @@ struct DeviceBinary {
   X(aclrtDeviceEnablePeerAccess, int(int32_t, uint32_t))                   \
   X(aclrtGetMemInfo, int(int, size_t*, size_t*))                           \
   X(aclrtCreateEvent, int(void**))                                         \
+  X(aclrtCreateEventExWithFlag, int(void**, uint32_t))                     \
+  X(aclrtStreamWaitEvent, int(void*, void*))                               \
   X(aclrtRecordEvent, int(void*, void*))                                   \
   X(aclrtQueryEventStatus, int(void*, int*))                               \
   X(aclrtDestroyEvent, int(void*))                                         \

@@ -1,4 +1,4 @@
-// Capturing a stream's work into a graph, and replaying it. A capture covers one stream.
+// Capturing a stream's work into a graph, and replaying it.
 #include <algorithm>
 #include <cstring>
 #include <utility>
@@ -11,6 +11,7 @@ namespace {
 // A graph keeps its tasks in streams of its own, with 32 places of each in reserve. A chip may
 // need several tasks for one aclnn call, and so more streams than this counts.
 constexpr size_t kTasksPerStream = kQueueDepth - 32;
+constexpr int kStreamUnjoined = 107025;
 
 [[noreturn]] void invalidate(Graph& graph, int status, const std::string& message) {
   graph.invalidated = true;
@@ -65,9 +66,11 @@ void take_streams(Graph& graph, size_t count) {
   graph.streams += count;
 }
 
-void capture(Graph& graph, Task task) {
+void capture(Stream& stream, Task task) {
+  Graph& graph = *stream.capture;
   require(!graph.invalidated, "an earlier error invalidated the capture", kCaptureInvalidated);
   if (!graph.tasks.empty() && graph.tasks.size() % kTasksPerStream == 0) take_streams(graph, 1);
+  note_task(stream, task);
   graph.ranges.insert(graph.ranges.end(), task.ranges.begin(), task.ranges.end());
   graph.tasks.push_back(std::move(task));
 }
@@ -124,6 +127,7 @@ aclError aclmdlRICaptureBegin(aclrtStream stream, aclmdlRICaptureMode mode) {
     graph->context = queue.context;
     graph->device = queue.device;
     graph->mode = mode;
+    graph->origin = &queue;
     take_streams(*graph, 1);
     graph->handle = new_handle(Kind::kGraph);
     machine().graphs.emplace(graph->handle, graph);
@@ -139,9 +143,20 @@ aclError aclmdlRICaptureEnd(aclrtStream stream, aclmdlRI* modelRI) {
     require_pointer(stream, "stream", kBadRuntimeParameter);
     require_pointer(modelRI, "modelRI", kBadRuntimeParameter);
     *modelRI = nullptr;
-    graph = std::exchange(find_stream(stream)->capture, nullptr);
-    if (!graph) violate("bad_argument", kStreamNotCaptured, "the stream is not capturing");
+    Stream& origin = *find_stream(stream);
+    if (!origin.capture || origin.capture->origin != &origin) {
+      violate("bad_argument", kStreamNotCaptured, "the stream has begun no capture");
+    }
+    const bool is_joined = has_joined_all(origin);
+    graph = origin.capture;
+    for (const auto& entry : machine().streams) {
+      if (entry.second->capture == graph) entry.second->capture = nullptr;
+    }
     graph->capturing = false;
+    graph->branches.clear();
+    if (!is_joined && !graph->invalidated) {
+      invalidate(*graph, kStreamUnjoined, "a stream of the capture was not waited for");
+    }
     if (graph->mode != ACL_MODEL_RI_CAPTURE_MODE_RELAXED &&
         graph->thread != std::this_thread::get_id()) {
       invalidate(*graph, kCaptureOfOtherThread, "another thread began the capture");

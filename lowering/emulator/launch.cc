@@ -164,6 +164,7 @@ void record_launches(const char* function, Stream& stream, const std::vector<Lau
   if (launches.empty()) return;
   if (stream.capture) {
     std::vector<Launch>& captured = stream.capture->launches;
+    check_alone_in_capture(stream, &captured, "concurrent_kernels", function);
     captured.insert(captured.end(), launches.begin(), launches.end());
     return;
   }

@@ -88,6 +88,15 @@ struct Task {
   bool is_collective = false;
 };
 
+// For each of some streams, a number of its tasks.
+using Positions = std::map<std::weak_ptr<Stream>, uint64_t, std::owner_less<>>;
+
+struct Footprint {
+  uint64_t position;  // the stream's `queued` just after it
+  const char* function;
+  std::vector<Range> ranges;
+};
+
 struct Stream : std::enable_shared_from_this<Stream> {
   Handle context = nullptr;
   int32_t device = 0;
@@ -95,8 +104,8 @@ struct Stream : std::enable_shared_from_this<Stream> {
   uint64_t queued = 0, finished = 0;
   uint64_t polled_at = 0;    // `queued` when it last read as not ready
   uint64_t last_kernel = 0;  // `queued` just after its latest kernel
-  // For each other stream, how many of its tasks this one has been told to wait for.
-  std::map<std::weak_ptr<Stream>, uint64_t, std::owner_less<>> waits_for;
+  Positions waits_for;       // what it has been told to wait for, even by way of another stream
+  std::deque<Footprint> unsettled;  // its tasks that the host has not seen to finish
   uint64_t aborts = 0;
   bool is_advancing = false;
   std::optional<Error> fault;
@@ -104,7 +113,8 @@ struct Stream : std::enable_shared_from_this<Stream> {
 };
 
 struct Event {
-  bool can_be_waited_on;
+  bool can_be_waited_on, can_be_captured;
+  Positions follows = {};
   std::shared_ptr<Stream> stream = nullptr;
   uint64_t position = 0;
   bool polled = false;
@@ -161,8 +171,12 @@ struct Graph {
   std::vector<Range> ranges;  // of all the tasks
   std::vector<Launch> launches;
   std::map<std::shared_ptr<Rank>, uint64_t> collectives;  // how many, by communicator
-  // For each stream, its `queued` just after the latest replay there.
-  std::map<std::weak_ptr<Stream>, uint64_t, std::owner_less<>> replayed_until;
+  Positions replayed_until;  // each stream's `queued` just after the latest replay there
+  // Each stream that takes part has a stand-in, which keeps its order within the graph. The tasks
+  // are listed as they were captured, which is one of the orders that a chip may run them in.
+  const Stream* origin = nullptr;
+  std::map<const Stream*, std::shared_ptr<Stream>> branches;
+  std::map<const void*, std::pair<Stream*, uint64_t>> last_uses;  // of what only one may use
 };
 
 struct Executor {
@@ -315,7 +329,21 @@ void fault_if_planned(const char* kernel);
 // Checks and logs the kernels of the task that was just queued or captured.
 void record_launches(const char* function, Stream& stream, const std::vector<Launch>& launches);
 
-void capture(Graph& graph, Task task);
+// The stream, or in a capture its stand-in.
+Stream& timeline_of(Stream& stream);
+// Counts a task that is being queued or captured, and records a violation if it races with another.
+void note_task(Stream& stream, const Task& task);
+// All that surely runs before the timeline's next task.
+Positions positions_at(Stream& timeline);
+void note_wait(Stream& timeline, const Positions& positions);
+// The host has seen these tasks finish, so nothing that it queues later can race with them.
+void settle(const Positions& positions);
+// The task that was just captured must follow the last one that used `resource`.
+void check_alone_in_capture(Stream& stream, const void* resource, const char* kind,
+                            const char* function);
+bool has_joined_all(Stream& origin);
+
+void capture(Stream& stream, Task task);
 void take_streams(Graph& graph, size_t count);
 // These three invalidate the capture that forbids the action, and throw.
 void forbid_in_capture(const Stream& stream, int status, const char* action);

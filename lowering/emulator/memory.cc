@@ -284,7 +284,9 @@ aclError aclrtMemcpyAsync(void* dst, size_t destMax, const void* src, size_t cou
     if (is_ordinary(dst) || is_ordinary(src)) {
       forbid_in_capture(queue, kCaptureModeForbids, "a copy of host memory that is not pinned");
       check_synchronous_access("aclrtMemcpyAsync");
+      const Positions positions = positions_at(queue);
       run_until(queue, queue.queued);
+      settle(positions);
       return copy_now(dst, src, count);
     }
     // A host that reads too early must not find an earlier call's answer there.

@@ -81,6 +81,20 @@ Event& find_event(aclrtEvent handle, const char* if_stale = "use_after_destroy")
   return find_live(machine().events, handle, Kind::kEvent, kBadRuntimeParameter, if_stale);
 }
 
+// A stream joins a capture by waiting for one of its events.
+void wait_in_capture(Stream& waiting, const Event& awaited) {
+  Graph& graph = *awaited.captured_in;
+  if (!graph.capturing || (waiting.capture && waiting.capture.get() != &graph)) {
+    violate("illegal_in_capture", kCaptureDependency, "the event belongs to another capture");
+  }
+  if (!waiting.capture) {
+    take_streams(graph, 1);
+    waiting.capture = awaited.captured_in;
+  }
+  note_wait(timeline_of(waiting), awaited.follows);
+  note_task(waiting, {"aclrtStreamWaitEvent", {}, nullptr});
+}
+
 void create_stream(aclrtStream* stream) {
   auto created = new_stream();
   require_pointer(stream, "stream");
@@ -89,11 +103,11 @@ void create_stream(aclrtStream* stream) {
   machine().streams.emplace(*stream, std::move(created));
 }
 
-void create_event(aclrtEvent* handle, bool can_be_waited_on) {
+void create_event(aclrtEvent* handle, Event event) {
   current_context();
   require_pointer(handle, "event");
   *handle = new_handle(Kind::kEvent);
-  machine().events.emplace(*handle, Event{can_be_waited_on});
+  machine().events.emplace(*handle, std::move(event));
 }
 
 }  // namespace
@@ -127,7 +141,7 @@ const std::shared_ptr<Stream>& find_stream(aclrtStream handle) {
 }
 
 void enqueue(Stream& stream, Task task) {
-  if (stream.capture) return capture(*stream.capture, std::move(task));
+  if (stream.capture) return capture(stream, std::move(task));
   check_not_stopped(stream);
   make_room(stream);
   push(stream, std::move(task));
@@ -139,8 +153,8 @@ void make_room(Stream& stream) {
 
 void push(Stream& stream, Task task) {
   for (const Range& range : task.ranges) check_not_abandoned(task.function, range);
+  note_task(stream, task);
   stream.queue.push_back(std::move(task));
-  ++stream.queued;
 }
 
 bool advance(Stream& stream, uint64_t position) {
@@ -170,7 +184,9 @@ void run_until(Stream& stream, uint64_t position) {
 
 void synchronize(Stream& stream) {
   forbid_in_capture(stream, kStreamCaptured, "synchronising the stream");
+  const Positions positions = positions_at(stream);
   run_until(stream, stream.queued);
+  settle(positions);
   check_not_stopped(stream);
   const auto fault = std::exchange(stream.fault, std::nullopt);
   if (!fault) return;
@@ -251,6 +267,7 @@ aclError aclrtStreamAbort(aclrtStream stream) {
     forbid_in_capture(queue, kStreamCaptured, "aborting the stream");
     std::for_each(queue.queue.begin(), queue.queue.end(), abandon);
     queue.queue.clear();
+    queue.unsettled.clear();
     queue.finished = queue.queued;
     ++queue.aborts;
     machine().mutex.wake_all();
@@ -263,23 +280,28 @@ aclError aclrtStreamQuery(aclrtStream stream, aclrtStreamStatus* status) {
     Stream& queue = *find_stream(stream);
     forbid_in_capture(queue, kStreamCaptured, "querying the stream");
     advance(queue, std::exchange(queue.polled_at, queue.queued));
+    if (queue.queue.empty()) settle(positions_at(queue));
     *status = queue.queue.empty() ? ACL_STREAM_STATUS_COMPLETE : ACL_STREAM_STATUS_NOT_READY;
   });
 }
 
 aclError aclrtCreateEvent(aclrtEvent* event) {
-  return call(__func__, [&] { create_event(event, true); });
+  return call(__func__, [&] { create_event(event, {true, false}); });
 }
 
 aclError aclrtCreateEventExWithFlag(aclrtEvent* event, uint32_t flag) {
-  return call(__func__, [&] { create_event(event, flag & ACL_EVENT_SYNC); });
+  return call(__func__, [&] { create_event(event, {(flag & ACL_EVENT_SYNC) != 0, true}); });
 }
 
 aclError aclrtRecordEvent(aclrtEvent event, aclrtStream stream) {
   return call(__func__, [&] {
     Event& recorded = find_event(event);
-    recorded.stream = find_stream(stream);
-    recorded.position = recorded.stream->queued;
+    const std::shared_ptr<Stream> queue = find_stream(stream);
+    require(!queue->capture || recorded.can_be_captured,
+            "only an event from aclrtCreateEventExWithFlag can be captured", kUnsupported);
+    recorded.stream = queue;
+    recorded.position = queue->queued;
+    recorded.follows = positions_at(timeline_of(*queue));
     recorded.polled = false;
     recorded.captured_in = recorded.stream->capture;
   });
@@ -294,6 +316,7 @@ aclError aclrtQueryEventStatus(aclrtEvent event, aclrtEventRecordedStatus* statu
       advance(*polled.stream, polled.position);
     }
     const bool complete = !polled.stream || polled.stream->finished >= polled.position;
+    if (complete) settle(polled.follows);
     *status = complete ? ACL_EVENT_RECORDED_STATUS_COMPLETE : ACL_EVENT_RECORDED_STATUS_NOT_READY;
   });
 }
@@ -304,7 +327,9 @@ aclError aclrtSynchronizeEvent(aclrtEvent event) {
     const Event& awaited = find_event(event);
     forbid_if_captured(awaited);
     const std::shared_ptr<Stream> stream = awaited.stream;
+    const Positions follows = awaited.follows;
     if (stream) run_until(*stream, awaited.position);
+    settle(follows);
   });
 }
 
@@ -318,12 +343,10 @@ aclError aclrtStreamWaitEvent(aclrtStream stream, aclrtEvent event) {
     const uint64_t position = awaited.position;
     Stream& waiting = *find_stream(stream);
     if (awaited.captured_in) {
-      require(awaited.captured_in == waiting.capture,
-              "a capture of several streams is not emulated", kUnsupported);
-      return;
+      return wait_in_capture(waiting, awaited);
     }
     forbid_in_capture(waiting, kCaptureDependency, "waiting for an event from outside");
-    waiting.waits_for[source] = std::max(waiting.waits_for[source], position);
+    note_wait(waiting, awaited.follows);
     enqueue(waiting, {"aclrtStreamWaitEvent",
                       {},
                       [] {},

@@ -171,13 +171,17 @@ void EnqueueCollective(const Collective& collective, const std::vector<Group>& g
                   "branches, and as many steps of a loop.");
   }
   rank.team->Commit(stream.is_capturing() ? Team::kCommunicators : Team::kDevices, [&] {
-    stream.EnqueueTask([&](acl::Stream handle) {
+    const auto call = [&](acl::Stream handle) {
       const size_t width = input.dtype->bytes;
       const auto communicator = rank.communicators[index][RankOf(rank.position, group)];
       Call(rank.device.runtime.communicators.hccl, collective, group, rank.position,
            {sent, received, sent.bytes / width, received.bytes / width, type, communicator, handle},
            rounds);
-    });
+    };
+    if (collective.overlaps) return stream.EnqueueAside(Stream::kCollectives, output.buffer, call);
+    // A device's collectives run one at a time, and in the same order as its partners'.
+    stream.Join(Stream::kCollectives);
+    stream.EnqueueTask(call);
   });
 }
 

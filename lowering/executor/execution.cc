@@ -148,6 +148,7 @@ Bindings Execution::TakeScratch(const Rank& rank) {
     throw CurrentFailure("needed for", "the workspace of the kernels of " + program_.name);
   }
   bindings.workspace = *workspace_;
+  for (const Stream::Side side : program_.sides) device_.stream.Open(side);
   if (is_first && !program_.groups.empty()) LeaveRoomForAlgorithms(device_);
   return bindings;
 }

@@ -122,9 +122,17 @@ void Interpreter::Rehearse(const KernelLaunch& instruction) {
 void Interpreter::Run(std::vector<Launched>* log) {
   log_ = log;
   deadline_ = Clock::now() + kLongestTurn;
+  Cleanup join([&] { JoinSides(); });
   for (must_stop_ = false; next_ < program_.body.size() && !must_stop_;) {
     std::visit([&](const auto& instruction) { Step(instruction); }, program_.body[next_++]);
   }
+}
+
+// Whatever has failed, so that memory and progress can go by the order of one stream.
+void Interpreter::JoinSides() {
+  FirstFailure failure;
+  for (const Stream::Side side : program_.sides) failure.Try([&] { stream_.Join(side); });
+  failure.Rethrow();
 }
 
 bool Interpreter::FitsGraph() const {
@@ -300,6 +308,11 @@ void Interpreter::Step(const Collective& instruction) {
   if (profiled && instruction.groups[rank_.position] >= 0) {
     profiled.Collective(rank_.device, instruction.launch, instruction.scope);
   }
+}
+
+void Interpreter::Step(const Done& instruction) {
+  EndStretch();
+  stream_.Finish(instruction.target);
 }
 
 void Interpreter::Step(const Compute& instruction) {

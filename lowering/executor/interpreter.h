@@ -98,6 +98,7 @@ class Interpreter {
   void HoldBack(const KernelLaunch& instruction);
   void EnqueueStretch();
   void EndStretch();
+  void JoinSides();
 
   void Step(const Assign& instruction);
   void Step(const Share& instruction);
@@ -109,6 +110,7 @@ class Interpreter {
   void Step(const HostOperation& instruction);
   void Step(const ForeignCall& instruction);
   void Step(const Cut& instruction);
+  void Step(const Done& instruction);
 
   const Program& program_;
   const Rank& rank_;

@@ -130,7 +130,14 @@ class ProgramReader : Reader {
             by_position(program_.groups.size()),
             by_position(device_count_),
             by_position(device_count_),
-            Text()};
+            Text(),
+            ReadOverlaps(Stream::kCollectives)};
+  }
+
+  bool ReadOverlaps(Stream::Side side) {
+    const bool overlaps = Flag();
+    if (overlaps) program_.sides.insert(side);
+    return overlaps;
   }
 
   ForeignAttribute ReadAttribute() {
@@ -175,9 +182,11 @@ class ProgramReader : Reader {
         return HostOperation{Word(), ReadSlots(), ReadSlots(), Text()};
       case 8:
         return ReadForeignCall();
-      default:
+      case 9:
         program_.has_stretches = true;
         return Cut{Flag()};
+      default:
+        return Done{ReadSlot()};
     }
   }
 

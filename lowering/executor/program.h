@@ -2,6 +2,7 @@
 // instruction, and plugin/serialize.py writes the bytes that ReadProgram reads.
 #pragma once
 
+#include <set>
 #include <string>
 #include <string_view>
 #include <variant>
@@ -52,6 +53,10 @@ struct Collective {
   std::vector<int64_t> groups;  // Indices into the program's. A device that has none is alone.
   std::vector<int64_t> targets, sources;  // Of a permutation.
   std::string scope;
+  bool overlaps;  // Whether it runs beside the kernels, until its Done.
+};
+struct Done {
+  Slot target;
 };
 
 struct Compute {
@@ -104,7 +109,7 @@ struct Cut {
 };
 
 using Instruction = std::variant<Assign, Share, KernelLaunch, Collective, Compute, Fetch,
-                                 JumpIfEqual, HostOperation, ForeignCall, Cut>;
+                                 JumpIfEqual, HostOperation, ForeignCall, Cut, Done>;
 
 struct AllocationSize {
   size_t bytes;
@@ -127,6 +132,7 @@ struct Program {
   std::vector<Slot> results;
   bool is_replayable = false;  // As a whole.
   bool has_stretches = false;
+  std::set<Stream::Side> sides;  // Those that it uses.
   std::vector<Instruction> body;
 };
 

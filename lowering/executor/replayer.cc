@@ -81,7 +81,7 @@ const Replayer::Captured* Replayer::Capture(const Rank& rank, Freezing freezing,
                                             const Bindings& bindings) {
   Device& device = rank.device;
   Captured made{std::move(freezing), rank.team ? rank.team->number : 0, bindings};
-  const GraphSize size{launches_, program_.CommunicatorCount(rank.position)};
+  const GraphSize size{launches_, program_.CommunicatorCount(rank.position), program_.sides.size()};
   size_t bytes = 0;
   for (const size_t i : made.freezing.copied) bytes += Padded(bindings.allocations[i].bytes);
   if (!program_.groups.empty()) {

@@ -73,7 +73,8 @@ class Device {
   Runtime& runtime;
   const int32_t hardware_id;  // CANN's number for it.
   const std::string name;
-  // There is one. With two, kernels that each wait for all of their cores could deadlock on 8.5.
+  // Kernels have one. With two, kernels that each wait for all of their cores could deadlock
+  // on 8.5.
   Stream stream;
   Staging staging;
   Graphs graphs;

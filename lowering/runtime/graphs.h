@@ -12,9 +12,9 @@ namespace jax_aclnn {
 struct GraphSize {
   // A graph takes another stream for about every 2,000 tasks, and a launch may be several. HCCL
   // adds streams of its own, of which users have counted up to 15 for a communicator.
-  size_t streams() const { return 1 + launches / 500 + 15 * communicators; }
+  size_t streams() const { return 1 + launches / 500 + 15 * communicators + sides; }
 
-  size_t launches, communicators = 0;
+  size_t launches, communicators = 0, sides = 0;
   bool is_stretch = false;  // One step of a loop may be many of those, so only their streams count.
 };
 

@@ -158,6 +158,31 @@ void Stream::StopAtFaults(acl::Pointer<int(void*, uint64_t)> set_failure_mode, u
   stopping_handle_ = handle_;
 }
 
+void Stream::EnqueueAside(Side side, size_t name, const std::function<void(acl::Stream)>& body) {
+  if (!is_capturing_) sides_[side].last_task = progress_.enqueued + 1;
+  EnqueueTask([&](acl::Stream main) { sides_[side].Start(main, name, body); });
+}
+
+void Stream::Finish(size_t name) {
+  for (SideStream& side : sides_) {
+    if (side.IsUnderWay(name)) Finish(side, name);
+  }
+}
+
+void Stream::Join(Side side) {
+  if (sides_[side].is_busy()) Finish(sides_[side], sides_[side].latest());
+}
+
+void Stream::Finish(SideStream& side, size_t name) {
+  try {
+    EnqueueTask([&](acl::Stream main) { side.Finish(main, name); });
+  } catch (const Error&) {
+    // Its memory is about to go to other work.
+    if (!is_capturing_) WaitForDevice();
+    throw;
+  }
+}
+
 void Stream::EnqueueForeign(const std::function<void(acl::Stream)>& body) {
   std::lock_guard lock(launch_mutex);
   EnqueueTask(body);
@@ -187,7 +212,14 @@ void Stream::WaitForDevice() {
   const uint64_t ended = turns_.ended(), enqueued = progress_.enqueued;
   if (synchronized_ != enqueued) {
     try {
-      JAX_ACLNN_CALL(api_, aclrtSynchronizeStream, handle_);
+      // Only a wait for a stream itself reports its fault.
+      FirstFailure fault;
+      fault.Try([&] { JAX_ACLNN_CALL(api_, aclrtSynchronizeStream, handle_); });
+      for (const SideStream& side : sides_) {
+        if (side.last_task <= synchronized_ || turns_.lasting_fault()) continue;
+        fault.Try([&] { JAX_ACLNN_CALL(api_, aclrtSynchronizeStream, side.handle); });
+      }
+      fault.Rethrow();
     } catch (const Error& error) {
       CheckNotLost();
       turns_.FailUnfinished(error);
@@ -244,7 +276,17 @@ void Stream::CopyFinishedToHost(void* to, const Buffer& from) {
 void Stream::Abort(acl::Pointer<int(void*)> abort) {
   std::lock_guard lock(abort_mutex_);
   if (is_capturing_) return;  // Then nobody is waiting.
-  InContext(api_, progress_.context, [&] { Check(api_, "aclrtStreamAbort", abort(handle_)); });
+  InContext(api_, progress_.context, [&] {
+    FirstFailure failure;
+    const auto abort_one = [&](acl::Stream handle) {
+      failure.Try([&] { Check(api_, "aclrtStreamAbort", abort(handle)); });
+    };
+    abort_one(handle_);
+    for (const SideStream& side : sides_) {
+      if (side.handle) abort_one(side.handle);
+    }
+    failure.Rethrow();
+  });
 }
 
 void Stream::CheckNotLost() const {
@@ -264,6 +306,7 @@ void Stream::Release(FirstFailure& failure, const std::function<void()>& when_id
       Cleanup destroy(
           [&] { JAX_ACLNN_CALL(api_, aclrtDestroyStream, std::exchange(handle_, nullptr)); });
       when_idle();
+      for (SideStream& side : sides_) side.Close();
     });
   }
   for (const Mark& mark : std::exchange(marks_, {})) {

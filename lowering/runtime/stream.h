@@ -1,6 +1,7 @@
 // A stream of a device: putting work on it, waiting for that, and memory in its order.
 #pragma once
 
+#include <array>
 #include <deque>
 #include <functional>
 #include <mutex>
@@ -9,6 +10,7 @@
 #include "runtime/determinism.h"
 #include "runtime/launch.h"
 #include "runtime/pool.h"
+#include "runtime/side_stream.h"
 #include "runtime/turns.h"
 
 namespace jax_aclnn {
@@ -22,6 +24,9 @@ struct SharedByStreams {
 
 class Stream {
  public:
+  // Its side streams. A collective never queues behind a copy to the host, nor the reverse.
+  enum Side { kCollectives, kCopies, kSideCount };
+
   // Our own stream, which CANN makes at its first use.
   Stream(SharedByStreams& shared, acl::Context context) : shared_(shared), progress_{context} {}
   // A plugin's stream, which is never synchronised or destroyed here.
@@ -56,6 +61,13 @@ class Stream {
   void EnqueueForeign(const std::function<void(acl::Stream)>& body);
   // From now on nothing runs after a fault, on any stream of the context.
   void StopAtFaults(acl::Pointer<int(void*, uint64_t)> set_failure_mode, uint64_t mode);
+  // The same beside the kernels, after those that are enqueued now. The side must be open, and be
+  // joined before the turn ends. `name` stands for the work until then.
+  void EnqueueAside(Side side, size_t name, const std::function<void(acl::Stream)>& body);
+  // Later work comes after that of this name, or after all on that side.
+  void Finish(size_t name);
+  void Join(Side side);
+  void Open(Side side) { sides_[side].Open(); }
   // Lets later turns see that all that is enqueued now has run, even if nobody waits for it.
   void MarkProgress();
 
@@ -103,6 +115,7 @@ class Stream {
   void RunPhases(const Launch& launch, const std::function<void()>& phases);
   void PollMarks();
   void WaitForDevice();
+  void Finish(SideStream& side, size_t name);
 
   SharedByStreams& shared_;
   const acl::Api& api_ = shared_.api;
@@ -117,6 +130,7 @@ class Stream {
   acl::Stream stopping_handle_ = nullptr;  // A stream's failure mode can be set only once.
   const bool borrowed_ = false;
   std::deque<Mark> marks_;
+  std::array<SideStream, kSideCount> sides_{SideStream(api_), SideStream(api_)};
 
   // A wait or a synchronous copy on another thread would break a capture, so they share this.
   FairSharedMutex capture_mutex_;

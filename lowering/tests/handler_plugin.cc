@@ -144,6 +144,7 @@ std::string Summed(int64_t first_device, int64_t second_device) {
     bytes.Vector("send", kTemporary, false).Vector("receive", kResult, true);
     bytes.Words({0}).Text("").Text("").Words({0, 0, 0, /*all-reduce*/ 0, /*sum*/ 0});
     bytes.Words({/*groups*/ 2, 0, 0, /*targets*/ 2, -1, -1, /*sources*/ 2, -1, -1}).Text("");
+    bytes.Words({/*overlaps*/ 0});
   }
   return bytes.data;
 }

@@ -160,7 +160,7 @@ def query(c):
 
 
 def wait_for_event(c):
-    event = create("aclrtCreateEvent")
+    event = create("aclrtCreateEventExWithFlag", 1)
     c.callback(cann, "aclrtDestroyEvent", event)
     cann("aclrtRecordEvent", event, c.stream)
     cann("aclrtSynchronizeEvent", event)
@@ -251,3 +251,77 @@ def test_destruction(c):
     with fails_with(107000):
         cann("aclmdlRIDestroy", graph)
     assert violations() == ["missing_synchronisation", "use_after_destroy", "double_destroy"]
+
+
+class Fork:
+    """A second stream beside that of a `Capture`."""
+
+    def __init__(self, c):
+        self.main, self.side = c.stream, create("aclrtCreateStream")
+        self.event = create("aclrtCreateEventExWithFlag", 1)
+        c.callback(cann, "aclrtDestroyStream", self.side)
+        c.callback(cann, "aclrtDestroyEvent", self.event)
+        self.first, self.second, self.third = c.memory, c.allocate(4), c.allocate(4)
+
+    def order(self, earlier, later):
+        cann("aclrtRecordEvent", self.event, earlier)
+        cann("aclrtStreamWaitEvent", later, self.event)
+
+    def copy(self, stream, target, source):
+        cann("aclrtMemcpyAsync", target, FOUR, source, FOUR, 3, stream)
+
+
+@pytest.mark.parametrize("is_captured", [False, True])
+@pytest.mark.parametrize(
+    ("mistake", "expected"),
+    [("none", []), ("early start", ["race"]), ("early read", ["race"]), ("early reuse", ["race"])],
+)
+def test_a_missing_wait_between_two_streams_is_always_recorded(c, is_captured, mistake, expected):
+    f = Fork(c)
+    if is_captured:
+        c.begin()
+    f.order(f.main, f.side)
+    c.fill(f.first)
+    if mistake != "early start":
+        f.order(f.main, f.side)
+    f.copy(f.side, f.second, f.first)
+    f.copy(f.main, f.third, f.second if mistake == "early read" else f.first)
+    if mistake == "early reuse":
+        c.fill(f.first)
+    f.order(f.side, f.main)
+    f.copy(f.main, f.first, f.second)
+    if is_captured:
+        c.replay(graph := c.end())
+        c.callback(cann, "aclmdlRIDestroy", graph)
+    c.wait()
+    assert violations() == expected
+
+
+@pytest.mark.parametrize("has_waited", [False, True])
+def test_only_a_wait_of_the_host_settles_work_that_has_run(c, has_waited):
+    f, status = Fork(c), ctypes.c_int()
+    f.copy(f.side, f.second, f.first)
+    cann("aclrtStreamQuery", f.side, ctypes.byref(status))
+    f.copy(f.side, f.third, f.third)
+    cann("aclrtStreamQuery", f.side, ctypes.byref(status))  # which runs only the first copy
+    if has_waited:
+        cann("aclrtSynchronizeStream", f.side)
+    c.fill(f.first)
+    assert violations() == ([] if has_waited else ["race"])
+    cann("aclrtSynchronizeStream", f.side)
+    c.wait()
+
+
+def test_a_capture_takes_only_flagged_events_and_ends_only_when_joined(c):
+    f, plain = Fork(c), create("aclrtCreateEvent")
+    c.callback(cann, "aclrtDestroyEvent", plain)
+    c.begin()
+    with fails_with(207000):
+        cann("aclrtRecordEvent", plain, f.main)
+    f.order(f.main, f.side)
+    f.order(f.side, f.main)
+    f.copy(f.side, f.second, f.first)
+    with fails_with(107025):
+        c.end()
+    assert violations() == ["illegal_in_capture"]
+    cann("aclrtSynchronizeStream", f.side)

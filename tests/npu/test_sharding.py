@@ -92,7 +92,7 @@ def test_explain_needs_no_devices_and_tells_of_one():
     assert report.devices == 64 and report.peak_bytes < x.size * 4 / 16
     assert report.collectives[0].groups == (tuple(range(64)),)
     assert "on each of 64 npu devices" in repr(report)
-    assert repr(report).split()[-4:] == ["HcclAllReduce", "64", "1", "40,000"]
+    assert repr(report).split()[-7:-2] == ["HcclAllReduce", "64", "1", "40,000", "0%"]
 
 
 @pytest.fixture(scope="module")

@@ -38,6 +38,7 @@ from jax_aclnn._npu.ir.program import (
     While,
     walk,
 )
+from jax_aclnn._npu.memory.overlap import work_beside
 from jax_aclnn._npu.plugin import private_jax
 from jax_aclnn._npu.select import host
 from jax_aclnn._npu.select.targets import FFI_HANDLERS
@@ -102,7 +103,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
 
 
 def steps_of(program: Program) -> Iterator[Step]:
-    for instruction, in_loop, repeats in _with_repeats(program.body, False, 1):
+    for instruction, in_loop, repeats, beside in _with_repeats(program.body, False, 1):
         source = getattr(instruction, "source", "")
         step: dict[str, Any] = {"source": str(source), "scope": scope_of(source)}
         step |= {"in_loop": in_loop, "repeats": repeats}
@@ -111,7 +112,7 @@ def steps_of(program: Program) -> Iterator[Step]:
                 if name == RAGGED_COLLECTIVE:
                     yield Wait("sizes", **step)
                 sizes = (ArrayType(x.value.shape, x.value.dtype).nbytes for x in arguments[:2])
-                yield PlannedCollective(name, max(sizes), groups, **step)
+                yield PlannedCollective(name, max(sizes), groups, beside, **step)
             case Launch(kernel, arguments):
                 described = {each.name: _describe(each.name, each.value) for each in arguments}
                 costs = runs_on_ai_cpu(instruction), device_bytes(instruction)
@@ -149,9 +150,11 @@ def report_on(
 
 def _with_repeats(
     block: Block, in_loop: bool, repeats: int
-) -> Iterator[tuple[Instruction, bool, int]]:
-    for instruction in block:
-        yield instruction, in_loop, repeats
+) -> Iterator[tuple[Instruction, bool, int, int]]:
+    """The last is the matrix work that runs beside the instruction."""
+    beside = dict(work_beside(block, _sure_work))
+    for position, instruction in enumerate(block):
+        yield instruction, in_loop, repeats, beside.get(position, 0)
         if isinstance(instruction, While):
             steps = 1 if instruction.trip_count is None else instruction.trip_count
             yield from _with_repeats(
@@ -160,6 +163,19 @@ def _with_repeats(
         elif isinstance(instruction, Case):
             for branch in instruction.branches:
                 yield from _with_repeats(branch, in_loop, repeats)
+
+
+def _sure_work(instruction: Instruction) -> int:
+    match instruction:
+        case Launch():
+            return sum(matrix_work(instruction).values())
+        case While(condition, _, body, trip_count):
+            return (1 if trip_count is None else trip_count) * sum(
+                map(_sure_work, [*condition, *body])
+            )
+        case Case(_, branches):
+            return min(sum(map(_sure_work, branch)) for branch in branches)
+    return 0
 
 
 def _describe(name: str, value: Any) -> Any:

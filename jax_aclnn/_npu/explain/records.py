@@ -80,11 +80,13 @@ class PlannedCollective(Step):
         nbytes: The size of the larger of its two buffers, on each device. A ragged exchange sends
             at most that.
         groups: The devices that take part together, by their positions in the mesh.
+        overlapped_flops: The matrix work between its start and the wait for it.
     """
 
     name: str
     nbytes: int
     groups: tuple[tuple[int, ...], ...]
+    overlapped_flops: int = 0
 
 
 @dataclasses.dataclass(frozen=True)

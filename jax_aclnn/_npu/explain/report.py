@@ -73,6 +73,11 @@ class Report:
         """The sum of the launches' rooflines, from assumed rates. It is not an NPU's speed."""
         return _seconds(self.launches)
 
+    @property
+    def overlapped_share(self) -> float:
+        """The share of the collectives' bytes that have matrix work between start and wait."""
+        return _overlapped_share(self.collectives)
+
     def __repr__(self) -> str:
         return _summarise(self)
 
@@ -116,6 +121,11 @@ def _count(items: Iterable[Step]) -> int:
 
 def _seconds(launches: Iterable[PlannedLaunch]) -> float:
     return sum(each.repeats * each.estimated_seconds for each in launches)
+
+
+def _overlapped_share(calls: Sequence[PlannedCollective]) -> float:
+    total = sum(each.repeats * each.nbytes for each in calls)
+    return sum(each.repeats * each.nbytes for each in calls if each.overlapped_flops) / (total or 1)
 
 
 def _scaled(number: float, unit: str) -> str:
@@ -209,7 +219,17 @@ def _collectives(collectives: Iterable[PlannedCollective]) -> str:
     for each in collectives:
         kinds[each.name, max(map(len, each.groups), default=1)].append(each)
     rows = [
-        (name, str(size), f"{_count(calls):,}", f"{sum(x.repeats * x.nbytes for x in calls):,}")
+        (
+            name,
+            str(size),
+            f"{_count(calls):,}",
+            f"{sum(x.repeats * x.nbytes for x in calls):,}",
+            f"{_overlapped_share(calls):.0%}",
+            _scaled(
+                sum(x.repeats * x.overlapped_flops for x in calls) / (_count(calls) or 1), "FLOP"
+            ),
+        )
         for (name, size), calls in kinds.items()
     ]
-    return table([("collective", "group size", "count", "bytes"), *rows], "  ") if rows else ""
+    headings = "collective", "group size", "count", "bytes", "overlapped", "mean work beside"
+    return table([headings, *rows], "  ") if rows else ""

@@ -185,6 +185,7 @@ class Launch(NamedTuple):
 
     With a ``collective`` it is one of `COLLECTIVES`, which sends a whole slot and receives another.
     The ragged one exchanges slices of them, which it reads from a third on the host.
+    One that ``overlaps`` only starts here, on another stream, and lasts until its `Done`.
     """
 
     kernel: str
@@ -194,6 +195,14 @@ class Launch(NamedTuple):
     deterministic: bool = False
     collective: Collective | None = None
     generated: Generated | None = None
+    overlaps: bool = False
+
+
+class Done(NamedTuple):
+    """Later launches wait for the transfer between these slots. Until here it needs them both."""
+
+    source: Slot
+    target: Slot
 
 
 # In the order of the executor's numbers for them.
@@ -275,7 +284,7 @@ class ForeignCall(NamedTuple):
 
 Instruction = (
     Allocate | Free | Share | MakeUnique | Assign | Launch | Compute | Fetch | While | Case
-    | HostOperation | ForeignCall
+    | HostOperation | ForeignCall | Done
 )  # fmt: skip
 Block = Sequence[Instruction]
 

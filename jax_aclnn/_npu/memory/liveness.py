@@ -7,6 +7,7 @@ from jax_aclnn._npu.ir.program import (
     Allocate,
     Block,
     Case,
+    Done,
     Fetch,
     ForeignCall,
     Free,
@@ -74,6 +75,8 @@ def _plan_branches(case: Case, live_after: Set[Slot]) -> tuple[list[Instruction]
 def _is_needed(instruction: Instruction, live: Set[Slot]) -> bool:
     if isinstance(instruction, Allocate | Share | MakeUnique):
         return instruction.slot in live
+    if isinstance(instruction, Done):
+        return instruction.target in live
     if isinstance(instruction, Launch):
         outputs = (argument for argument in instruction.arguments if argument.is_output)
         return any(tensor.slot in live for output in outputs for tensor in output.tensors)
@@ -86,6 +89,8 @@ def _used_slots(instruction: Instruction) -> set[Slot]:
             return {t.slot for argument in instruction.arguments for t in argument.tensors}
         case HostOperation() | ForeignCall():
             return {tensor.slot for tensor in instruction.operands + instruction.results}
+        case Done():
+            return set(instruction)
         case Share():
             return {instruction.source}
         case MakeUnique() | Fetch():

@@ -41,8 +41,9 @@ class Pass(NamedTuple):
         return self.run.__name__
 
 
-def run_passes(module: Module, passes: Sequence[Pass]) -> None:
-    disabled, folder = _disabled(passes), _dump_folder(module)
+def run_passes(module: Module, passes: Sequence[Pass], later: Sequence[str] = ()) -> set[str]:
+    """Returns the names that are disabled, among which may be those of ``later`` steps."""
+    disabled, folder = _disabled(passes, later), _dump_folder(module)
     _dump(folder, "00_read", module, [])
     for number, each in enumerate(passes, 1):
         if each.name in disabled or each.with_generated_kernels == (not module.vector_cores):
@@ -55,6 +56,7 @@ def run_passes(module: Module, passes: Sequence[Pass]) -> None:
                 verify(module.main)
             except InvalidGraphError as error:
                 raise InvalidGraphError(f"The pass {each.name} broke the graph. {error}") from None
+    return disabled
 
 
 def _run(each: Pass, function: Function, module: Module, remarks: list[str]) -> bool:
@@ -74,8 +76,8 @@ def _run(each: Pass, function: Function, module: Module, remarks: list[str]) -> 
     return (not each.visits_inner_first and run_inside()) or is_edited or graph.is_edited
 
 
-def _disabled(passes: Sequence[Pass]) -> set[str]:
-    optional = list(dict.fromkeys(each.name for each in passes if not each.is_required))
+def _disabled(passes: Sequence[Pass], later: Sequence[str]) -> set[str]:
+    optional = [*dict.fromkeys(each.name for each in passes if not each.is_required), *later]
     chosen = set(os.environ.get(DISABLE_VARIABLE, "").replace(",", " ").split())
     if unknown := sorted(chosen - {"all", *optional}):
         raise ValueError(

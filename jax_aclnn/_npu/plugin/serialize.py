@@ -28,6 +28,7 @@ from jax_aclnn._npu.ir.program import (
     Case,
     Collective,
     Compute,
+    Done,
     Fetch,
     ForeignCall,
     HostOperation,
@@ -55,6 +56,7 @@ _FFI_ARRAY, _FFI_DICTIONARY, _FFI_SCALAR, _FFI_STRING = 1, 2, 3, 4
 # A tag is a position in the native variant of instructions, or in that of arguments.
 _KINDS = (
     Assign, Share, Launch, Collective, Compute, Fetch, "jump", HostOperation, ForeignCall, "cut",
+    Done,
 )  # fmt: skip
 _TAGS = {kind: tag for tag, kind in enumerate(_KINDS)}
 _KIND_TAGS = dict.fromkeys(("i8", "i32", "i64", "bool", "dtype"), 1) | {
@@ -269,7 +271,8 @@ class _Writer:
                 binary = (generated.blocks, self._binaries[kernel]) if generated else 0
                 launch = kernel, values, deterministic, chips, source, *traits, binary
                 if collective:
-                    return launch, self._collective(kernel, collective), scope_of(source)
+                    parties = self._collective(kernel, collective)
+                    return launch, parties, scope_of(source), instruction.overlaps
                 return launch, list(_patches(arguments)), scope_of(source)
             case Compute(register, operation, operands, dtype):
                 three = tuple(map(self._register, (*operands, 0, 0, 0)[:3]))
@@ -281,6 +284,8 @@ class _Writer:
                     bits,
                     dtype.kind == "i",
                 )
+            case Done(_, target):
+                return (target,)
             case Fetch(register, slot, dtype, source):
                 return register.index, slot, dtype.kind == "i", source
             case HostOperation(_, _, inputs, outputs, source):

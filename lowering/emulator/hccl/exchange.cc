@@ -317,8 +317,9 @@ void submit(const std::shared_ptr<Rank>& rank, Request request, aclrtStream hand
   // HCCL's own streams join the capture. These are the most that users have counted.
   if (stream->capture->collectives[rank]++ == 0) take_streams(*stream->capture, on(kA3) ? 15 : 2);
   ++rank->captured;
-  capture(*stream->capture, {function, ranges_of(*exchange->own->request), nullptr, nullptr,
-                             [rank, exchange](Stream& on) { replay(*rank, exchange, on); }});
+  capture(*stream, {function, ranges_of(*exchange->own->request), nullptr, nullptr,
+                    [rank, exchange](Stream& on) { replay(*rank, exchange, on); }});
+  check_alone_in_capture(*stream, rank.get(), "concurrent_collectives", function);
 }
 
 }  // namespace emulator
