@@ -32,6 +32,7 @@ from jax_aclnn._npu.passes import (
 )
 from jax_aclnn._npu.passes.attention import fuse as attention, residuals
 from jax_aclnn._npu.passes.fusion import fuse, indexing, joins, layers
+from jax_aclnn._npu.passes.host_memory import place_in_host_memory
 from jax_aclnn._npu.passes.pipeline import Pass, run_passes
 from jax_aclnn._npu.passes.types import complex_pairs, small
 from jax_aclnn._npu.select import rules  # noqa: F401 (importing registers them)
@@ -101,7 +102,7 @@ def compile_module(
     module: Module, target: Target, replicas: int, partitions: int, device: int = 0
 ) -> Program:
     """It changes ``module``, which then tells what the passes missed."""
-    module = dataclasses.replace(module, vector_cores=target.cores)
+    module = dataclasses.replace(place_in_host_memory(module), vector_cores=target.cores)
     disabled = run_passes(module, PASSES, later=[overlap_transfers.__name__])
     device_counts = {"replica_id": replicas, "partition_id": partitions}
     # Each time round, it does without the generated kernels that have failed.

@@ -40,7 +40,8 @@ Freezing AddressHistory::Observe(const std::vector<Buffer>& allocations, size_t 
     freezing.frozen.push_back(allocations[i].data);
     // A new result lies wherever the pool puts it.
     const bool moves = i < moves_.size() ? HasTwoBits(moves_[i]) : i > program_.arena;
-    if (moves && allocations[i].bytes > 0) moving.push_back(i);
+    if (moves && allocations[i].bytes > 0 && !program_.allocations[i].is_on_host)
+      moving.push_back(i);
   }
   std::stable_sort(moving.begin(), moving.end(),
                    [&](size_t a, size_t b) { return allocations[a].bytes < allocations[b].bytes; });

@@ -1,5 +1,7 @@
 #include "executor/execution.h"
 
+#include <algorithm>
+
 #include "executor/collective.h"
 
 namespace jax_aclnn::executor {
@@ -118,16 +120,29 @@ void Execution::TakeAllocations() {
     Allocation& own = allocations_[parameter];
     if (own.use_count() == 1) continue;
     Noting("needed for", "a copy of a donated argument that is still in use", [&] {
-      Allocation copy = device_.Allocate(own->bytes);
-      device_.stream.EnqueueCopy(*copy, own->data);
-      originals_[parameter] = std::exchange(own, std::move(copy));
+      originals_[parameter] = std::exchange(own, Duplicate(*own, program_.allocations[parameter]));
     });
   }
   for (size_t i = program_.arena + 1; i < allocations_.size(); ++i) {
     const AllocationSize& result = program_.allocations[i];
     if (allocations_[i]) continue;
-    Noting("needed for", result.purpose, [&] { allocations_[i] = device_.Allocate(result.bytes); });
+    Noting("needed for", result.purpose, [&] {
+      allocations_[i] =
+          result.is_on_host ? device_.AllocateOnHost(result.bytes) : device_.Allocate(result.bytes);
+    });
   }
+}
+
+Allocation Execution::Duplicate(const Buffer& original, const AllocationSize& size) {
+  if (!size.is_on_host) {
+    Allocation copy = device_.Allocate(original.bytes);
+    device_.stream.EnqueueCopy(*copy, original.data);
+    return copy;
+  }
+  Allocation copy = device_.AllocateOnHost(original.bytes);
+  device_.stream.Synchronize();
+  std::copy_n(static_cast<char*>(original.data), original.bytes, static_cast<char*>(copy->data));
+  return copy;
 }
 
 // It comes last, because until then blocks that are larger than we need can still make way.

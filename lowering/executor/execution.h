@@ -48,6 +48,7 @@ class Execution {
 
  private:
   void TakeAllocations();
+  Allocation Duplicate(const Buffer& original, const AllocationSize& size);
   Bindings TakeScratch(const Rank& rank);
   void Begin(const Rank& rank);
   void Continue();

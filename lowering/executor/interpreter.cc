@@ -16,6 +16,7 @@ constexpr std::chrono::milliseconds kLongestTurn(50);
 // A shorter run is not worth a graph, of which a device has few. Loops may add so many launches to
 // a graph, in as many steps.
 constexpr uint64_t kFewestInGraph = 8, kMostRepeated = 20'000;
+constexpr size_t kLargestPiece = size_t{16} << 20;  // Of a copy within the host's memory.
 
 int64_t Wrap(uint64_t value, int bits, bool is_signed) {
   const int unused = 64 - bits;
@@ -92,6 +93,10 @@ uint64_t Interpreter::Rehearse() {
   for (const Instruction& instruction : program_.body) {
     if (const auto* assign = std::get_if<Assign>(&instruction)) {
       Point(assign->slot, Choose(*assign), assign->bytes);
+      if (assign->keeps_contents && program_.allocations[assign->slices[0].allocation].is_on_host) {
+        tally_.largest_workspace =
+            std::max<uint64_t>(tally_.largest_workspace, std::min(assign->bytes, kLargestPiece));
+      }
     } else if (const auto* share = std::get_if<Share>(&instruction)) {
       Step(*share);
     } else if (const auto* kernel = std::get_if<KernelLaunch>(&instruction)) {
@@ -179,7 +184,42 @@ void Interpreter::Step(const Assign& instruction) {
   tally_.is_written[slice.allocation] = true;
   Point(instruction.slot, slice, instruction.bytes);
   const Buffer& after = buffers_[instruction.slot];
-  if (instruction.keeps_contents && after.data != before) Copy(after, before);
+  if (!instruction.keeps_contents || after.data == before) return;
+  program_.allocations[slice.allocation].is_on_host ? CopyOnHost(after, before)
+                                                    : Copy(after, before);
+}
+
+// A stream cannot copy from the host to the host, so it goes through the workspace.
+void Interpreter::CopyOnHost(const Buffer& to, const void* from) {
+  EndStretch();
+  for (size_t done = 0; done < to.bytes; done += kLargestPiece) {
+    const Buffer piece{bindings_.workspace.data, std::min(to.bytes - done, kLargestPiece)};
+    stream_.EnqueueCopy(piece, static_cast<const char*>(from) + done, acl::kHostToDevice);
+    stream_.EnqueueCopy({static_cast<char*>(to.data) + done, piece.bytes}, piece.data,
+                        acl::kDeviceToHost);
+  }
+}
+
+void Interpreter::Step(const Transfer& instruction) {
+  EndStretch();
+  const Buffer &host = buffers_[instruction.host], &device = buffers_[instruction.device];
+  const size_t offset = std::min<size_t>(registers_[instruction.offset], host.bytes);
+  const size_t bytes = std::min(device.bytes, host.bytes - offset);
+  if (bytes == 0) return;
+  void *to = device.data, *from = static_cast<char*>(host.data) + offset;
+  if (instruction.to_host) std::swap(to, from);
+  const auto copy = [&](acl::Stream handle) {
+    JAX_ACLNN_CALL(rank_.device.runtime.api(), aclrtMemcpyAsync, to, bytes, from, bytes,
+                   instruction.to_host ? acl::kDeviceToHost : acl::kHostToDevice, handle);
+  };
+  const Slot target = instruction.to_host ? instruction.host : instruction.device;
+  Noting("called from", instruction.source, [&] {
+    instruction.overlaps ? stream_.EnqueueAside(Stream::kCopies, target, copy)
+                         : stream_.EnqueueTask(copy);
+  });
+  (instruction.to_host ? tally_.bytes_to_host : tally_.bytes_to_device) += bytes;
+  if (stream_.is_capturing()) return;
+  instruction.to_host ? RecordTransfer(0, bytes) : RecordTransfer(bytes, 0);
 }
 
 void Interpreter::Copy(const Buffer& to, void* from) {

@@ -54,6 +54,7 @@ class Interpreter {
   // What a run has come to, so far.
   struct Tally {
     uint64_t launches = 0, loop_steps = 0, largest_workspace = 0;
+    uint64_t bytes_to_device = 0, bytes_to_host = 0;
     std::vector<bool> is_written;  // By allocation.
   };
 
@@ -95,6 +96,7 @@ class Interpreter {
   void EnqueueKernel(const KernelLaunch& instruction, const std::vector<Buffer>& buffers,
                      Value value);
   void Copy(const Buffer& to, void* from);
+  void CopyOnHost(const Buffer& to, const void* from);
   void HoldBack(const KernelLaunch& instruction);
   void EnqueueStretch();
   void EndStretch();
@@ -111,6 +113,7 @@ class Interpreter {
   void Step(const ForeignCall& instruction);
   void Step(const Cut& instruction);
   void Step(const Done& instruction);
+  void Step(const Transfer& instruction);
 
   const Program& program_;
   const Rank& rank_;

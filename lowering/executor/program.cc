@@ -28,6 +28,10 @@ class ProgramReader : Reader {
     for (size_t count = Size(); count > 0; --count) allocations.push_back({Size(), Text()});
     Require(program_.parameter_count <= program_.slot_count && program_.arena < allocations.size());
     program_.results = ReadSlots();
+    program_.results_on_host = List([&] { return Below(program_.results.size()); });
+    for (size_t count = Size(); count > 0; --count) {
+      allocations[Below(allocations.size())].is_on_host = true;
+    }
     program_.is_replayable = Flag();
     binaries_ = List([&] { return std::make_shared<const std::string>(Text()); });
     instruction_count_ = Size();
@@ -185,8 +189,11 @@ class ProgramReader : Reader {
       case 9:
         program_.has_stretches = true;
         return Cut{Flag()};
-      default:
+      case 10:
         return Done{ReadSlot()};
+      default:
+        return Transfer{
+            ReadSlot(), ReadSlot(), ReadRegister(), Flag(), ReadOverlaps(Stream::kCopies), Text()};
     }
   }
 

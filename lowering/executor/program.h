@@ -55,6 +55,13 @@ struct Collective {
   std::string scope;
   bool overlaps;  // Whether it runs beside the kernels, until its Done.
 };
+// It stops at the end of the host's buffer.
+struct Transfer {
+  Slot host, device;
+  Register offset;  // In bytes, into the host's.
+  bool to_host, overlaps;
+  std::string source;
+};
 struct Done {
   Slot target;
 };
@@ -109,11 +116,12 @@ struct Cut {
 };
 
 using Instruction = std::variant<Assign, Share, KernelLaunch, Collective, Compute, Fetch,
-                                 JumpIfEqual, HostOperation, ForeignCall, Cut, Done>;
+                                 JumpIfEqual, HostOperation, ForeignCall, Cut, Done, Transfer>;
 
 struct AllocationSize {
   size_t bytes;
   std::string purpose = {};
+  bool is_on_host = false;
 };
 
 struct Program {
@@ -126,11 +134,13 @@ struct Program {
   std::vector<int64_t> registers;  // Their values at the start.
   std::vector<size_t> donated;
   std::vector<std::pair<Slot, std::string>> constants;
-  // The parameters', the constants', the arena, and then those for results.
+  // The parameters', the constants', the arena, and then those for results and the host's
+  // temporaries.
   std::vector<AllocationSize> allocations;
   size_t arena = 0;  // Its place among them.
   std::vector<Slot> results;
-  bool is_replayable = false;  // As a whole.
+  std::vector<size_t> results_on_host;  // Their positions.
+  bool is_replayable = false;           // As a whole.
   bool has_stretches = false;
   std::set<Stream::Side> sides;  // Those that it uses.
   std::vector<Instruction> body;

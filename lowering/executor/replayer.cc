@@ -112,6 +112,8 @@ const Replayer::Captured* Replayer::Capture(const Rank& rank, Freezing freezing,
     return nullptr;
   }
   made.results = interpreter.Results();
+  made.bytes_to_device = interpreter.tally().bytes_to_device;
+  made.bytes_to_host = interpreter.tally().bytes_to_host;
   for (const size_t i : made.freezing.copied) {
     // An argument that is only passed through may be shared, and so must not be written.
     const bool is_result = std::count(made.results.begin(), made.results.end(), i);
@@ -170,6 +172,7 @@ void Replayer::Replay(const Rank& rank, const Captured& captured, const Bindings
                                      captured.bindings.allocations[i].data);
     }
     ++replays_;
+    RecordTransfer(captured.bytes_to_device, captured.bytes_to_host);
     if (IsTracing()) TraceReplay(rank.device, captured.launches, bindings.is_deterministic, start);
   });
 }

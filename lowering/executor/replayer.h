@@ -32,6 +32,7 @@ class Replayer {
     std::vector<size_t> results = {};
     std::vector<size_t> copied_out = {};
     std::vector<Launched> launches = {};
+    uint64_t bytes_to_device = 0, bytes_to_host = 0;
     std::shared_ptr<Graph> graph = nullptr;
   };
 

@@ -43,6 +43,10 @@ void Analyses::Report(Executable_GetCompiledMemoryStats& call) const {
   call.output_size_in_bytes = memory_.results;
   call.alias_size_in_bytes = memory_.aliased;
   call.temp_size_in_bytes = memory_.temporaries;
+  call.host_argument_size_in_bytes = memory_.host_arguments;
+  call.host_output_size_in_bytes = memory_.host_results;
+  call.host_alias_size_in_bytes = memory_.host_aliased;
+  call.host_temp_size_in_bytes = memory_.host_temporaries;
   call.peak_memory_in_bytes = memory_.peak;
 }
 

@@ -20,6 +20,7 @@ class Analyses {
  private:
   struct Memory {
     int64_t code, arguments, results, aliased, temporaries, peak;
+    int64_t host_arguments, host_results, host_aliased, host_temporaries;
   };
 
   std::string_view module_;

@@ -5,6 +5,7 @@
 
 #include "base/text.h"
 #include "pjrt/table.h"
+#include "runtime/trace.h"
 
 namespace jax_aclnn::pjrt {
 namespace {
@@ -97,9 +98,15 @@ Array* Upload(Device& device, ArrayType type, const void* data) {
   try {
     jax_aclnn::Device& npu = device.npu();
     npu.Use(ready.turns, [&] {
+      if (type.is_on_host)
+        return void(memory = npu.AllocateOnHost(type.bytes(), PinnedPool::kHost));
       memory = npu.Allocate(type.bytes());
       npu.staging.Upload(*memory, data);
     });
+    if (type.is_on_host) {
+      std::copy_n(static_cast<const char*>(data), memory->bytes, static_cast<char*>(memory->data));
+      ready.turns = {};
+    }
   } catch (...) {
     throw CurrentStatus("copying to " + device.name, Describe(type));
   }
@@ -108,7 +115,8 @@ Array* Upload(Device& device, ArrayType type, const void* data) {
 
 void FromHost(Client_BufferFromHostBuffer& call) {
   Device& device = call.memory ? *call.memory->device : *call.device;
-  ArrayType type{call.type, {call.dims, call.dims + call.num_dims}};
+  ArrayType type{
+      call.type, {call.dims, call.dims + call.num_dims}, call.memory && call.memory->is_on_host};
   const size_t bytes = type.bytes();
   CheckRowMajor(call.device_layout);
 
@@ -131,6 +139,12 @@ void FromHost(Client_BufferFromHostBuffer& call) {
   call.done_with_host_buffer = new Event{&device};
 }
 
+// The array must be ready.
+void Read(Device& device, bool is_on_host, const Buffer& memory, void* to) {
+  if (!is_on_host) return device.npu().stream.CopyFinishedToHost(to, memory);
+  std::copy_n(static_cast<const char*>(memory.data), memory.bytes, static_cast<char*>(to));
+}
+
 // JAX calls this with the GIL held, so any wait is left to the waiter.
 void ToHost(Buffer_ToHostBuffer& call) {
   const Array& array = *call.src;
@@ -144,10 +158,10 @@ void ToHost(Buffer_ToHostBuffer& call) {
     throw Status(kInvalidArgument, "The host array is too small.");
   const auto copy = std::make_shared<std::packaged_task<void()>>(
       [ready = array.ready, memory = array.memory(), to = call.dst,
-       &element = ElementOf(array.type.element)]() mutable {
+       is_on_host = array.type.is_on_host, &element = ElementOf(array.type.element)]() mutable {
         const Allocation held = std::move(memory);  // The future keeps this function alive.
         ready.Await();
-        ready.device->npu().stream.CopyFinishedToHost(to, *held);
+        Read(*ready.device, is_on_host, *held, to);
         if (element.bits < 8) FillSpareBits(element, false, static_cast<char*>(to), held->bytes);
       });
   Event copied{&array.device()};
@@ -156,28 +170,51 @@ void ToHost(Buffer_ToHostBuffer& call) {
   call.event = new Event(copied);
 }
 
+// Between a device's two memories. It only enqueues.
+Array* ChangeSides(const Array& array, const Buffer& from, const ArrayType& type) {
+  Event ready = array.ready;
+  ready.turns = {};
+  Allocation memory;
+  jax_aclnn::Device& npu = array.device().npu();
+  npu.Use(ready.turns, [&] {
+    if (const auto fault = npu.stream.turns().FaultIn(array.ready.turns)) throw *fault;
+    memory = type.is_on_host ? npu.AllocateOnHost(from.bytes) : npu.Allocate(from.bytes);
+    npu.stream.EnqueueCopy(*memory, from.data,
+                           type.is_on_host ? acl::kDeviceToHost : acl::kHostToDevice);
+    type.is_on_host ? RecordTransfer(0, from.bytes) : RecordTransfer(from.bytes, 0);
+  });
+  return new Array(type, std::move(memory), ready);
+}
+
+// Null if it must go through ordinary host memory.
+Array* CopyDirectly(const Array& array, const Allocation& memory, Device& target,
+                    const ArrayType& type) {
+  if (&target == &array.device()) {
+    if (type.is_on_host == array.type.is_on_host) return new Array(type, memory, array.ready);
+    return ChangeSides(array, *memory, type);
+  }
+  array.ready.Await();
+  jax_aclnn::Device& source = array.device().npu();
+  if (type.is_on_host || array.type.is_on_host ||
+      !source.runtime.peers.Connect(source, target.npu())) {
+    return nullptr;
+  }
+  return new Array(type, Peers::Copy(source, *memory, target.npu()), {&target});
+}
+
 void CopyToMemory(Buffer_CopyToMemory& call) {
   const Array& array = *call.buffer;
   const Allocation memory = array.memory();
   Device& target = *call.dst_memory->device;
-  if (&target == &array.device()) {
-    call.dst_buffer = new Array(array.type, memory, array.ready);
-    return;
-  }
-  array.ready.Await();
-  jax_aclnn::Device& source = array.device().npu();
-  if (source.runtime.peers.Connect(source, target.npu())) {
-    try {
-      call.dst_buffer =
-          new Array(array.type, Peers::Copy(source, *memory, target.npu()), {&target});
-    } catch (...) {
-      throw CurrentStatus("copying to " + target.name, Describe(array.type));
-    }
-    return;
+  const ArrayType type{array.type.element, array.type.dims, call.dst_memory->is_on_host};
+  try {
+    if ((call.dst_buffer = CopyDirectly(array, memory, target, type))) return;
+  } catch (...) {
+    throw CurrentStatus("copying to " + target.name, Describe(type));
   }
   std::vector<char> bytes(memory->bytes);
-  source.stream.CopyFinishedToHost(bytes.data(), *memory);
-  call.dst_buffer = Upload(target, array.type, bytes.data());
+  Read(array.device(), array.type.is_on_host, *memory, bytes.data());
+  call.dst_buffer = Upload(target, type, bytes.data());
 }
 
 }  // namespace
@@ -237,7 +274,9 @@ void AddArrayFunctions(Table& table) {
     call.on_device_size_in_bytes = call.buffer->type.bytes();
   });
   table.Set(+[](Buffer_Device& call) { call.device = &call.buffer->device(); });
-  table.Set(+[](Buffer_Memory& call) { call.memory = &call.buffer->device().memory; });
+  table.Set(+[](Buffer_Memory& call) {
+    call.memory = call.buffer->device().memories[call.buffer->type.is_on_host];
+  });
   table.Set(+[](Buffer_IsOnCpu& call) { call.is_on_cpu = false; });
   table.Set(+[](Buffer_ReadyEvent& call) {
     // JAX dies if this fails, so the event carries any failure.

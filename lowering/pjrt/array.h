@@ -16,6 +16,7 @@ struct ArrayType {
 
   ElementType element;
   std::vector<int64_t> dims;
+  bool is_on_host = false;
 };
 
 class Array {

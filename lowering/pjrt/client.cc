@@ -89,7 +89,7 @@ Client::Client(const Client_Create& call) : library(StringOption(call, "library"
     devices.push_back(&device);
     if (!device.is_own()) continue;
     own_devices.push_back(&device);
-    memories.push_back(&device.memory);
+    memories.insert(memories.end(), std::begin(device.memories), std::end(device.memories));
   }
   all_devices().latest = own_devices;
 }

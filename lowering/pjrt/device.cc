@@ -74,8 +74,8 @@ void AddDeviceFunctions(Table& table) {
   table.Set(
       +[](Device_LocalHardwareId& call) { call.local_hardware_id = call.device->ids.hardware; });
   table.Set(+[](Device_AddressableMemories& call) {
-    call.memories = &call.device->memories;
-    call.num_memories = 1;
+    call.memories = call.device->memories;
+    call.num_memories = std::size(call.device->memories);
   });
   table.Set(+[](Device_DefaultMemory& call) { call.memory = &call.device->memory; });
   table.Set(ReportMemory);
@@ -85,9 +85,13 @@ void AddDeviceFunctions(Table& table) {
     call.attributes_deleter = [](void*) {};
   });
 
-  table.Set(+[](Memory_Id& call) { call.id = call.memory->device->ids.global; });
-  table.Set(+[](Memory_Kind& call) { Lend(MemorySpace::kKind, call.kind, call.kind_size); });
-  table.Set(+[](Memory_Kind_Id& call) { call.kind_id = 0; });
+  table.Set(+[](Memory_Id& call) {
+    call.id = 2 * call.memory->device->ids.global + call.memory->is_on_host;
+  });
+  table.Set(+[](Memory_Kind& call) {
+    Lend(MemorySpace::KindOf(call.memory->is_on_host), call.kind, call.kind_size);
+  });
+  table.Set(+[](Memory_Kind_Id& call) { call.kind_id = call.memory->is_on_host; });
   table.Set(+[](Memory_DebugString& call) {
     Lend(call.memory->device->name, call.debug_string, call.debug_string_size);
   });

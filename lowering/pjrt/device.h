@@ -6,12 +6,13 @@
 
 namespace jax_aclnn::pjrt {
 
-// A device has one kind of memory.
+// A device has its own memory, and pinned memory of the host.
 struct MemorySpace {
-  static constexpr std::string_view kKind = "device";
+  static std::string_view KindOf(bool is_on_host) { return is_on_host ? "pinned_host" : "device"; }
 
   const void* functions;  // JAX looks for a table here, and does without one.
   Device* device;
+  bool is_on_host;
 };
 
 // It is never destroyed, because arrays may outlive their client.
@@ -35,9 +36,9 @@ class Device {
   Runtime& runtime;
   const Ids ids;
   const std::string soc, name, description;
-  MemorySpace memory{nullptr, this};
-  MemorySpace* const memories = &memory;  // As a list of one.
   std::vector<NamedValue> attributes;
+  MemorySpace memory{nullptr, this, false}, host_memory{nullptr, this, true};
+  MemorySpace* const memories[2] = {&memory, &host_memory};
   TaskThread waiter;
 
  private:

@@ -80,6 +80,10 @@ LoadedProgram::LoadedProgram(const Client& client, std::string reply) : bytes(st
   executor::Program program = executor::ReadProgram(reader.rest(), device_count, handlers);
   Reader::Require(program.parameter_count == parameters_.size() &&
                   program.results.size() == results_.size());
+  for (size_t i = 0; i < parameters_.size(); ++i) {
+    parameters_[i].is_on_host = program.allocations[i].is_on_host;
+  }
+  for (const size_t i : program.results_on_host) results_[i].is_on_host = true;
 
   executor::Placement placement;
   placement.job = client.job;
@@ -104,8 +108,8 @@ LoadedProgram::LoadedProgram(const Client& client, std::string reply) : bytes(st
     result_types.push_back(type.element);
     result_ranks.push_back(type.dims.size());
     result_dims.insert(result_dims.end(), type.dims.begin(), type.dims.end());
-    memory_kinds.push_back(MemorySpace::kKind.data());
-    memory_kind_sizes.push_back(MemorySpace::kKind.size());
+    memory_kinds.push_back(MemorySpace::KindOf(type.is_on_host).data());
+    memory_kind_sizes.push_back(MemorySpace::KindOf(type.is_on_host).size());
   }
 }
 
@@ -126,6 +130,11 @@ void LoadedProgram::CheckArguments(const LoadedExecutable_Execute& call) const {
       const Array& array = *call.argument_lists[position][i];
       if (&array.device() != devices[position]) {
         refuse(devices[position]->name + ", but an argument is on " + array.device().name);
+      }
+      if (array.type.is_on_host != parameters_[i].is_on_host) {
+        refuse("argument " + std::to_string(i) + " in the memory " +
+               std::string(MemorySpace::KindOf(parameters_[i].is_on_host)) +
+               ", but it is not there");
       }
       if (array.type.bytes() != parameters_[i].bytes()) {
         refuse(FormatShape(parameters_[i].dims) + " as argument " + std::to_string(i) +

@@ -27,7 +27,8 @@ Device::Device(Runtime& runtime, SharedByStreams& shared, int32_t hardware_id, a
       stream(shared, context),
       staging(shared.api, stream),
       graphs(shared, stream),
-      shared_(shared) {
+      shared_(shared),
+      pinned_(shared.api, stream) {
   stream.give_way = [this] { return DropScratch(); };
 }
 
@@ -40,6 +41,8 @@ void Device::Use(TurnRange& turns, const std::function<void()>& body) {
     Cleanup tidy([&] {
       const size_t limit = shared_.pool.limit;
       if (scratch_bytes() > limit) DropScratch();
+      pinned_.Trim(limit);
+      DropGraphsOfFreedHostMemory();
       graphs.Tidy();
       stream.TrimPool(limit - std::min(limit, scratch_bytes()));
     });
@@ -74,6 +77,16 @@ Allocation Device::Take(size_t bytes, Pool::Fit fit, size_t counted_bytes) {
 }
 
 Allocation Device::Allocate(size_t bytes) { return Take(bytes, Pool::kCloseFit, bytes); }
+
+Allocation Device::AllocateOnHost(size_t bytes, PinnedPool::Writer writer) {
+  Allocation memory = pinned_.Take(bytes, writer);
+  DropGraphsOfFreedHostMemory();
+  return memory;
+}
+
+void Device::DropGraphsOfFreedHostMemory() {
+  if (pinned_.TakeHasFreed()) graphs.DropAll();
+}
 
 Allocation Device::TakeScratch(Scratch kind, size_t bytes) {
   static const Allocation& kNothing = *new Allocation(new Buffer);
@@ -157,7 +170,10 @@ void Device::Release(FirstFailure& failure) {
   stream.Release(failure, [&] {
     DropScratch();
     graphs.DropAll();
-    Cleanup unpin([&] { staging.Trim(0); });
+    Cleanup unpin([&] {
+      staging.Trim(0);
+      pinned_.Trim(0);
+    });
     graphs.Tidy();
   });
 }

@@ -6,6 +6,7 @@
 
 #include "base/task_thread.h"
 #include "runtime/graphs.h"
+#include "runtime/pinned_pool.h"
 #include "runtime/staging.h"
 
 namespace jax_aclnn {
@@ -45,6 +46,7 @@ class Device {
   // These may be called only from within Use.
 
   Allocation Allocate(size_t bytes);
+  Allocation AllocateOnHost(size_t bytes, PinnedPool::Writer writer = PinnedPool::kStream);
   // At least so many bytes. A block keeps its address, unless it must grow or the device is full;
   // then the graphs are dropped. A run that is between two turns keeps its arena to itself.
   Allocation TakeScratch(Scratch kind, size_t bytes);
@@ -83,8 +85,10 @@ class Device {
  private:
   Allocation Take(size_t bytes, Pool::Fit fit, size_t counted_bytes);
   size_t scratch_bytes() const;
+  void DropGraphsOfFreedHostMemory();
 
   SharedByStreams& shared_;
+  PinnedPool pinned_;
   std::array<Allocation, kScratchCount> scratch_;
   TaskThread watcher_;
   std::mutex stats_mutex_;

@@ -79,14 +79,15 @@ struct Bytes {
   Bytes& Header(const char* name, std::initializer_list<int64_t> devices, int64_t number = 0) {
     Words({number, /*handlers*/ 0, static_cast<int64_t>(devices.size())}).Words(devices);
     Words({/*are replicas*/ 0}).Text("").Text("").Words({/*checksum*/ 0, 0, 0, 0}).Text("");
-    Text("").Words({/*memory*/ 0, 0, 0, 0, 0, 0, /*costs*/ 0}).Text("");
+    Text("").Words({/*memory*/ 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, /*costs*/ 0}).Text("");
     return Words({1}).Text("float32").Words({1, 2, 1}).Text("float32").Words({1, 2}).Text(name);
   }
   // From the parameters to the results. Slots and allocations have the same numbers.
   Bytes& Memory(const Floats& factors, bool donates = false) {
     donates ? Words({1, 8, /*donated*/ 1, kArgument}) : Words({1, 8, /*donated*/ 0});
     Words({/*constants*/ 1, kConstant}).Text({reinterpret_cast<const char*>(factors.data()), 8});
-    return Words({2, 512}).Text("the arena").Words({8}).Text("the result").Words({1, kResult});
+    Words({2, 512}).Text("the arena").Words({8}).Text("the result").Words({1, kResult});
+    return Words({/*results on the host*/ 0, /*allocations there*/ 0});
   }
   Bytes& Assign(int64_t slot, int64_t offset = 0, bool keeps_contents = false) {
     return Words({0, slot, 8, /*slices*/ 1, slot, offset, /*live*/ 0, keeps_contents});

@@ -91,8 +91,8 @@ def test_only_the_rewriter_edits_a_graph():
 def test_every_operation_with_a_rule_has_traits():
     assert RULES.keys() <= TRAITS.keys()
     ours = {name for name in TRAITS if TRAITS[name].dialect == "aclnn"}
-    # The first goes to the host, and the second is always part of a fusion.
-    assert ours - RULES.keys() == {"on_host", "partial_reduce"}
+    # The first goes to the host, the second is always part of a fusion, and the third is a mark.
+    assert ours - RULES.keys() == {"on_host", "partial_reduce", "to_device"}
 
 
 def use_silu(graph):

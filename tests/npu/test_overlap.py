@@ -53,6 +53,7 @@ def waits_for_events():
     return emulator.call_counts()["aclrtStreamWaitEvent"]
 
 
+@pytest.mark.usefixtures("aclnn_only")
 def test_a_fully_sharded_step_overlaps_when_launched_and_when_replayed():
     step = mapped(sharded_step, donate_argnums=1)
     for shift in range(4):
@@ -70,6 +71,15 @@ def test_a_start_moves_up_as_far_as_the_bound_allows(room, products, monkeypatch
     monkeypatch.setattr(overlap, "ALWAYS_ALLOWED", 0)
     function = mapped(lambda x, ws: functools.reduce(lambda x, w: x @ gather(w), ws, x))
     assert overlaps(function, X, WEIGHTS) == [2 * 2 * 4 * 4 * count for count in products]
+
+
+def test_a_gather_overtakes_none_that_is_needed_sooner():
+    def function(x, weights):
+        early, late = gather(weights[0]), gather(weights[1])  # asked for in the wrong order
+        return x @ gather(x @ late) @ weights[2].T @ weights[3] @ early
+
+    report = jax_aclnn.explain(mapped(function), X, WEIGHTS)
+    assert [each.overlapped_flops for each in report.collectives] == [0, 0, 64 + 32 + 32]
 
 
 def test_a_collective_that_the_next_product_needs_stays_on_the_kernels_stream():

@@ -13,7 +13,13 @@ from jax_aclnn._npu.codegen.settings import target_for
 from jax_aclnn._npu.compiler import compile_module
 from jax_aclnn._npu.explain.ai_cpu import runs_on_ai_cpu
 from jax_aclnn._npu.explain.matrix_work import matrix_work
-from jax_aclnn._npu.explain.records import PlannedCollective, PlannedLaunch, Step, Wait
+from jax_aclnn._npu.explain.records import (
+    PlannedCollective,
+    PlannedLaunch,
+    PlannedTransfer,
+    Step,
+    Wait,
+)
 from jax_aclnn._npu.explain.report import Report
 from jax_aclnn._npu.explain.traffic import device_bytes
 from jax_aclnn._npu.frontend import overrides
@@ -35,6 +41,7 @@ from jax_aclnn._npu.ir.program import (
     Program,
     Register,
     Tensor,
+    Transfer,
     While,
     walk,
 )
@@ -123,6 +130,8 @@ def steps_of(program: Program) -> Iterator[Step]:
                 described = {"in": _describe("in", operands), "out": _describe("out", results)}
                 nbytes = sum(ArrayType(x.shape, x.dtype).nbytes for x in (*operands, *results))
                 yield PlannedLaunch(target, described, False, nbytes, **step)
+            case Transfer(nbytes=nbytes, to_host=to_host):
+                yield PlannedTransfer("to host" if to_host else "to device", nbytes, beside, **step)
             case HostOperation(name=name):
                 yield Wait(name, **step)
             case Fetch():
@@ -145,7 +154,9 @@ def report_on(
         caveats[host.DOUBLE_PRECISION.format(program.double_precision[0])] = True
     lists = launches, host_operations, waits
     notes = [note for note, applies in caveats.items() if applies]
-    return Report(program.name, *lists, program.peak_bytes, collectives, devices, [*missed], notes)
+    transfers = [each for each in steps if isinstance(each, PlannedTransfer)]
+    first = program.name, *lists, program.peak_bytes, collectives, devices
+    return Report(*first, [*missed], notes, transfers, program.peak_host_bytes)
 
 
 def _with_repeats(

@@ -90,6 +90,21 @@ class PlannedCollective(Step):
 
 
 @dataclasses.dataclass(frozen=True)
+class PlannedTransfer(Step):
+    """A copy between the device and pinned host memory.
+
+    Attributes:
+        name: `"to host"` or `"to device"`.
+        nbytes: How much one run of it copies.
+        overlapped_flops: The matrix work between its start and the wait for it.
+    """
+
+    name: str
+    nbytes: int
+    overlapped_flops: int
+
+
+@dataclasses.dataclass(frozen=True)
 class Wait(Step):
     """Where the host waits for the device.
 

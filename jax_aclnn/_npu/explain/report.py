@@ -7,7 +7,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from jax_aclnn._npu.explain.records import AI_CPU_MARK, PlannedCollective, PlannedLaunch, Step, Wait
+from jax_aclnn._npu.explain.records import (
+    AI_CPU_MARK,
+    PlannedCollective,
+    PlannedLaunch,
+    PlannedTransfer,
+    Step,
+    Wait,
+)
 from jax_aclnn._npu.ir.graph import Missed
 from jax_aclnn._table import table
 
@@ -43,6 +50,8 @@ class Report:
         missed: Each attention or product that stayed off its kernel, with a `source` and a
             `reason`.
         notes: What may make the figures differ from a real run's.
+        transfers: The copies to and from pinned host memory, in the order in which they start.
+        peak_host_bytes: What it holds there. `peak_bytes` leaves that out.
     """
 
     name: str
@@ -54,6 +63,8 @@ class Report:
     devices: int
     missed: list[Missed]
     notes: list[str]
+    transfers: list[PlannedTransfer]
+    peak_host_bytes: int
 
     @property
     def device_bytes(self) -> int:
@@ -99,6 +110,7 @@ def _summarise(report: Report) -> str:
         ("bytes read and written", _scaled(report.device_bytes, "B")),
         *((f"matrix work in {name}", _scaled(n, "FLOP")) for name, n in report.flops.items()),
         ("peak bytes", f"{report.peak_bytes:,} ({report.peak_bytes / 2**30:.2f} GiB)"),
+        *_host_memory(report),
         ("roofline", f"{_duration(report.estimated_seconds)}, from assumed rates, not measured"),
     ]
     parts = [
@@ -115,6 +127,15 @@ def _summarise(report: Report) -> str:
     return notes + heading + "\n\n".join(filter(None, parts))
 
 
+def _host_memory(report: Report) -> Iterator[tuple[str, str]]:
+    if pinned := report.peak_host_bytes:
+        yield "peak bytes of the host", f"{pinned:,} ({pinned / 2**30:.2f} GiB)"
+    for name in dict.fromkeys(each.name for each in report.transfers):
+        copies = [each for each in report.transfers if each.name == name]
+        nbytes = _scaled(sum(each.repeats * each.nbytes for each in copies), "B")
+        yield f"bytes {name}", f"{nbytes}, {_overlapped_share(copies):.0%} overlapped"
+
+
 def _count(items: Iterable[Step]) -> int:
     return sum(each.repeats for each in items)
 
@@ -123,7 +144,7 @@ def _seconds(launches: Iterable[PlannedLaunch]) -> float:
     return sum(each.repeats * each.estimated_seconds for each in launches)
 
 
-def _overlapped_share(calls: Sequence[PlannedCollective]) -> float:
+def _overlapped_share(calls: Sequence[PlannedCollective | PlannedTransfer]) -> float:
     total = sum(each.repeats * each.nbytes for each in calls)
     return sum(each.repeats * each.nbytes for each in calls if each.overlapped_flops) / (total or 1)
 

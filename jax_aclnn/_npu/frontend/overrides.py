@@ -55,6 +55,7 @@ def install() -> None:
     override("approx_top_k", _lower_exact_top_k)
     override("ragged_dot_general", _lower_ragged_dot)
     override("ragged_all_to_all", _lower_ragged_exchange)
+    override("device_put", private_jax.lower_as_on_tpu)  # which marks each change of memory
     private_jax.set_missing_lowerings("npu", _missing_lowering)
 
 

@@ -12,6 +12,7 @@ from jax_aclnn._npu.frontend.sources import source_of
 from jax_aclnn._npu.ir.attributes import (
     by_name,
     donated_arguments,
+    on_host,
     read_attribute,
     read_constant,
     read_type,
@@ -21,9 +22,7 @@ from jax_aclnn._npu.ir.traits import TRAITS
 
 _RETURNS = ("func.return", "stablehlo.return", "sdy.return")
 # These only advise XLA, and return their operands.
-_ANNOTATIONS = (
-    "sharding_constraint", "reshard", "Sharding", "LayoutConstraint", "annotate_device_placement",
-)  # fmt: skip
+_ANNOTATIONS = "sharding_constraint", "reshard", "Sharding", "LayoutConstraint"
 _FRONTEND_ATTRIBUTES = "mhlo.frontend_attributes"
 # On the operations of a program for one device, these mean nothing.
 _IGNORED_ATTRIBUTES = ("sdy.", "mhlo.sharding", _FRONTEND_ATTRIBUTES)
@@ -48,6 +47,7 @@ def read(artifact: bytes) -> Module:
         name.value if name else "main",
         reader.read_region(main.regions[0], {}, ""),
         donated_arguments(main),
+        on_host=on_host(main),
     )
 
 
@@ -121,6 +121,9 @@ def _name_of(op: Any) -> tuple[str, bool]:
     elif name == "custom_call":
         if _is_annotation(target := op.attributes["call_target_name"].value):
             return target, False
+        if target == "annotate_device_placement":
+            place = op.attributes[_FRONTEND_ATTRIBUTES]["_xla_buffer_placement"].value
+            return "to_device" if place == "device" else "to_host", True
         whole = target.partition("mhlo.")[2]
     else:
         return name, False

@@ -51,6 +51,8 @@ _LISTS = (
     "called_computations",
 )  # fmt: skip
 
+MEMORY_KIND = "mhlo.memory_kind"
+
 # MLIR prints a longer constant in hexadecimal, which is slow to write and to read.
 _MOST_PRINTED = 100
 
@@ -82,7 +84,7 @@ def read_type(mlir_type: ir.Type) -> ArrayType:
 def write_type(array_type: ArrayType) -> ir.Type:
     if array_type == TOKEN:
         return stablehlo.TokenType.get()
-    return ir.RankedTensorType.get(array_type.shape, mlir.dtype_to_ir_type(array_type.dtype))
+    return ir.RankedTensorType.get(array_type.shape, mlir.dtype_to_ir_type(array_type.element))
 
 
 def by_name(attributes: Any) -> dict[str, Any]:
@@ -195,6 +197,16 @@ def _read_number(word: str, dtype: np.dtype) -> Any:
     if word.startswith("0x"):  # the bits of a float that no short decimal gives
         return np.array(int(word, 16), f"u{dtype.itemsize}").view(dtype)[()]
     return int(word) if jnp.issubdtype(dtype, jnp.integer) else float(word)
+
+
+def on_host(function: Any) -> tuple[list[int], list[int]]:
+    """The positions of the arguments, and of the results, that are in the host's memory."""
+
+    def positions(side: str) -> list[int]:
+        kinds = (by_name(x).get(MEMORY_KIND) for x in by_name(function.attributes).get(side, ()))
+        return [i for i, kind in enumerate(kinds) if kind is not None and kind.value != "device"]
+
+    return positions("arg_attrs"), positions("res_attrs")
 
 
 def donated_arguments(function: Any) -> list[int]:

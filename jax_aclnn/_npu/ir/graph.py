@@ -140,13 +140,19 @@ class Missed(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Module:
-    """``vector_cores`` is how many a generated kernel can use, or 0 if there are to be none."""
+    """A program's graph.
+
+    Attributes:
+        vector_cores: How many a generated kernel can use, or 0 if there are to be none.
+        on_host: The positions of the parameters, and of the results, in the host's memory.
+    """
 
     name: str
     main: Function
     donated: list[int]
     missed: list[Missed] = dataclasses.field(default_factory=list)
     vector_cores: int = 0
+    on_host: tuple[Sequence[int], Sequence[int]] = (), ()
 
 
 def combiner_name(body: Function) -> str | None:

@@ -24,7 +24,7 @@ class Register:
 
 
 class ArrayType(NamedTuple):
-    """A dense row-major array."""
+    """A dense row-major array. One in pinned host memory has a dtype that no kernel takes."""
 
     shape: Shape
     dtype: np.dtype
@@ -37,8 +37,19 @@ class ArrayType(NamedTuple):
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
+    @property
+    def is_on_host(self) -> bool:
+        return self.dtype.names is not None
+
+    @property
+    def element(self) -> np.dtype:
+        return self.dtype[0] if self.is_on_host else self.dtype
+
+    def on_host(self) -> "ArrayType":
+        return self._replace(dtype=np.dtype([("pinned_host", self.dtype)]))
+
     def __str__(self) -> str:
-        return f"{self.dtype}{list(self.shape)}"
+        return f"{'pinned ' * self.is_on_host}{self.element}{list(self.shape)}"
 
 
 # A token only orders effects, which one stream does anyway.
@@ -74,6 +85,7 @@ class Allocate(NamedTuple):
     nbytes: int
     purpose: str
     reusable: tuple[Slot, ...] = ()
+    is_on_host: bool = False
 
 
 class Free(NamedTuple):
@@ -198,6 +210,26 @@ class Launch(NamedTuple):
     overlaps: bool = False
 
 
+class Transfer(NamedTuple):
+    """Copy between a whole slot of the device, of ``nbytes``, and a slot in pinned host memory.
+
+    It starts ``offset`` bytes into the host's, and stops at the end of that. It may overlap, as a
+    `Launch` may.
+    """
+
+    host: Slot
+    device: Slot
+    offset: Register | int
+    nbytes: int
+    to_host: bool
+    source: str
+    overlaps: bool = False
+
+    @property
+    def done(self) -> "Done":
+        return Done(self.device, self.host) if self.to_host else Done(self.host, self.device)
+
+
 class Done(NamedTuple):
     """Later launches wait for the transfer between these slots. Until here it needs them both."""
 
@@ -284,7 +316,7 @@ class ForeignCall(NamedTuple):
 
 Instruction = (
     Allocate | Free | Share | MakeUnique | Assign | Launch | Compute | Fetch | While | Case
-    | HostOperation | ForeignCall | Done
+    | HostOperation | ForeignCall | Transfer | Done
 )  # fmt: skip
 Block = Sequence[Instruction]
 
@@ -294,6 +326,8 @@ class Allocation(NamedTuple):
 
     nbytes: int
     purpose: str
+    is_on_host: bool = False
+    is_arena: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -305,7 +339,7 @@ class Program:
         constants: The bytes that some slots start with. They are uploaded when it is loaded.
         results: Each result's slot, which it fills from the start, and its type.
         allocations: What buffer assignment found a run to need: the arena, which holds the
-            temporaries, and then those in which results may end up.
+            temporaries; those in which results may end up; and any for the host's temporaries.
         is_replayable: Whether a warm run is worth capturing as a graph, and can be.
         may_replay: False if the user has turned replay off, for the steps of loops too.
         double_precision: The dtype and the source of its first arithmetic in double precision.
@@ -328,9 +362,16 @@ class Program:
 
     @property
     def peak_bytes(self) -> int:
-        """What the arguments, the constants, the temporaries and the results take."""
+        """What the arguments, the constants, the temporaries and the results take on the device."""
+        return self._bytes_on(is_on_host=False) + sum(map(len, self.constants.values()))
+
+    @property
+    def peak_host_bytes(self) -> int:
+        return self._bytes_on(is_on_host=True)
+
+    def _bytes_on(self, is_on_host: bool) -> int:
         arrays: tuple[ArrayType | Allocation, ...] = (*self.parameters, *self.allocations)
-        return sum(each.nbytes for each in arrays) + sum(map(len, self.constants.values()))
+        return sum(each.nbytes for each in arrays if each.is_on_host == is_on_host)
 
 
 def walk(block: Block, in_loop: bool = False) -> Iterator[tuple[Instruction, bool]]:

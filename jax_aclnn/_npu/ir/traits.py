@@ -70,6 +70,10 @@ _GROUPS = {
     all_reduce all_gather reduce_scatter all_to_all collective_permute collective_broadcast
     """: Traits(is_collective=True, passes_operands_on=True),
     "ragged_all_to_all": Traits(is_collective=True, passes_operands_on=True, dialect="aclnn"),
+    # They are not pure, since where they stand decides how much of the device's memory is held.
+    """
+    to_host to_device load_from_host store_on_host allocate_on_host reshape_on_host
+    """: Traits(passes_operands_on=True, dialect="aclnn"),
     "add_product": _ELEMENTWISE._replace(dialect="aclnn"),
     "reinterpret": _ELEMENTWISE._replace(dialect="aclnn", passes_operands_on=True),
     """

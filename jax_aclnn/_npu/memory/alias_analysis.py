@@ -31,6 +31,7 @@ class Buffer:
     purpose: str = ""
     born: int = 0
     is_writable: bool = True
+    is_on_host: bool = False
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -78,6 +79,8 @@ class AliasAnalysis:
         sizes |= {slot: len(data) for slot, data in program.constants.items()}
         donated = set(program.donated)
         self.arguments = {s: Buffer(size, is_writable=s in donated) for s, size in sizes.items()}
+        for slot, parameter in enumerate(program.parameters):
+            self.arguments[slot].is_on_host = parameter.is_on_host
         # By position: an instruction's buffers, and what a loop's step leaves in its carries.
         self._buffers: dict[int, list[Buffer]] = collections.defaultdict(list)
         self._carried: dict[int, dict[Slot, Reference]] = collections.defaultdict(dict)
@@ -126,9 +129,9 @@ class AliasAnalysis:
                     self._put(slot, None)
                 case Share(slot, source):
                     self._put(slot, self._held[source])
-                case Allocate(slot, nbytes, purpose, reusable):
+                case Allocate(slot, nbytes, purpose, reusable, is_on_host):
                     sources = _union(self._held[each] for each in reusable).buffers
-                    new, live = self._new_buffers(nbytes, purpose, reusable)
+                    new, live = self._new_buffers(nbytes, purpose, is_on_host, reusable)
                     self.definitions.append(Definition(new, (), live, sources))
                     self._put(slot, Reference(new))
                 case MakeUnique(slot, purpose):
@@ -139,13 +142,13 @@ class AliasAnalysis:
                     self._follow_branches(branches, loop_start)
 
     def _new_buffers(
-        self, nbytes: int, purpose: str, reusable: Sequence[Slot] = ()
+        self, nbytes: int, purpose: str, is_on_host: bool, reusable: Sequence[Slot] = ()
     ) -> tuple[tuple[Buffer, ...], dict[Slot, Reference]]:
         """Also returns the slots that may still need one of them from an earlier step."""
         buffers = self._buffers[self._position]
         live = {s: r for s, r in self._holders_of(buffers).items() if s not in reusable}
         while len(buffers) <= len(set(live.values())):
-            buffers.append(Buffer(nbytes, purpose, self._position))
+            buffers.append(Buffer(nbytes, purpose, self._position, is_on_host=is_on_host))
         for slot in (*live, *reusable):
             self._put(slot, self._held[slot])  # which leaves this position out of its live range
         return tuple(buffers), live
@@ -163,7 +166,7 @@ class AliasAnalysis:
             for buffer in (() if old in live.values() else old.buffers)
             if buffer.is_writable and not (buffer.born < loop_start and self._holders[buffer])
         ]
-        new, earlier = self._new_buffers(old.buffers[0].nbytes, purpose)
+        new, earlier = self._new_buffers(old.buffers[0].nbytes, purpose, old.buffers[0].is_on_host)
         self.definitions.append(Definition(new, kept, live | earlier, old.buffers))
         return self._put(slot, Reference(tuple(dict.fromkeys((*new, *kept)))))
 

@@ -45,7 +45,10 @@ def assign_buffers(program: Program) -> Program:
 def _pair_donations(program: Program) -> dict[int, int]:
     """For each result that can have one, a donated parameter. They pair in order, as in JAX."""
     pairs: dict[int, int] = {}
-    keys: tuple[Callable[[ArrayType], Hashable], ...] = (lambda t: t, lambda t: t.nbytes)
+    keys: tuple[Callable[[ArrayType], Hashable], ...] = (
+        lambda t: t,
+        lambda t: (t.nbytes, t.is_on_host),
+    )
     for key in keys:
         waiting: dict[Hashable, collections.deque[int]] = collections.defaultdict(collections.deque)
         for parameter in sorted(set(program.donated) - set(pairs.values())):
@@ -77,6 +80,7 @@ class _Colocation:
         mine, theirs = self.buffers[0], other.buffers[0]
         return (
             mine.nbytes == theirs.nbytes
+            and mine.is_on_host == theirs.is_on_host
             and mine.is_writable
             and theirs.is_writable
             and not self.definitions.overlaps(other.definitions)
@@ -112,7 +116,8 @@ class _Assigner:
         self._return_in_donated_parameters()
         self._work_in_place(each for i, each in definitions if isinstance(i, Allocate))
         results = self._allocate_results()
-        arena = self._pack_temporaries()
+        arena = self._pack_temporaries(self._arena, is_on_host=False)
+        on_host = self._pack_temporaries(self._arena + len(results) + 1, is_on_host=True)
 
         body = self._rewrite(program.body, iter(analysis.definitions))
         slots, slot_count = [slot for slot, _ in program.results], program.slot_count
@@ -125,7 +130,7 @@ class _Assigner:
             body=body,
             results=[(slot, each) for slot, (_, each) in zip(slots, program.results, strict=True)],
             slot_count=slot_count,
-            allocations=[arena, *results],
+            allocations=[arena, *results, *[on_host] * bool(on_host.nbytes)],
         )
 
     def _colocate(self, buffer: Buffer, choices: Sequence[Buffer]) -> None:
@@ -170,6 +175,7 @@ class _Assigner:
         for result, buffers in enumerate(self._results):
             if any(incoming.get(each, result) != result for each in self._colocations_of(buffers)):
                 spare = Buffer(buffers[0].nbytes, f"a result of {self._program.name}", end)
+                spare.is_on_host = buffers[0].is_on_host
                 self._colocations[spare] = _Colocation([spare], Intervals(), Intervals())
                 self._final_copies.append((result, spare))
         self._final_copies += targets.items()
@@ -183,13 +189,15 @@ class _Assigner:
         allocations: list[Allocation] = []
         for buffer in itertools.chain(*self._results):
             if not self._colocations[buffer].slice:
-                allocations.append(Allocation(buffer.nbytes, buffer.purpose))
+                allocations.append(Allocation(buffer.nbytes, buffer.purpose, buffer.is_on_host))
                 self._colocations[buffer].slice = Slice(self._arena + len(allocations), 0)
         return allocations
 
-    def _pack_temporaries(self) -> Allocation:
-        """Returns the arena."""
-        everything = self._colocations_of(self._colocations)
+    def _pack_temporaries(self, arena: int, is_on_host: bool) -> Allocation:
+        """Returns the arena of that memory, which is to be the allocation with that number."""
+        everything = self._colocations_of(
+            x for x in self._colocations if x.is_on_host == is_on_host
+        )
         writable = [each for each in everything if each.buffers[0].is_writable]
         temporaries = [each for each in writable if not each.slice and each.buffers[0].nbytes]
         whole_run = [(0, self._analysis.end + 1)]
@@ -199,13 +207,13 @@ class _Assigner:
             if e.slice and (chunk := e.chunk).intervals != whole_run
         }
         places, nbytes = heap.pack([each.chunk for each in temporaries], list(lenders.values()))
-        allocations = [*lenders, self._arena]
+        allocations = [*lenders, arena]
         for temporary, (lender, offset) in zip(temporaries, places, strict=True):
             temporary.slice = Slice(allocations[lender], offset)
-        in_arena = (e.buffers[0] for e in temporaries if e.slice and e.slice[0] == self._arena)
+        in_arena = (e.buffers[0] for e in temporaries if e.slice and e.slice[0] == arena)
         largest = max(in_arena, key=lambda buffer: buffer.nbytes, default=Buffer(0))
-        name = self._program.name
-        return Allocation(nbytes, f"{largest.purpose}, and the other temporaries of {name}")
+        purpose = f"{largest.purpose}, and the other temporaries of {self._program.name}"
+        return Allocation(nbytes, purpose, is_on_host, is_arena=True)
 
     def _slices(self, buffers: Iterable[Buffer]) -> tuple[Slice, ...]:
         """An empty temporary may lie anywhere."""

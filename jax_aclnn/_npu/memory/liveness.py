@@ -18,6 +18,7 @@ from jax_aclnn._npu.ir.program import (
     Program,
     Share,
     Slot,
+    Transfer,
     While,
 )
 
@@ -75,6 +76,8 @@ def _plan_branches(case: Case, live_after: Set[Slot]) -> tuple[list[Instruction]
 def _is_needed(instruction: Instruction, live: Set[Slot]) -> bool:
     if isinstance(instruction, Allocate | Share | MakeUnique):
         return instruction.slot in live
+    if isinstance(instruction, Transfer):
+        return instruction.done.target in live
     if isinstance(instruction, Done):
         return instruction.target in live
     if isinstance(instruction, Launch):
@@ -89,6 +92,8 @@ def _used_slots(instruction: Instruction) -> set[Slot]:
             return {t.slot for argument in instruction.arguments for t in argument.tensors}
         case HostOperation() | ForeignCall():
             return {tensor.slot for tensor in instruction.operands + instruction.results}
+        case Transfer():
+            return set(instruction.done)
         case Done():
             return set(instruction)
         case Share():

@@ -1,4 +1,4 @@
-"""Start each collective early and wait for it late, so that kernels run meanwhile.
+"""Start each collective or transfer early and wait for it late, so that kernels run meanwhile.
 
 Matrix work, loops, branches and waits keep their order. A start moves up past them, and takes along
 the cheap launches that make its operand. Its `Done` moves down, with the cheap launches that read
@@ -26,6 +26,7 @@ from jax_aclnn._npu.ir.program import (
     Register,
     Share,
     Slot,
+    Transfer,
     While,
     map_blocks,
     walk,
@@ -52,31 +53,56 @@ class _Unit:
 
 def overlap_transfers(program: Program) -> Program:
     instructions = [each for each, _ in walk(program.body)]
-    if not any(map(_done_of, instructions)):
+    if not any(map(_is_start, instructions)):
         return program
-    sizes = {each.slot: each.nbytes for each in instructions if isinstance(each, Allocate)}
+    sizes = _sizes(instructions)
     dones = filter(None, map(_done_of, instructions))
     largest = max(sizes.get(slot, 0) for done in dones for slot in done)
-    arguments = sum(each.nbytes for each in program.parameters)
+    arguments = sum(each.nbytes for each in program.parameters if not each.is_on_host)
     bound = max(int(arguments * SHARE_OF_ARGUMENTS), min(2 * largest, ALWAYS_ALLOWED))
     return dataclasses.replace(program, body=_schedule(program.body, bound))
+
+
+def _sizes(block: Block) -> dict[Hashable, int]:
+    """Of the slots that it allocates on the device."""
+    return {x.slot: x.nbytes for x in block if isinstance(x, Allocate) and not x.is_on_host}
+
+
+def _is_start(instruction: Instruction) -> bool:
+    return _done_of(instruction) is not None
+
+
+def _brings_in(instruction: Instruction) -> bool:
+    if isinstance(instruction, Launch):
+        return instruction.kernel == "HcclAllGather"
+    return isinstance(instruction, Transfer) and not instruction.to_host
 
 
 def _done_of(instruction: Instruction) -> Done | None:
     """If it can run beside the kernels."""
     if isinstance(instruction, Launch) and instruction.collective and not waits(instruction):
         return Done(*(argument.value.slot for argument in instruction.arguments))
-    return None
+    return instruction.done if isinstance(instruction, Transfer) else None
 
 
 def _schedule(block: Block, bound: int) -> list[Instruction]:
     block = [map_blocks(each, lambda inner: _schedule(inner, bound)) for each in block]
-    if not any(map(_done_of, block)):
+    if not any(map(_is_start, block)):
         return block
+    # A program may ask for all its weights at once, but their stream needs them in order of use.
+    sizes = _sizes(block)
+    units = _delay(_units(block), _brings_in, _is_fixed, sizes, bound)
+    block = [each for unit in units for each in unit.instructions]
     units = _units(x for each in block for x in (each, _done_of(each)) if x)
-    sizes: dict[Hashable, int] = {x.slot: x.nbytes for x in block if isinstance(x, Allocate)}
-    units = _delay(units[::-1], lambda x: bool(_done_of(x)), _is_fixed, sizes, bound)[::-1]
-    units = _delay(units, lambda x: isinstance(x, Done), _is_fixed, sizes, bound)
+    for unit in units:
+        if _brings_in(unit.last):
+            unit.writes.add(
+                type(unit.last).__name__
+            )  # so that it overtakes none that is needed sooner
+    units = _delay(units[::-1], _is_start, _is_fixed, sizes, bound)[::-1]
+    units = _delay(
+        units, lambda x: isinstance(x, Done), lambda x: _is_start(x) or _is_fixed(x), sizes, bound
+    )
     return _with_overlaps([each for unit in units for each in unit.instructions])
 
 
@@ -115,6 +141,9 @@ def _accesses(instruction: Instruction) -> tuple[Sequence[Hashable], Sequence[Ha
             slots = [(t.slot, each.is_output) for each in arguments for t in each.tensors]
             registers = [register for each in arguments for register in each.registers]
             return [*(x for x, _ in slots), *registers], [x for x, is_output in slots if is_output]
+        case Transfer(offset=offset):
+            source, target = instruction.done
+            return [source, *[offset] * isinstance(offset, Register)], [target]
         case Compute(register, _, operands):
             return [x for x in operands if isinstance(x, Register)], [register]
         case Fetch(register, slot):
@@ -131,25 +160,23 @@ def _delay(
     wants_delay: Callable[[Instruction], bool],
     is_fixed: Callable[[Instruction], bool],
     sizes: dict[Hashable, int],
-    bound: float,
+    bound: int,
 ) -> list[_Unit]:
     """Put off the chosen units, and those that must follow them, until a fixed one needs them.
 
-    A unit that is put off holds the slots that no later one uses. That is so in reverse too.
+    They hold each slot that they alone still need. That is so in reverse too.
     """
     last_uses = {key: unit for unit in units for key in (*unit.reads, *unit.writes)}
-    holds: collections.Counter[_Unit] = collections.Counter()
-    for slot, nbytes in sizes.items():
-        holds[last_uses[slot]] += nbytes
-    delayed, order = _Delayed(holds), list[_Unit]()
+    delayed, order = _Delayed(sizes), list[_Unit]()
     for unit in units:
         before = delayed.conflicts_with(unit)
         if wants_delay(unit.last) or (before and not is_fixed(unit.last)):
             delayed.add(unit, before)
         else:
             order += [*delayed.release(before), unit]
+        delayed.hold(key for key in unit.reads | unit.writes if last_uses[key] is unit)
         while delayed.nbytes > bound:
-            order += delayed.release([next(iter(delayed.holding))])
+            order += delayed.release([delayed.oldest_holder()])
     return order + delayed.release(list(delayed.follows))
 
 
@@ -158,13 +185,13 @@ class _Delayed:
 
     Attributes:
         follows: For each, those among them that it must come after.
-        holding: Those that hold any memory, which is ``nbytes`` in all.
+        nbytes: The memory that would be free by now, but for them.
     """
 
-    def __init__(self, holds: collections.Counter[_Unit]) -> None:
+    def __init__(self, sizes: dict[Hashable, int]) -> None:
         self.follows: dict[_Unit, list[_Unit]] = {}
-        self.holding: dict[_Unit, None] = {}
-        self.nbytes, self._holds = 0, holds
+        self.nbytes, self._sizes = 0, sizes
+        self._held: dict[_Unit, list[Hashable]] = collections.defaultdict(list)
         self._turns: dict[_Unit, int] = {}
         self._writer: dict[Hashable, _Unit] = {}
         self._readers: dict[Hashable, list[_Unit]] = collections.defaultdict(list)
@@ -176,13 +203,21 @@ class _Delayed:
 
     def add(self, unit: _Unit, before: list[_Unit]) -> None:
         self.follows[unit], self._turns[unit] = before, len(self._turns)
-        self.nbytes += self._holds[unit]
-        if self._holds[unit]:
-            self.holding[unit] = None
         for key in unit.reads:
             self._readers[key].append(unit)
         for key in unit.writes:
             self._writer[key], self._readers[key] = unit, []
+
+    def hold(self, keys: Iterable[Hashable]) -> None:
+        """No later unit uses these."""
+        for key in filter(self._sizes.get, keys):
+            users = [*self._readers.get(key, ()), self._writer.get(key)]
+            if holder := next((each for each in users if each in self.follows), None):
+                self._held[holder].append(key)
+                self.nbytes += self._sizes[key]
+
+    def oldest_holder(self) -> _Unit:
+        return min(self._held, key=self._turns.__getitem__)
 
     def release(self, wanted: list[_Unit]) -> list[_Unit]:
         """Those, and all that they follow, in their order."""
@@ -190,9 +225,10 @@ class _Delayed:
         while pending:
             if (unit := pending.pop()) in self.follows:
                 pending += self.follows.pop(unit)
-                self.holding.pop(unit, None)
-                self.nbytes -= self._holds[unit]
                 released.append(unit)
+        freed = [key for unit in released for key in self._held.pop(unit, ())]
+        self.nbytes -= sum(self._sizes[key] for key in freed)
+        self.hold(freed)
         return sorted(released, key=self._turns.__getitem__)
 
 
@@ -217,20 +253,24 @@ def _with_overlaps(block: list[Instruction]) -> list[Instruction]:
 def work_beside(block: Block, work_of: Callable[[Instruction], int]) -> Iterator[tuple[int, int]]:
     """The position of each start that overlaps, and the work between it and its end.
 
-    A stream runs in order, so a transfer has ended once a later one on its stream has.
+    Collectives share one stream, and transfers another. Each has ended once a later one there has.
     """
-    under_way: list[tuple[Slot, int, int]] = []
-    work = 0
-    for position, each in enumerate(block):
-        targets = [target for target, _, _ in under_way]
-        ended = 0
-        if (done := _done_of(each)) and getattr(each, "overlaps", False):
-            under_way.append((done.target, position, work))
-        elif isinstance(each, Done):
-            ended = targets.index(each.target) + 1 if each.target in targets else 0
-        elif under_way and any(getattr(x, "collective", None) for x, _ in walk([each])):
-            ended = len(targets)
-        elif under_way:
-            work += work_of(each)
-        yield from ((start, work - before) for _, start, before in under_way[:ended])
-        del under_way[:ended]
+    for kind in (Launch, Transfer):
+        under_way: list[tuple[Slot, int, int]] = []
+        work = 0
+        for position, each in enumerate(block):
+            targets, ended = [target for target, _, _ in under_way], 0
+            if (done := _done_of(each)) and getattr(each, "overlaps", False):
+                under_way += [(done.target, position, work)] * isinstance(each, kind)
+            elif isinstance(each, Done):
+                ended = targets.index(each.target) + 1 if each.target in targets else 0
+            elif under_way and kind is Launch and _has_collective(each):
+                ended = len(targets)
+            elif under_way:
+                work += work_of(each)
+            yield from ((start, work - before) for _, start, before in under_way[:ended])
+            del under_way[:ended]
+
+
+def _has_collective(instruction: Instruction) -> bool:
+    return any(isinstance(each, Launch) and each.collective for each, _ in walk([instruction]))

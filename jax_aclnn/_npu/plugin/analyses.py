@@ -2,15 +2,16 @@
 
 import io
 import json
+from collections.abc import Iterable
 
 from jax.extend.mlir import ir
 
 from jax_aclnn._npu.explain.explain import report_on, steps_of
-from jax_aclnn._npu.explain.records import PlannedCollective, Step, Wait
+from jax_aclnn._npu.explain.records import PlannedCollective, PlannedTransfer, Step, Wait
 from jax_aclnn._npu.frontend.partition import Partitioned
 from jax_aclnn._npu.frontend.read import parse
 from jax_aclnn._npu.ir.attributes import by_name
-from jax_aclnn._npu.ir.program import Program
+from jax_aclnn._npu.ir.program import Allocation, ArrayType, Program
 from jax_aclnn._npu.plugin import private_jax
 from jax_aclnn._npu.plugin.serialize import Analyses, Memory
 
@@ -37,16 +38,21 @@ def analyse(program: Program, placement: Partitioned) -> Analyses:
 def _memory(program: Program) -> Memory:
     """The constants count as code, as they do on a GPU."""
     code = sum(map(len, program.constants.values()))
-    arguments = sum(each.nbytes for each in program.parameters)
-    results = sum(array_type.nbytes for _, array_type in program.results)
-    new = sum(each.nbytes for each in program.allocations[1:])
-    aliased = max(0, results - new)
-    temporaries = program.peak_bytes - code - arguments - results + aliased
-    return Memory(code, arguments, results, aliased, temporaries, program.peak_bytes)
+    return Memory(code, *_held(program, False), program.peak_bytes, *_held(program, True))
+
+
+def _held(program: Program, is_on_host: bool) -> tuple[int, int, int, int]:
+    def total(arrays: Iterable[ArrayType | Allocation]) -> int:
+        return sum(each.nbytes for each in arrays if each.is_on_host == is_on_host)
+
+    results = total(array_type for _, array_type in program.results)
+    aliased = max(0, results - total(each for each in program.allocations if not each.is_arena))
+    temporaries = total(program.allocations) - results + aliased
+    return total(program.parameters), results, aliased, temporaries
 
 
 def _line(step: Step) -> str:
-    if isinstance(step, PlannedCollective):
+    if isinstance(step, PlannedCollective | PlannedTransfer):
         what = f"{step.name}({step.nbytes} bytes)"
     else:
         what = f"wait for {step.name}" if isinstance(step, Wait) else str(step)

@@ -96,6 +96,11 @@ def default_lowering(primitive: Any) -> Callable[..., Any]:
     return mlir._lowerings[primitive].rule
 
 
+def lower_as_on_tpu(primitive: Any, ctx: Any, *operands: Any, **params: Any) -> Any:
+    """JAX has no public way to read a platform's rule either."""
+    return mlir._platform_specific_lowerings["tpu"][primitive].rule(ctx, *operands, **params)
+
+
 def lower_as_on_cpu(
     primitive: Any, ctx: Any, operands: Any, params: Any, **module_fields: Any
 ) -> Any:

@@ -38,6 +38,7 @@ from jax_aclnn._npu.ir.program import (
     Register,
     Share,
     Tensor,
+    Transfer,
     While,
     map_blocks,
 )
@@ -56,7 +57,7 @@ _FFI_ARRAY, _FFI_DICTIONARY, _FFI_SCALAR, _FFI_STRING = 1, 2, 3, 4
 # A tag is a position in the native variant of instructions, or in that of arguments.
 _KINDS = (
     Assign, Share, Launch, Collective, Compute, Fetch, "jump", HostOperation, ForeignCall, "cut",
-    Done,
+    Done, Transfer,
 )  # fmt: skip
 _TAGS = {kind: tag for tag, kind in enumerate(_KINDS)}
 _KIND_TAGS = dict.fromkeys(("i8", "i32", "i64", "bool", "dtype"), 1) | {
@@ -66,7 +67,7 @@ _KIND_TAGS = dict.fromkeys(("i8", "i32", "i64", "bool", "dtype"), 1) | {
 
 
 class Memory(NamedTuple):
-    """Bytes on one device. As in XLA, ``aliased`` counts among both arguments and results."""
+    """Bytes for one device. As in XLA, ``aliased`` counts among both arguments and results."""
 
     code: int
     arguments: int
@@ -74,6 +75,10 @@ class Memory(NamedTuple):
     aliased: int
     temporaries: int
     peak: int
+    host_arguments: int
+    host_results: int
+    host_aliased: int
+    host_temporaries: int
 
 
 class Analyses(NamedTuple):
@@ -132,6 +137,14 @@ def serialize_for_executor(program: Program) -> bytes:
     return _Writer(program, 1).pack()
 
 
+def _on_host(program: Program) -> tuple[list[int], list[int]]:
+    """The positions of such results, and the numbers of such allocations."""
+    sides = [each.is_on_host for each in program.parameters] + [False] * len(program.constants)
+    sides += (each.is_on_host for each in program.allocations)
+    results = [i for i, (_, array_type) in enumerate(program.results) if array_type.is_on_host]
+    return results, [i for i, is_on_host in enumerate(sides) if is_on_host]
+
+
 class _Raw(bytes):
     """Bytes whose length the reader knows."""
 
@@ -158,7 +171,9 @@ def _pack(*fields: Any) -> bytes:
 
 
 def _array_type(array_type: ArrayType) -> tuple[Any, ...]:
-    return ("token", []) if array_type == TOKEN else (array_type.dtype.name, list(array_type.shape))
+    return (
+        ("token", []) if array_type == TOKEN else (array_type.element.name, list(array_type.shape))
+    )
 
 
 class _Writer:
@@ -186,8 +201,9 @@ class _Writer:
             [parameter.nbytes for parameter in program.parameters],
             list(program.donated),
             list(program.constants.items()),
-            list(program.allocations),
+            [each[:2] for each in program.allocations],
             [slot for slot, _ in program.results],
+            *_on_host(program),
             program.is_replayable and program.may_replay,
             list(program.binaries.values()),
             self.body,
@@ -209,7 +225,7 @@ class _Writer:
                 self._add_branches(instruction)
             else:
                 kind = type(getattr(instruction, "collective", None) or instruction)
-                fields = [(_TAGS[kind], self._fields(instruction))]
+                fields: list[Any] = [(_TAGS[kind], self._fields(instruction))]
                 # It may differ at each step, and would then keep its neighbours from a replay.
                 if any(self._loops[-1:]) and reads_registers(instruction):
                     fields = [(_TAGS["cut"], False), *fields, (_TAGS["cut"], True)]
@@ -284,6 +300,8 @@ class _Writer:
                     bits,
                     dtype.kind == "i",
                 )
+            case Transfer(host, device, offset, _, to_host, source, overlaps):
+                return host, device, self._register(offset), to_host, overlaps, source
             case Done(_, target):
                 return (target,)
             case Fetch(register, slot, dtype, source):

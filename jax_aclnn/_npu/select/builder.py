@@ -143,7 +143,7 @@ def purpose(array_type: ArrayType) -> str:
 
 def allocate(array_type: ArrayType) -> Value:
     slot = current().new_slot(array_type.nbytes)
-    emit(Allocate(slot, array_type.nbytes, purpose(array_type)))
+    emit(Allocate(slot, array_type.nbytes, purpose(array_type), (), array_type.is_on_host))
     return filling(slot, array_type)
 
 

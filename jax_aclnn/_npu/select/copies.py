@@ -86,6 +86,8 @@ def _positions(x: Value) -> Value:
 
 
 def copy(x: Value) -> Value:
+    if x.type.is_on_host:  # It is whole, and only the executor can copy it.
+        return writable(x)
     result = allocate(x.type)
     copy_into(result, x)
     return result

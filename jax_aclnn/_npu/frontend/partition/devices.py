@@ -1,6 +1,7 @@
 """Which devices a program is for, and the one program that each of them runs."""
 
 import dataclasses
+from typing import Any
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
@@ -10,7 +11,7 @@ from jax_aclnn._npu.frontend.partition import protobuf
 from jax_aclnn._npu.frontend.partition.editing import main_of
 from jax_aclnn._npu.frontend.partition.spmd import run_partitioner
 from jax_aclnn._npu.frontend.partition.tidy import list_named_groups, tidy
-from jax_aclnn._npu.ir.attributes import by_name, donated_arguments
+from jax_aclnn._npu.ir.attributes import MEMORY_KIND, by_name, donated_arguments, on_host
 from jax_aclnn._npu.plugin import private_jax
 
 
@@ -66,10 +67,16 @@ def partition(artifact: bytes, compile_options: bytes) -> Partitioned:
         module = stablehlo.deserialize_portable_artifact(context, artifact)
         optimized = artifact
         if partitions > 1:
-            donated = tuple(donated_arguments(main_of(module)))
+            donated, (arguments, results) = (
+                donated_arguments(main_of(module)),
+                on_host(main_of(module)),
+            )
             options = private_jax.parse_compile_options(compile_options)
             module, optimized = run_partitioner(module, options)
-            _mark_donated(module, donated)
+            pinned = {MEMORY_KIND: ir.StringAttr.get("pinned_host")}
+            _mark(module, "arg_attrs", donated, {"jax.buffer_donor": ir.BoolAttr.get(True)})
+            _mark(module, "arg_attrs", arguments, pinned)
+            _mark(module, "res_attrs", results, pinned)
         else:
             list_named_groups(module)
             tidy(module, replicas, partitions)
@@ -83,11 +90,12 @@ def _devices_in(assignment: bytes) -> tuple[int, ...]:
     return tuple(device for ids in lists for device in protobuf.integers(ids))
 
 
-def _mark_donated(module: ir.Module, donated: tuple[int, ...]) -> None:
-    """XLA keeps donations in a table of its own, which does not come back."""
+def _mark(module: ir.Module, side: str, positions: list[int], marks: dict[str, Any]) -> None:
+    """XLA keeps donations and kinds of memory in tables of its own, which do not come back."""
     main = main_of(module)
-    known = by_name(main.attributes).get("arg_attrs")
-    marks = [by_name(known[i]) if known else {} for i in range(len(main.arguments))]
-    for i in donated:
-        marks[i]["jax.buffer_donor"] = ir.BoolAttr.get(True)
-    main.attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, marks)))
+    signature, known = main.attributes["function_type"].value, by_name(main.attributes).get(side)
+    count = len(signature.inputs if side == "arg_attrs" else signature.results)
+    merged = [by_name(known[i]) if known else {} for i in range(count)]
+    for i in positions:
+        merged[i] |= marks
+    main.attributes[side] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, merged)))

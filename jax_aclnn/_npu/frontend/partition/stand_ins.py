@@ -1,7 +1,8 @@
 """Carry operations such as ``erfc`` and ``top_k`` through XLA whole.
 
 XLA would expand them into dozens of operations, where a kernel needs one launch, and would gather
-all the rows for ``top_k``. So each travels as a custom call that is split along its rows.
+all the rows for ``top_k``. For a CPU it drops the marks of host memory. So each travels as a
+custom call that is split along its rows.
 """
 
 import functools
@@ -19,11 +20,12 @@ from jax_aclnn._npu.ir.attributes import by_name
 _TARGET = "jax_aclnn_stand_in"
 # How many last axes cannot be split, for those that are not elementwise.
 _WHOLE_AXES = {"top_k": 1, "lu": 2}
+_PLACEMENT = "annotate_device_placement"
 _SHARDINGS = ("sdy.sharding", "mhlo.sharding")
 
 
 class Hidden(NamedTuple):
-    """``name`` is that of CHLO's operation. ``is_ours`` if it came in one of our composites."""
+    """``name`` is CHLO's, or a custom call's. ``is_ours`` if it came in one of our composites."""
 
     name: str
     attributes: dict[str, Any]
@@ -74,6 +76,7 @@ def restore(module: ir.Module, hidden: list[Hidden]) -> None:
                 "decomposition": decomposition(name, operands[0].type, *unpadded),
             }
         kind = "stablehlo.composite" if is_ours else f"chlo.{name}"
+        kind = "stablehlo.custom_call" if name == _PLACEMENT else kind
         results = insert_before(op, kind, operands, unpadded, attributes)
         replace(op, results if name in _WHOLE_AXES else _reshape(op, results, types[0]))
 
@@ -110,6 +113,9 @@ def _recognise(op: Any) -> Hidden | None:
         label, options, prefixes = "name", "composite_attributes", ("chlo.", COMPOSITE_PREFIX)
     else:
         label, options, prefixes = "call_target_name", "mhlo.attributes", ("mhlo.", "chlo.")
+    if op.attributes[label].value == _PLACEMENT:
+        kept = label, "mhlo.frontend_attributes"
+        return Hidden(_PLACEMENT, {name: op.attributes[name] for name in kept}, False)
     prefix, dot, name = op.attributes[label].value.partition(".")
     name = name.replace("topk", "top_k")
     is_known = name in _WHOLE_AXES or op.context.is_registered_operation(f"chlo.{name}")
@@ -122,7 +128,8 @@ def _recognise(op: Any) -> Hidden | None:
 def _can_split(whole: Hidden, op: Any) -> bool:
     """Any other is left to XLA, which expands it."""
     types = [x.type for x in (*op.operands, *op.results)]
-    if op.regions or any(0 in each.shape or "complex" in str(each) for each in types):
+    is_expanded = whole.name != _PLACEMENT and any("complex" in str(each) for each in types)
+    if op.regions or is_expanded or any(0 in each.shape for each in types):
         return False
     return whole.name in _WHOLE_AXES or (len(types) == 2 and types[0] == types[1])
 

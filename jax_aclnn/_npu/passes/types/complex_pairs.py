@@ -72,7 +72,14 @@ def split_complex(graph: Rewriter) -> None:
 
 def _split(graph: Rewriter, op: Operation) -> list[Var] | None:
     """The parts of its results, or None if it stays."""
-    if op.name in ("complex", "constant", "custom_call"):
+    if op.name in (
+        "complex",
+        "constant",
+        "custom_call",
+        "to_host",
+        "load_from_host",
+        "store_on_host",
+    ):
         return None
     if op.name in ("real", "imag"):
         [x] = op.operands

@@ -11,6 +11,7 @@ from jax_aclnn._npu.select.rules import (  # noqa: F401
     dot,
     functions,
     gather,
+    host_memory,
     layers,
     linalg,
     lu,
