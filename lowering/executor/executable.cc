@@ -20,8 +20,8 @@ Executable::Executable(Program program, Placement placement, Host host)
               program_.name,
               placement_.fingerprint + std::to_string(std::hash<std::string>()(ids))};
     // All ranks would have to capture a collective together, and so to ask each other.
-    program_.is_replayable = false;
-    may_replay_ = program_.has_stretches;  // Those have no collective.
+    program_.is_all_stretches = std::exchange(program_.is_replayable, false);
+    program_.has_stretches |= program_.is_all_stretches;
   }
   for (Device* device : devices_) shards_.emplace_back(program_, *device, may_replay_);
   for (auto& [slot, bytes] : program_.constants) std::string().swap(bytes);

@@ -108,8 +108,9 @@ void Execution::Begin(const Rank& rank) {
   if (is_replayed_) {
     results_ = captured->results;
   } else {
+    const bool has_stretches = !profiled_ && shard_.stretches.BeginRun(bindings.allocations);
     interpreter_.emplace(program_, rank, std::move(bindings)).profiled = profiled_;
-    if (!profiled_ && shard_.stretches.BeginRun()) interpreter_->stretches = &shard_.stretches;
+    if (has_stretches) interpreter_->stretches = &shard_.stretches;
     Continue();
   }
 }

@@ -128,9 +128,11 @@ void Interpreter::Run(std::vector<Launched>* log) {
   log_ = log;
   deadline_ = Clock::now() + kLongestTurn;
   Cleanup join([&] { JoinSides(); });
+  holds_back_ |= stretches && program_.is_all_stretches;
   for (must_stop_ = false; next_ < program_.body.size() && !must_stop_;) {
     std::visit([&](const auto& instruction) { Step(instruction); }, program_.body[next_++]);
   }
+  if (is_done()) EndStretch();
 }
 
 // Whatever has failed, so that memory and progress can go by the order of one stream.
@@ -276,9 +278,20 @@ void Interpreter::EnqueueKernel(const KernelLaunch& instruction, const std::vect
 }
 
 void Interpreter::Step(const KernelLaunch& instruction) {
-  if (holds_back_ && !instruction.launch.synchronizes) return HoldBack(instruction);
+  if (holds_back_ && MayHoldBack(instruction.launch)) return HoldBack(instruction);
   EndStretch();
   EnqueueKernel(instruction, buffers_, [&](Register i) { return registers_[i]; });
+}
+
+bool Interpreter::MayHoldBack(const Launch& launch) const {
+  if (!program_.is_all_stretches) return !launch.synchronizes;
+  bool wanders = false;
+  for (const Argument& argument : launch.arguments) {
+    ForEachTensor(argument, [&](const Tensor& tensor) {
+      wanders |= stretches->Wanders(slices_[tensor.buffer].allocation);
+    });
+  }
+  return !wanders;
 }
 
 void Interpreter::HoldBack(const KernelLaunch& instruction) {

@@ -97,6 +97,7 @@ class Interpreter {
                      Value value);
   void Copy(const Buffer& to, void* from);
   void CopyOnHost(const Buffer& to, const void* from);
+  bool MayHoldBack(const Launch& launch) const;
   void HoldBack(const KernelLaunch& instruction);
   void EnqueueStretch();
   void EndStretch();

@@ -142,7 +142,8 @@ struct Program {
   std::vector<size_t> results_on_host;  // Their positions.
   bool is_replayable = false;           // As a whole.
   bool has_stretches = false;
-  std::set<Stream::Side> sides;  // Those that it uses.
+  bool is_all_stretches = false;  // And not only in its loops.
+  std::set<Stream::Side> sides;   // Those that it uses.
   std::vector<Instruction> body;
 };
 

@@ -1,5 +1,6 @@
 #include "executor/stretches.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "executor/replayer.h"
@@ -25,9 +26,25 @@ size_t StretchReplayer::Hash::operator()(const Stretch& stretch) const {
   return HashOf(stretch.launches) ^ HashOf(stretch.addresses) ^ HashOf(stretch.numbers);
 }
 
-bool StretchReplayer::BeginRun() {
+void StretchReplayer::NotePlaces(const std::vector<Buffer>& allocations) {
+  was_new_.resize(allocations.size());
+  for (size_t i = 0; i < allocations.size(); ++i) {
+    const auto is_same = [&](const auto& earlier) {
+      return earlier[i].data == allocations[i].data;
+    };
+    (was_new_[i] <<= 1)[0] = std::none_of(places_.begin(), places_.end(), is_same);
+  }
+  if (places_.size() == kRunsKept) places_.pop_front();
+  places_.push_back(allocations);
+}
+
+// A state that is not donated takes turns in up to three places.
+bool StretchReplayer::Wanders(size_t allocation) const { return was_new_[allocation].count() > 3; }
+
+bool StretchReplayer::BeginRun(const std::vector<Buffer>& allocations) {
   if (!program_.has_stretches) return false;
   ++runs_;
+  if (program_.is_all_stretches) NotePlaces(allocations);
   for (auto each = captured_.begin(); each != captured_.end();) {
     const bool is_kept = may_replay_ && runs_ - each->second.last_run <= kRunsKept;
     each = is_kept ? std::next(each) : captured_.erase(each);

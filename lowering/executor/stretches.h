@@ -1,10 +1,12 @@
-// Replay within a loop that no graph can hold whole, because it waits or is too long.
+// Replay within a loop that no graph can hold whole, because it waits or is too long. Also
+// of a whole program whose collectives join several processes.
 //
 // A stretch is a row of launches with nothing between them that the host must do. The interpreter
 // holds its launches back until it ends. If the very same stretch comes again, it becomes a graph.
 // No stretch has a collective, so each device decides alone, and a fault leaves no partner waiting.
 #pragma once
 
+#include <bitset>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -24,7 +26,10 @@ class StretchReplayer {
       : program_(program), device_(device), may_replay_(may_replay) {}
 
   // Call it once the run has its memory. False if the run will replay no stretch.
-  bool BeginRun();
+  bool BeginRun(const std::vector<Buffer>& allocations);
+  // Whether it keeps turning up in new places, as a loss that the caller collects does. Outside a
+  // loop, a stretch that used it would never come again.
+  bool Wanders(size_t allocation) const;
   // False if nothing was enqueued.
   bool Replay(const Stretch& stretch, const Enqueue& enqueue);
 
@@ -39,13 +44,16 @@ class StretchReplayer {
   };
 
   Captured* FindOrCapture(const Stretch& stretch, const Enqueue& enqueue);
+  void NotePlaces(const std::vector<Buffer>& allocations);
   bool IsDue(const Stretch& stretch);
 
   const Program& program_;
   Device& device_;
   std::atomic<bool>& may_replay_;
   std::unordered_map<Stretch, Captured, Hash> captured_;
-  std::unordered_set<size_t> missed_;  // The hashes of recent stretches that had no graph.
+  std::unordered_set<size_t> missed_;       // The hashes of recent stretches that had no graph.
+  std::deque<std::vector<Buffer>> places_;  // Of the allocations, in the last few runs.
+  std::vector<std::bitset<32>> was_new_;    // For each, whether its place was new in recent runs.
   uint64_t runs_ = 0, misses_ = 0, replays_ = 0, captures_ = 0;
 };
 

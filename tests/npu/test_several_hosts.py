@@ -14,7 +14,9 @@ from jax_aclnn.testing import emulator
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 TOUR = """
+import contextlib, functools
 from jax import lax
+from jax._src import distributed
 from jax.experimental import mesh_utils, multihost_utils
 report([(d.id, d.process_index, d.local_hardware_id) for d in jax.devices()])
 hybrid = mesh_utils.create_hybrid_device_mesh((1, 2), (2, 1), process_is_granule=True)
@@ -50,15 +52,44 @@ if me:
 report(error_of(lambda: step(x)))
 emulator.cancel_failures()
 assert np.asarray(step(x)[0].addressable_shards[0].data)[0] == 4 * me - 3.5
+
+@functools.partial(jax.jit, donate_argnums=0)
+def train(w, x):
+    y = x @ w
+    for _ in range(20):
+        y = y @ w
+    return (x.T @ y) / 4, y.sum()
+
+def keys_in_store():
+    return len(distributed.global_state.client.key_value_dir_get_bytes("jax_aclnn:run"))
+
+# Each process replays on its own, whatever the other does with its results and its profiler.
+swap = np.float32([[0, 1], [1, 0]])
+w = jax.make_array_from_callback((2, 2), jax.NamedSharding(mesh, jax.P()), swap.__getitem__)
+x = np.tile(np.eye(2, dtype=np.float32), (4, 1))
+x = jax.make_array_from_callback((8, 2), jax.NamedSharding(mesh, both), x.__getitem__)
+losses, shares = [], []
+for i in range(8):
+    is_profiled = me and i == 6
+    with jax.profiler.trace(sys.argv[4]) if is_profiled else contextlib.nullcontext():
+        with jax_aclnn.trace() as calls:
+            w, loss = train(w, x)
+        losses.append(loss if me else loss.item())
+    shares.append(np.mean([call.replayed for call in calls]))
+    if i == 0:
+        keys = keys_in_store()
+assert keys_in_store() == keys > 0
+assert shares[0] == 0 and min(shares[5], shares[7]) > 0.6 and (shares[6] == 0) == me, shares
+assert list(map(float, losses)) == [8] * 8 and np.array_equal(w, swap)
 """
 
 
-def test_two_processes_of_two_npus():
+def test_two_processes_of_two_npus(tmp_path):
     x = np.arange(8).reshape(2, 2, 2)
     sums = (np.broadcast_to(x.sum(axis, keepdims=True), x.shape).ravel() for axis in (0, 1))
     expected = np.stack([np.roll(x.ravel(), 2), *sums], 1).tolist()
     chosen = {}, {"JAX_LOCAL_DEVICE_IDS": "2,1", "JAX_ACLNN_EMULATOR_DEVICES": 3}
-    first, second = jobs.run(TOUR, 2, devices=2, each=chosen)
+    first, second = jobs.run(TOUR, 2, tmp_path, devices=2, each=chosen)
     assert first[0] == [[0, 0, 0], [1, 0, 1], [2, 1, None], [3, 1, None]]
     assert second[0] == [[0, 0, None], [1, 0, None], [2, 1, 2], [3, 1, 1]]
     for _, exchanged, different, full in (first, second):
@@ -125,6 +156,18 @@ def test_the_others_get_an_error_that_names_a_process_which(name):
     failure, words = FAILURES[name]
     [error] = errors_when(failure)
     assert words in error
+
+
+@pytest.mark.long
+def test_a_fault_in_other_work_sends_nothing_bad():
+    failure = (
+        "own = jax.jit(lambda x: x @ x); own(part := x.addressable_data(0)).block_until_ready(); "
+        "emulator.fault_next('aclnnMm'); parts = [own(part)]; "
+        "bad = jax.make_array_from_single_device_arrays(x.shape, x.sharding, parts); "
+        "error_of(lambda: step(bad)); time.sleep(60)"
+    )
+    [error] = errors_when(failure)
+    assert "injected fault" in error
 
 
 @pytest.mark.long
@@ -209,6 +252,9 @@ sys.path.insert(0, {str(EXAMPLES)!r})
 import pathlib, gpt, sharded_gpt
 {SMALLER}
 folder = pathlib.Path(sys.argv[4])
+with jax.default_device(jax.local_devices(backend="cpu")[0]):
+    task = gpt.make_task("float32")
+gpt.make_task = lambda _: task._replace(params=jax.device_get(task.params))
 """
 STEPS = 6
 
@@ -223,19 +269,26 @@ def losses_of_one_cpu():
         return training.train(gpt.make_task("float32"), STEPS)[1]
 
 
+@pytest.fixture(scope="module")
+def cached(tmp_path_factory):
+    """A program suits the same devices in any processes, so later jobs need not compile it."""
+    folder = tmp_path_factory.mktemp("cache")
+    return {"JAX_COMPILATION_CACHE_DIR": folder, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0}
+
+
 @pytest.mark.long
 @pytest.mark.parametrize(("count", "devices"), [(2, 2), (4, 1)])
-def test_the_gpt_trains_as_on_one_cpu(count, devices, losses_of_one_cpu, tmp_path):
+def test_the_gpt_trains_as_on_one_cpu(count, devices, losses_of_one_cpu, cached, tmp_path):
     program = f"""{TRAINING}
 for plan in sharded_gpt.PLANS:
     report([loss.item() for _, loss in sharded_gpt.train(plan, {STEPS})])
 """
-    for plans in jobs.run(program, count, tmp_path, devices=devices):
+    for plans in jobs.run(program, count, tmp_path, devices=devices, **cached):
         np.testing.assert_allclose(plans, [losses_of_one_cpu] * 3, 2e-4)
 
 
 @pytest.mark.long
-def test_a_killed_job_resumes_on_another_number_of_processes(losses_of_one_cpu, tmp_path):
+def test_a_killed_job_resumes_on_another_number_of_processes(losses_of_one_cpu, cached, tmp_path):
     killed = f"""{jobs.START}{TRAINING}
 checkpoints = sharded_gpt.open_checkpoints(folder, 2)
 for number, loss in sharded_gpt.train("fully", {STEPS}, checkpoints):
@@ -245,11 +298,11 @@ for number, loss in sharded_gpt.train("fully", {STEPS}, checkpoints):
         time.sleep(1)
         os.kill(os.getpid(), 9)
 """
-    for each in jobs.start(killed, 2, tmp_path, devices=2):
+    for each in jobs.start(killed, 2, tmp_path, devices=2, **cached):
         assert each.returncode and jobs.reports_of(each), each.stderr
     resumed = f"""{TRAINING}
 steps = sharded_gpt.train("data", {STEPS}, sharded_gpt.open_checkpoints(folder, 2))
 report([[number, loss.item()] for number, loss in steps])
 """
-    for [steps] in jobs.run(resumed, 3, tmp_path):
+    for [steps] in jobs.run(resumed, 3, tmp_path, **cached):
         np.testing.assert_allclose(steps, list(enumerate(losses_of_one_cpu, 1))[2:], 2e-4)
