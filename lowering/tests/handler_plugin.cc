@@ -96,7 +96,8 @@ struct Bytes {
     Words({/*launch*/ 2}).Text("aclnnMul").Words({3});
     Vector("self", from, false).Vector("other", kConstant, false).Vector("out", to, true);
     Words({/*deterministic*/ 0}).Text("").Text("train.py:12");
-    return Words({/*synchronizes*/ 0, /*is reentrant*/ 1, /*takes images*/ 0, /*patches*/ 0})
+    return Words({/*synchronizes*/ 0, /*is reentrant*/ 1, /*takes images*/ 0, /*blocks*/ 0,
+                  /*patches*/ 0})
         .Text("layer");
   }
   Bytes& Vector(const char* name, int64_t slot, bool is_output) {
@@ -110,7 +111,7 @@ std::string EveryInstruction() {
   enum Registers { kCounter, kOne, kThree, kFetched };
   Bytes bytes;
   bytes.Header("program", {0}, 1).Words({/*groups*/ 0, /*slots*/ 4, /*registers*/ 4, 0, 1, 3, 0});
-  bytes.Memory({2, 3}).Words({/*is replayable*/ 0, /*instructions*/ 9});
+  bytes.Memory({2, 3}).Words({/*is replayable*/ 0, /*binaries*/ 0, /*instructions*/ 9});
   bytes.Words({/*share*/ 1, kTemporary, kArgument}).Assign(kTemporary, 0, true);
   bytes.Words({/*jump*/ 6, kCounter, kThree, 6}).Multiply(kTemporary, kTemporary);
   bytes.Words({/*compute*/ 4, kCounter, /*add*/ 1, kCounter, kOne, kOne, 32, 1});
@@ -124,7 +125,7 @@ std::string EveryInstruction() {
 std::string Planned(int64_t arena_offset = 0) {
   Bytes bytes;
   bytes.Header("planned", {0}).Words({/*groups*/ 0, /*slots*/ 4, /*registers*/ 0});
-  bytes.Memory({2, 1}).Words({/*is replayable*/ 1, /*instructions*/ 10});
+  bytes.Memory({2, 1}).Words({/*is replayable*/ 1, /*binaries*/ 0, /*instructions*/ 10});
   bytes.Assign(kTemporary, arena_offset).Assign(kResult);
   for (int i = 0; i < 8; ++i) {
     bytes.Multiply(i == 0 ? kArgument : kTemporary, i == 7 ? kResult : kTemporary);
@@ -137,13 +138,14 @@ std::string Summed(int64_t first_device, int64_t second_device) {
   Bytes bytes;
   bytes.Header("summed", {first_device, second_device});
   bytes.Words({/*groups*/ 1, 2, 0, 1, /*slots*/ 4, /*registers*/ 0});
-  bytes.Memory({2, 1}, /*donates=*/true).Words({/*is replayable*/ 1, /*instructions*/ 10});
+  bytes.Memory({2, 1}, /*donates=*/true)
+      .Words({/*is replayable*/ 1, /*binaries*/ 0, /*instructions*/ 10});
   bytes.Assign(kTemporary).Assign(kResult);
   for (int i = 0; i < 4; ++i) {
     bytes.Multiply(i == 0 ? kArgument : kResult, kTemporary);
     bytes.Words({/*collective*/ 3}).Text("HcclAllReduce").Words({2});
     bytes.Vector("send", kTemporary, false).Vector("receive", kResult, true);
-    bytes.Words({0}).Text("").Text("").Words({0, 0, 0, /*all-reduce*/ 0, /*sum*/ 0});
+    bytes.Words({0}).Text("").Text("").Words({0, 0, 0, 0, /*all-reduce*/ 0, /*sum*/ 0});
     bytes.Words({/*groups*/ 2, 0, 0, /*targets*/ 2, -1, -1, /*sources*/ 2, -1, -1}).Text("");
     bytes.Words({/*overlaps*/ 0});
   }
@@ -234,8 +236,8 @@ class Jax {
 
  private:
   pjrt::MemorySpace* Memory(int device) const {
-    const auto call = Call(pjrt::Client_AddressableMemories{{}, client_.get(), nullptr, 0});
-    return call.addressable_memories[device];
+    const auto found = Call(pjrt::Client_LookupDevice{{}, client_.get(), device, nullptr});
+    return Call(pjrt::Device_DefaultMemory{{}, found.device, nullptr}).memory;
   }
 
   std::shared_ptr<pjrt::Client> client_;
@@ -376,7 +378,7 @@ TEST(ASliceOutsideItsAllocationIsRefused) {
 TEST(RunningAProgramOnlyEnqueuesIt) {
   Bytes bytes;
   bytes.Header("product", {0}).Words({/*groups*/ 0, /*slots*/ 4, /*registers*/ 0}).Memory({2, 3});
-  bytes.Words({/*is replayable*/ 0, /*instructions*/ 2}).Assign(kResult);
+  bytes.Words({/*is replayable*/ 0, /*binaries*/ 0, /*instructions*/ 2}).Assign(kResult);
   const Jax jax;
   const Jax::Executable program = jax.Compile(bytes.Multiply(kArgument, kResult).data);
   const Jax::Buffer result = Jax::Run(program, Jax::Run(program, jax.Put({2, 3})));
