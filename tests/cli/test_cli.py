@@ -185,6 +185,16 @@ def test_a_probe_finds_a_chip_that_differs(swap_kernel, kernel, other, assumptio
 
 
 @pytest.mark.usefixtures("drops_programs")
+def test_selftests_own_client_plans_for_the_cann_that_it_has():
+    """Only CANN 9.1 gives a batch of half-precision products in float32."""
+    x = np.full((2, 4, 4), 1 + 2**-10, np.float16)
+    product = jax.jit(lambda x: jnp.matmul(x, x, preferred_element_type=np.float32))
+    with emulator.configured(cann="8.5.0"):
+        x = jax.device_put(x, Machine.of("emulator").npu_devices()[0])
+        assert np.asarray(product(x))[0, 0, 0] == 4 * (1 + 2**-10) ** 2
+
+
+@pytest.mark.usefixtures("drops_programs")
 def test_selftest_reports_a_breach_and_a_chip_that_the_platform_refuses(cli, monkeypatch):
     monkeypatch.setattr(platform_checks, "find_breach", lambda *_: "it is not so")
     code, out, _ = cli("selftest --backend emulator platform")

@@ -29,6 +29,7 @@ from jax_aclnn._npu.plugin.serialize import serialize, serialize_for_process
 from jax_aclnn._npu.plugin.stored import Notes, seal, unseal
 from jax_aclnn._npu.select import host
 from jax_aclnn._npu.select.targets import FFI_HANDLERS
+from jax_aclnn._npu.target import planning_for
 
 _CALLS_PYTHON = "This program calls back into Python, so no other process could load it."
 
@@ -86,7 +87,8 @@ def _on_load(
             del _host_operations[dropped]
         host.policy()
         given = runtime.decode(), _bytes_at(code, code_size), _bytes_at(options, options_size)
-        return _restore(*given) if is_stored else _compile(*given)
+        with planning_for(given[0]):
+            return _restore(*given) if is_stored else _compile(*given)
 
     _answer(reply, load)
 
