@@ -67,6 +67,11 @@ CHECKS = {
         _exchange_raggedly,
         _exchanged_raggedly,
     ),
+    "overlap": Check(
+        "A collective on a second stream runs between two events, beside a kernel on the first.",
+        lambda x: lax.all_gather(x, _AXIS).max(0) + lax.sort(x),
+        lambda x: x.max(0) + np.sort(x),
+    ),
     "permute": Check(
         "HcclBatchSendRecv passes arrays round a ring.", _pass_on, lambda x: np.roll(x, 1, 0)
     ),

@@ -723,3 +723,33 @@ def test_patience_is_part_of_the_configuration():
     assert b'"patience_ms":120000,' in read()
     with pytest.raises(ValueError, match="patience_ms"), emulator.configured(patience_ms=-1):
         pass
+
+
+def test_slices_of_any_size_are_exchanged_and_the_gaps_stay(server):
+    def exchange(d, extra=0):
+        """Each sends as many elements as its number, to every rank."""
+        sent, received = d.put(f32(*range(10 * d.number, 10 * d.number + 6))), d.put(f32(*[-1] * 6))
+        lists = [d.number] * 3, [0, 2, 4], [0, 1, 2 + extra], [0, 4, 0]
+        counts, offsets, *theirs = ((SIZE * 3)(*each) for each in lists)
+        d.call("HcclAlltoAllV", sent, counts, offsets, FLOAT32, received, *theirs, FLOAT32)
+        return d.get(received, f32(*[0] * 6)).tolist()
+
+    expected = [[20 + 2 * rank, 21 + 2 * rank, -1, -1, 10 + 2 * rank, -1] for rank in range(3)]
+    assert server.each(exchange) == expected
+    assert server.statuses(lambda d: exchange(d, extra=3), [0]) == [PARAMETER]
+    assert violations() == ["overlap"]
+
+
+def test_a_copy_between_devices_needs_access_both_ways(server):
+    first, second, _ = server.devices
+    source, target = first.do(lambda d: d.put(f32(7))), second.do(lambda d: d.put(f32(0)))
+
+    def copy(d):
+        cann("aclrtMemcpyAsync", target, SIZE(4), source, SIZE(4), 3, d.stream)
+        return d.get(target, f32(0)).tolist()
+
+    first.do(lambda _: cann("aclrtDeviceEnablePeerAccess", 1, 0))
+    assert status(first.start(copy)) == FAULT and violations() == ["wrong_device"]
+    assert status(second.start(lambda _: cann("aclrtDeviceEnablePeerAccess", 1, 0))) == 100000
+    second.do(lambda _: cann("aclrtDeviceEnablePeerAccess", 0, 0))
+    assert first.do(copy) == [7]

@@ -3,10 +3,12 @@
 For a long run, set FUZZ_PROGRAMS and FUZZ_START.
 """
 
+import functools
 import os
 import random
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import random_kernels
@@ -14,6 +16,7 @@ import random_layers
 import random_programs
 import rounding_model
 from against_cpu import assert_same, on_cpu
+from jax import lax
 
 START, QUICK = int(os.environ.get("FUZZ_START", "0")), 8
 SEEDS = range(START, START + int(os.environ.get("FUZZ_PROGRAMS", "40")))
@@ -72,6 +75,33 @@ def test_a_random_program(kind, seed, monkeypatch):
         kept = [i for i in range(len(arguments)) if i not in donated]
         assert_same([np.asarray(placed[i]) for i in kept], [arguments[i] for i in kept])
     assert_same(without_passes(function, first, monkeypatch), jax.device_get(results[0]))
+
+
+@pytest.mark.long
+def test_a_random_program_in_a_loop_that_waits(seed):
+    """Its steps are replayed. With an odd seed, its arguments and results are in host memory."""
+    function, arguments, _ = random_programs.draw(seed)
+    steps, spaces = 5, jax.memory.Space
+
+    def loop(limit, arguments, space):
+        def move(tree, space):
+            return jax.device_put(tree, space) if seed % 2 and space else tree
+
+        def step(state):
+            i, stacks = state
+            results = function(*(jnp.roll(x, i) for x in move(stored, space and spaces.Device)))
+            write = functools.partial(lax.dynamic_update_index_in_dim, index=i, axis=0)
+            return i + 1, list(map(write, stacks, move(results, space)))
+
+        stored, results = move(arguments, space), jax.eval_shape(function, *arguments)
+        stacks = move([jnp.zeros((steps, *x.shape), x.dtype) for x in results], space)
+        _, stacks = lax.while_loop(lambda state: (state[0] < limit).all(), step, (0, stacks))
+        return move(stacks, space and spaces.Device)
+
+    limit = np.int32([steps, steps + 1])
+    actual = jax.jit(functools.partial(loop, space=spaces.Host))(limit, arguments)
+    expected = on_cpu(functools.partial(loop, space=None), limit, arguments)
+    assert_same(jax.device_get(actual), expected)
 
 
 @pytest.mark.usefixtures("host_operations")

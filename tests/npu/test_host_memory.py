@@ -20,8 +20,9 @@ HOST, DEVICE = jax.memory.Space.Host, jax.memory.Space.Device
 MIB = 2**20
 
 
+@functools.cache
 def sharding(kind="pinned_host", device=0):
-    return jax.sharding.SingleDeviceSharding(jax.devices()[device], memory_kind=kind)
+    return jax.device_put(np.zeros(0), jax.devices()[device]).sharding.with_memory_kind(kind)
 
 
 def kinds(tree):
@@ -192,6 +193,23 @@ def test_offloading_moves_each_activation_once_each_way_and_frees_the_device(for
     assert offloaded.peak_bytes <= kept.peak_bytes - 9 * MIB
     assert 16 * MIB <= offloaded.peak_host_bytes < 17 * MIB and not offloaded.synchronisations
     assert sum(each.repeats * each.nbytes for each in offloaded.transfers) == 32 * MIB
+
+
+@pytest.mark.long
+def test_attention_under_a_policy_that_offloads_each_projection():
+    def gradient(policy):
+        @functools.partial(jax.checkpoint, policy=policy)
+        def layer(x, w):
+            heads = ((x @ w[i]).reshape(1, -1, 2, 16) for i in range(3))
+            return x + jax.nn.dot_product_attention(*heads, is_causal=True).reshape(x.shape), None
+
+        return jax.grad(lambda weights, x: (lax.scan(layer, x, weights)[0] ** 2).mean())
+
+    weights, x = array((2, 3, 32, 32)) / 8, array((16, 32))
+    actual = jax.jit(gradient(DOTS))(weights, x)
+    assert_same(np.asarray(actual), on_cpu(gradient(None), weights, x), 200, 1e-4)
+    report = jax_aclnn.explain(gradient(DOTS), weights, x)
+    assert report.peak_host_bytes >= 6 * x.nbytes and not report.missed
 
 
 def half_written(x, i, host, device):
