@@ -9,9 +9,10 @@ namespace jax_aclnn {
 bool Graphs::MakeRoom(GraphSize size) {
   std::lock_guard lock(mutex_);
   DestroyUnused();
-  const size_t lingering = std::count_if(
-      all_.begin(), all_.end(), [](const auto& graph) { return graph->is_dropped.load(); });
-  if (size.streams() > kMostStreams || lingering >= kMostGraphs) return false;
+  const size_t counted = std::count_if(all_.begin(), all_.end(), [](const auto& graph) {
+    return !graph->size.is_stretch || graph->is_dropped;
+  });
+  if (size.streams() > kMostStreams || counted >= 2 * kMostGraphs) return false;
   all_.sort([](const auto& a, const auto& b) { return a->last_task > b->last_task; });
   size_t count = !size.is_stretch, streams = size.streams();
   for (const auto& graph : all_) {
