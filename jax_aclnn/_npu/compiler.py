@@ -26,7 +26,6 @@ from jax_aclnn._npu.passes import (
     products,
     ragged_dots,
     ragged_exchanges,
-    scaled_sums,
     simplify,
     softmax,
 )
@@ -72,7 +71,6 @@ PASSES = (
     Pass(products.absorb_biases),
     Pass(lookups.scatter_in_float32),
     Pass(lookups.scatter_into_addends),
-    Pass(scaled_sums.fuse_scaled_sums, with_generated_kernels=False),
     Pass(draws.merge_small_draws, with_generated_kernels=False),
     Pass(all_reduces.fuse_all_reduces),
     Pass(leaves.join_leaves, with_generated_kernels=False),

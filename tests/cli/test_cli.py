@@ -348,6 +348,7 @@ def test_a_missing_operator_package_is_not_put_down_to_the_chip(seen):
 def test_a_complete_imitation_cann(seen):
     _, out, _ = seen["complete"]["doctor"]
     assert "MISSING" not in out and "Run `python -m jax_aclnn selftest --backend ascend`" in out
+    assert re.search(r"generated kernels +for 48 vector cores, by \S+/bishengir-compile\n", out)
     code, out, _ = seen["complete"]["selftest"]
     assert (code, [r["status"] for r in json.loads(out)["results"]]) == (0, ["pass", "pass"])
 

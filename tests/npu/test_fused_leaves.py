@@ -44,7 +44,7 @@ def checked_kernels(function, *args):
 def test_adamw_with_clipping_costs_the_same_for_500_leaves_as_for_5():
     few = checked_kernels(updating(ADAMW), *arguments(ADAMW, 5))
     assert kernels_of(updating(ADAMW), *arguments(ADAMW, 500)) == few
-    assert len(few) <= 36 and few.count("Cat") == 4  # the norm and the update share the gradients
+    assert len(few) <= 41 and few.count("Cat") == 4  # the norm and the update share the gradients
 
 
 OPTIMISERS = {

@@ -78,29 +78,11 @@ def test_channels_stay_first_between_convolutions():
     assert images == {(2, 3, 5, 6), (2, 6, 5, 6), (2, 5, 6, 3)}  # the last is the result
 
 
-@pytest.mark.usefixtures("aclnn_only")
-@pytest.mark.parametrize(
-    ("function", "kernels"),
-    [
-        (lambda x, y: x + 3 * y, ["Add"]),
-        (lambda x, y: x - y * 0.5, ["Add"]),
-        (lambda x, y: x * y + x, ["Addcmul"]),
-        (lambda x, y: x - x * y, ["Addcmul"]),
-        (lambda x, y: x * y - x, ["Mul", "Sub"]),
-        (lambda x, y: x + np.nan * y, ["Mul", "Add"]),
-        (lambda x, y: x + 0 * y, ["Mul", "Add"]),
-        (lambda x, y: x + 3 * y[0], ["Mul", "Add"]),
-        (lambda x, y: (x + (z := 3 * y), z), ["Mul", "Add"]),
-        (lambda x, y: jnp.pad(x, ((1, 0), (2, 1)), constant_values=7), ["ConstantPadNd"]),
-    ],
-)
-def test_scaled_sums_and_padding(function, kernels):
-    assert checked_kernels(function, (2, 3), (2, 3)) == kernels
+def test_padding_is_one_kernel():
+    def function(x):
+        return jnp.pad(x, ((1, 0), (2, 1)), constant_values=7)
 
-
-@pytest.mark.usefixtures("aclnn_only")
-def test_half_precision_is_rounded_where_jax_rounds_it():
-    assert checked_kernels(lambda x, y: x + 3 * y, (3,), (3,), dtype="bfloat16") == ["Mul", "Add"]
+    assert checked_kernels(function, (2, 3)) == ["ConstantPadNd"]
 
 
 IDS = np.int32([[0, 4, 4, -1], [5, -6, 2, 99]])

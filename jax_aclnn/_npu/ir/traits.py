@@ -74,7 +74,6 @@ _GROUPS = {
     """
     to_host to_device load_from_host store_on_host allocate_on_host reshape_on_host
     """: Traits(passes_operands_on=True, dialect="aclnn"),
-    "add_product": _ELEMENTWISE._replace(dialect="aclnn"),
     "reinterpret": _ELEMENTWISE._replace(dialect="aclnn", passes_operands_on=True),
     """
     threefry2x32 argmax argmin biased_dot biased_convolution first_element split norm norm_gradient

@@ -74,8 +74,6 @@ def _is_never_negative(var: Var, depth: int = 8) -> bool:
         return False
     if op.name == "abs" or (op.name == "multiply" and op.operands[0] is op.operands[1]):
         return var.type.dtype.kind != "i"
-    if op.name == "add_product" and op["sign"] == 1 and op.operands[1] is op.operands[2]:
-        return _is_never_negative(op.operands[0], depth - 1)
     is_sum = op.name in ("reduce", "all_reduce") and combiner_name(op.regions[0]) == "add"
     keeps_sign = is_sum or op.traits.is_view or op.name in ("add", "multiply", "convert")
     return keeps_sign and all(_is_never_negative(each, depth - 1) for each in op.operands)

@@ -18,7 +18,6 @@ from jax_aclnn._npu.select.rules import (  # noqa: F401
     random,
     reduce_window,
     reductions,
-    scaled_sums,
     scatter,
     shapes,
     shifts,
