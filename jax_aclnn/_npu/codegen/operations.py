@@ -166,7 +166,8 @@ def _shift(node: Any, dtype: np.dtype, x: Tile) -> Tile:
     if node.name == "shift_right_arithmetic":
         return _wrap(x, dtypes.signed(dtype)) >> min(count, width - 1)
     if not 0 < count < width:
-        return x.like(0) if count else x
+        # CANN 8.5 refuses to narrow a constant to 8 bits, so the 0 is computed.
+        return x << 16 << 16 if count else x
     if node.name == "shift_left":
         return x << count
     return (x >> count) & (2 ** (width - count) - 1)
