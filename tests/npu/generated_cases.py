@@ -152,7 +152,7 @@ def a_transposed_operand(x, y):
 
 @case((9, 14), (7, 9), ((9, 21), "int8"))
 def small_and_strided(x, y, z):
-    return x[:, ::2] * y.T + z[:, 1::3]
+    return lax.slice_in_dim(x, 0, 14, 2, 1) * y.T + lax.slice_in_dim(z, 1, 21, 3, 1)
 
 
 @case((12, 10, 64), (10, 32), (10, 32), dtype="bfloat16")
@@ -282,7 +282,8 @@ def a_counter_that_rounds_to_even(start):
 @case((70, 96), (70, 96), (96,), (96,), launches=2, roundings=16, atol=1e-5)
 def a_norm_and_its_gradient(x, residual, weight, bias):
     def loss(x, weight, bias):
-        y = jax.nn.standardize(x + residual, algorithm="stable") * weight + bias
+        deviation = (total := x + residual) - total.mean(-1, keepdims=True)
+        y = deviation * lax.rsqrt((deviation**2).mean(-1, keepdims=True) + 1e-5) * weight + bias
         return (jax.nn.gelu(y) * residual).sum()
 
     return jax.grad(loss, (0, 1, 2))(x, weight, bias)

@@ -82,13 +82,14 @@ class Tile:
         return self.writer.add(text, self.element, self.shape, operands, buffers)
 
     def cast(self, name: str, element: str) -> "Tile":
-        if self.scalar and name != "bitcast":
-            # CANN 8.5 would cast before it fills, and then round ties away from 0.
-            same = f"arith.{'maximumf' if self.is_float else 'ori'} {self}, {self} : {self.type}"
-            return self.writer.add(same, self.element, self.shape, [self]).cast(name, element)
+        # CANN 8.5 would narrow a float before it fills, and then round ties away from 0. It sees
+        # through any identity of one step.
+        is_filled = self.scalar and name != "bitcast"
+        x = self * -1 * -1 if is_filled and self.is_float else self
         result = tensor_type(self.shape, element) if self.shape else element
-        text = f"arith.{name} {self} : {self.type} to {result}"
-        return self.writer.add(text, element, self.shape, [self])
+        text = f"arith.{name} {x} : {self.type} to {result}"
+        y = self.writer.add(text, element, self.shape, [x])
+        return y * -1 * -1 if is_filled and name == "sitofp" else y
 
     def compare(self, predicate: str, other: "Tile | float") -> "Tile":
         y = self.like(other)
