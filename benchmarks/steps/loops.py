@@ -14,7 +14,7 @@ from benchmarks import devices
 from benchmarks.steps.workloads import transformer
 from jax_aclnn.testing import emulator
 
-TOKENS, RECURRENCES = 64, 3000
+TOKENS, RECURRENCES = 64, 2000
 _CONFIG = transformer.Config(2, 32, 4, 2, 16, 64, 128)
 
 
@@ -53,18 +53,24 @@ def _generation() -> Callable[[], Any]:
 
 @jax.jit
 def _gated_recurrence(weights: Array, xs: Array) -> Array:
-    def step(state: Array, x: Array) -> tuple[Array, Array]:
+    """A GRU of two layers."""
+
+    def cell(weights: Array, state: Array, x: Array) -> Array:
         reset, update, new = (x @ weights[i] for i in range(3))
         reset = jax.nn.sigmoid(reset + state @ weights[3])
         update = jax.nn.sigmoid(update + state @ weights[4])
-        state += update * (jnp.tanh(new + reset * (state @ weights[5])) - state)
-        return state, state
+        return state + update * (jnp.tanh(new + reset * (state @ weights[5])) - state)
 
-    return lax.scan(step, jnp.zeros_like(xs[0]), xs)[1]
+    def step(states: tuple[Array, Array], x: Array) -> tuple[tuple[Array, Array], Array]:
+        first = cell(weights[0], states[0], x)
+        second = cell(weights[1], states[1], first)
+        return (first, second), second
+
+    return lax.scan(step, (jnp.zeros_like(xs[0]),) * 2, xs)[1]
 
 
 def _recurrence() -> Callable[[], Any]:
-    shapes = (6, 8, 8), (RECURRENCES, 2, 8)
+    shapes = (2, 6, 8, 8), (RECURRENCES, 2, 8)
     arrays = jax.device_put([np.full(shape, 0.1, np.float32) for shape in shapes])
     return lambda: _gated_recurrence(*arrays)
 

@@ -105,7 +105,7 @@ def sweep(function, placement, device):
     "function", [update, with_callback, with_host_operation, with_loop, with_branch]
 )
 def test_whichever_allocation_fails_on_one_device(function):
-    messages = sweep(function, jax.sharding.SingleDeviceSharding(PAIR[0]), PAIR[0])
+    messages = sweep(function, jax.device_put(BATCH, PAIR[0]).sharding, PAIR[0])
     for need in ("copying to", "float32[]", "other temporaries", "workspace"):
         assert need in messages
 

@@ -248,6 +248,7 @@ def test_graphs_do_not_outlive_the_arena_that_they_froze():
 @pytest.mark.long
 @pytest.mark.parametrize("name", ["generate", "long_scan"])
 def test_the_benchmarks_loops_are_mostly_replayed(name, monkeypatch):
+    monkeypatch.delenv("JAX_ACLNN_GENERATED_KERNELS")
     monkeypatch.syspath_prepend(Path(__file__).parents[2])
     loops = importlib.import_module("benchmarks.steps.loops")
     assert loops.count(loops.LOOPS[name])["% replayed"] > 0.8

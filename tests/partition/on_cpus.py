@@ -69,6 +69,8 @@ def _as_replicas(program):
     with mlir.make_ir_context() as context:
         text = str(stablehlo.deserialize_portable_artifact(context, program.artifact))
     text = re.sub(r"^module .*", "module {", text).replace("partition_id", "replica_id")
+    # Our composites come back with a mere name for a body.
+    text = re.sub(r"stablehlo.custom_call @(erf\w*)(\(%\w+\))", r'"chlo.\1"\2', text)
     text = re.sub(r"channel_handle = #stablehlo.channel_handle<.*?>, ", "", text)
     text = re.sub(r", use_global_device_ids|^ *sdy.mesh .*", "", text, flags=re.MULTILINE)
     return re.sub(
