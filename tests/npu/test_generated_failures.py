@@ -204,6 +204,19 @@ def test_the_check_finds_other_errors(function, script, toolkit):
     assert generated == [] and "elements differ" in warning
 
 
+@pytest.mark.long
+def test_a_term_that_rounds_the_other_way_is_no_error(toolkit, monkeypatch):
+    """In one of this kernel's sums, that happens where the nudges of other terms cancel."""
+
+    def gradients(x, cotangent):
+        [dx] = jax.vjp(jax.nn.gelu, x)[1](cotangent)
+        return dx, jax.lax.reduce_sum(dx, (0,))
+
+    monkeypatch.setattr(samples, "TILES_FOR_A_CORE", 3)
+    jax.jit(gradients).lower(*[jax.ShapeDtypeStruct((8192, 3072), "bfloat16")] * 2).compile()
+    assert any("reduce_add_logistic" in name for name in toolkit.compiled())
+
+
 def test_the_check_finds_a_race(monkeypatch):
     def with_a_flipped_bit(trial):
         results = usual(trial)

@@ -19,6 +19,7 @@ from jax_aclnn._npu.codegen.plans import Loops
 from jax_aclnn._npu.codegen.target import Use
 from jax_aclnn._npu.codegen.unfused import emit_unfused, reduce_like
 from jax_aclnn._npu.ir.dtypes import FLOAT32, is_float
+from jax_aclnn._npu.ir.nests import inputs_of
 from jax_aclnn._npu.ir.program import ArrayType, Generated, Launch, Program
 from jax_aclnn._npu.memory.buffer_assignment import assign_buffers
 from jax_aclnn._npu.select import builder
@@ -174,10 +175,17 @@ def _nudged(loops: Loops, i: int, x: Value, operands: list[Value], sign: int) ->
     """Some aclnn kernels are accurate only absolutely, and a sum only relative to its terms."""
     wide, step = convert(x, FLOAT32), sign * max(float(jnp.finfo(x.dtype).eps), _SMALLEST_NUDGE)
     nudged = select(less(wide, 0), multiply(wide, 1 - step), multiply(wide, 1 + step))
-    scale = full(x.shape, 1, FLOAT32)
+    error = full(x.shape, _SMALLEST_NUDGE, FLOAT32)
     if loops.body[i].name not in RULES:
-        scale = reduce_like(loops, i, "add", absolute(convert(operands[0], FLOAT32)))
-    return convert(add(nudged, multiply(scale, sign * _SMALLEST_NUDGE)), x.dtype)
+        sizes = absolute(convert(operands[0], FLOAT32))
+        # Terms in half precision may round the other way, and their nudges may cancel in the sum.
+        steps = (loops.body[j].dtype for j in inputs_of(loops.body, loops.body[i].operands[0]))
+        coarsest = max(float(jnp.finfo(dtype).eps) for dtype in steps if is_float(dtype))
+        error = add(
+            multiply(reduce_like(loops, i, "add", sizes), _SMALLEST_NUDGE),
+            multiply(reduce_like(loops, i, "maximum", sizes), 2 * coarsest),
+        )
+    return convert(add(nudged, multiply(error, sign)), x.dtype)
 
 
 def _distance(x: np.ndarray, y: np.ndarray) -> np.ndarray:
