@@ -48,7 +48,7 @@ _ENUMS = {
 _INT32 = ("exponent_bits", "mantissa_bits", "api_version")
 _LISTS = (
     "precision_config", "operand_layouts", "result_layouts", "output_operand_aliases",
-    "called_computations",
+    "called_computations", "result_tilings",
 )  # fmt: skip
 
 MEMORY_KIND = "mhlo.memory_kind"
