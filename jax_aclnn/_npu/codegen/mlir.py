@@ -92,9 +92,14 @@ class Tile:
         return y * -1 * -1 if is_filled and name == "sitofp" else y
 
     def compare(self, predicate: str, other: "Tile | float") -> "Tile":
-        y = self.like(other)
-        text = f"arith.cmp{'f' if self.is_float else 'i'} {predicate}, {self}, {y} : {self.type}"
-        return self.writer.add(text, "i1", self.shape, [self, y])
+        x, y = self, self.like(other)
+        # CANN 9.0 would compare the scalars, and then refuse to select by the result.
+        if x.scalar and y.scalar and x.is_float:
+            x = x * -1 * -1
+        elif x.scalar and y.scalar and len(x.shape) == 1:
+            x += x.writer.arange(x.shape[0]) >> 31
+        text = f"arith.cmp{'f' if x.is_float else 'i'} {predicate}, {x}, {y} : {x.type}"
+        return x.writer.add(text, "i1", x.shape, [x, y])
 
     def fill(self, shape: Shape) -> "Tile":
         if not shape:
