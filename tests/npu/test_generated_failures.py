@@ -350,10 +350,11 @@ def test_the_compiler_is_found_in_cann_and_then_on_the_path(tmp_path, monkeypatc
     [(COPY, "pass"), (edited("s/math.exp/math.sqrt/"), "NOT RUN"), (None, "off")],
     ids=["correct", "faulty", "missing"],
 )
-def test_selftest_tells_whether_generated_kernels_ran(command, status, toolkit):
+def test_selftest_tells_whether_generated_kernels_ran(command, status, toolkit, monkeypatch):
     toolkit.install(command) if command else toolkit.compiler.unlink()
-    findings = platform_checks.check_platform(Machine.of("emulator"))
-    assert next(x.status for x in findings if x.name == "generated kernels hold") == status
+    name = "generated kernels hold"
+    monkeypatch.setattr(platform_checks, "ASSUMPTIONS", {name: platform_checks.ASSUMPTIONS[name]})
+    assert next(platform_checks.check_platform(Machine.of("emulator"))).status == status
     assert not toolkit.cache.exists()
 
 
