@@ -395,6 +395,22 @@ def test_a_classifier_is_no_attention():
     assert report.missed == flash_launches(report) == []
 
 
+@pytest.mark.parametrize("weights", [("b", "m"), ("m", "b")])
+@pytest.mark.parametrize("width", [None, "m"])
+def test_nor_is_a_sharded_one(weights, width):
+    def loss(w, x):
+        return -jax.nn.log_softmax(x @ w)[..., 0].mean()
+
+    def split(shape, *spec):
+        return jax.ShapeDtypeStruct(
+            shape, "float32", sharding=jax.NamedSharding(mesh, jax.P(*spec))
+        )
+
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices()[:4], (2, 2)), ("b", "m"))
+    args = split((32, 64), *weights), split((8, 16, 32), "b", None, width)
+    assert jax_aclnn.explain(jax.grad(loss, (0, 1)), *args).missed == []
+
+
 @pytest.mark.parametrize("size", [768, 769])
 def test_the_largest_head(size):
     x = jax.ShapeDtypeStruct((1, 8, 2, size), jnp.bfloat16)

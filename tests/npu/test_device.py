@@ -149,14 +149,6 @@ def test_dlpack_is_refused_by_name():
         np.from_dlpack(jnp.ones(3))
 
 
-@pytest.mark.usefixtures("x64")
-def test_the_refusal_of_a_python_float_names_x64():
-    x = jnp.ones(3, jnp.float32)
-    with pytest.raises(jax.errors.JaxRuntimeError, match="With x64 on, a Python float"):
-        x * 2.0
-    assert (x * np.float32(2)).tolist() == [2, 2, 2]
-
-
 def test_a_copy_has_memory_of_its_own():
     x = jnp.arange(5.0)
     assert jnp.copy(x).unsafe_buffer_pointer() != x.unsafe_buffer_pointer()

@@ -184,6 +184,17 @@ def test_launches_have_their_layer_and_the_line_in_the_library():
     assert "\n  flax/linen/linear.py" in str(report)
 
 
+def test_a_generated_kernel_belongs_to_the_layer_that_does_most_of_its_work():
+    def step(w, gradient):
+        with jax.named_scope("layer"):
+            wide = gradient.astype("float32")
+        with jax.named_scope("optimiser"):
+            return w - wide * jax.lax.rsqrt(wide * wide + 1), wide
+
+    [launch] = jax_aclnn.explain(step, array((64,), "float32"), array((64,), "bfloat16")).launches
+    assert launch.scope.endswith("optimiser")
+
+
 def test_what_the_real_compiler_refuses_is_refused():
     def function(x):
         return jax.ffi.ffi_call("nobody_registered_this", x)(x)

@@ -26,6 +26,7 @@ from jax_aclnn._npu.passes.rewriter import Rewriter
 _MOST_STEPS = 16
 # Up to here the operator takes a bias as it is, in every dtype.
 _LEAST_HIDING_BIAS = 60_000
+_RESHARDINGS = "all_gather", "all_to_all", "collective_permute", "dynamic_slice"
 _GRADIENTS = "query", "key", "value"
 
 
@@ -54,8 +55,8 @@ def candidates(graph: Rewriter) -> Iterator[tuple[Operation, list[Operation], se
 
 
 def _origin(var: Var) -> Var:
-    while op := var.made_by(*VIEWS, "convert"):
-        [var] = op.operands
+    while op := var.made_by(*VIEWS, "convert", *_RESHARDINGS):
+        var = op.operands[op.results.index(var)]
     return var
 
 

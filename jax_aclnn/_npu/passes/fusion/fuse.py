@@ -8,6 +8,7 @@ import collections
 from collections.abc import Hashable, Iterable, Sequence
 
 from jax_aclnn._npu.codegen.operations import RULES
+from jax_aclnn._npu.frontend.sources import scope_of
 from jax_aclnn._npu.ir.dtypes import FLOAT32, is_float
 from jax_aclnn._npu.ir.graph import Operation, Var
 from jax_aclnn._npu.ir.index_maps import IndexMap, invert
@@ -192,7 +193,7 @@ class _Fuser:
                     array, update, *starts = op.operands
                     positions = [operands.setdefault(x, len(operands)) for x in (array, *starts)]
                     updates[i] = update.type, positions
-            graph.work_on(max(unit.operations, key=lambda op: op.type.size))
+            graph.work_on(_dearest(unit))
             types = [var.type for var in results]
             new = graph.add("fusion", [*operands], types, nests=nests, joins=joins, updates=updates)
             replacements.update(zip(results, new, strict=True))
@@ -201,6 +202,18 @@ class _Fuser:
             graph.reorder(order)
         for old, new_var in replacements.items():
             graph.replace(old, new_var)
+
+
+def _dearest(unit: Unit) -> Operation:
+    """The largest result of the layer that does most of the work. Reports charge it all to that."""
+    sizes: collections.Counter[str] = collections.Counter()
+    pending, seen = list(unit.operations), {*unit.reads, *unit.writes}
+    while pending:
+        op = pending.pop()
+        sizes[scope_of(op.source)] += 0 if op.traits.is_view else op.type.size
+        pending += filter(None, (var.producer for var in set(op.operands) - seen))
+        seen.update(op.operands)
+    return max(unit.operations, key=lambda op: (sizes[scope_of(op.source)], op.type.size))
 
 
 def _updated_by(operations: Iterable[Operation]) -> list[Operation]:
