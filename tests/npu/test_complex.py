@@ -265,3 +265,10 @@ def test_a_model_initialises_eagerly_and_trains(model):
         expected = train()
     np.testing.assert_allclose(train(), expected, 1e-4)
     assert expected[-1] < expected[0]
+
+
+def test_an_angle_that_is_not_finite():
+    z = np.complex64([complex(x, y) for x in (-np.inf, 1e8) for y in (np.inf, np.nan)])
+    expm1, tanh = on_npu(lambda z: (jnp.expm1(z), jnp.tanh(z)), z)
+    assert np.isnan(expm1).all()
+    np.testing.assert_array_equal(tanh, [-1, -1, np.nan, np.nan])

@@ -101,7 +101,8 @@ def _exp(z: Pair) -> Pair:
 def _expm1(z: Pair) -> Pair:
     power, half_sine = _exp(z), jnp.sin(z.im / 2)
     near_zero = jnp.expm1(z.re) * jnp.cos(z.im) - 2 * half_sine * half_sine
-    return Pair(jnp.where(abs(z.re) < 1, near_zero, power.re - 1), power.im)
+    result = Pair(jnp.where(abs(z.re) < 1, near_zero, power.re - 1), power.im)
+    return result.map(lambda part: jnp.where(jnp.isfinite(z.im), part, jnp.nan))
 
 
 def _log(z: Pair) -> Pair:
@@ -156,7 +157,7 @@ def _tanh(z: Pair) -> Pair:
     sinh, cos, sin = jnp.sinh(z.re), jnp.cos(z.im), jnp.sin(z.im)
     near = Pair(sinh * jnp.cosh(z.re), sin * cos).map(jnp.divide, sinh * sinh + cos * cos)
     far = Pair(jnp.sign(z.re), _times(jnp.exp(-2 * abs(z.re)), 4 * sin * cos))
-    return _where(abs(z.re) > 20, far, near)
+    return _where((abs(z.re) > 20) & (jnp.isfinite(z.im) | jnp.isinf(z.re)), far, near)
 
 
 def _atan2(y: Pair, x: Pair) -> Pair:
