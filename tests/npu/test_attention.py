@@ -65,6 +65,7 @@ def name_of(value):
 
 
 @pytest.mark.parametrize("attend", spellings.SPELLINGS, ids=name_of)
+@pytest.mark.long
 def test_a_mask_with_a_row_that_sees_no_key(attend):
     assert_fused(with_gradients(attend), *inputs(), mask_with_an_empty_row())
 
@@ -142,6 +143,7 @@ KNOWN_MASKS = {
 
 
 @pytest.mark.parametrize("name", KNOWN_MASKS)
+@pytest.mark.long
 def test_only_a_band_becomes_a_sparse_mode(name):
     make, share = KNOWN_MASKS[name]
 
@@ -265,6 +267,7 @@ def test_sharded(spec):
 @pytest.mark.parametrize(
     "sizes", [{"queries": 1}, {"keys": 9}, {"queries": 9}, {"value_size": 4}, {"value_size": 8}]
 )
+@pytest.mark.long
 def test_other_sizes(sizes):
     assert_fused(with_gradients(causally(spellings.heads_first)), *inputs(**sizes))
 

@@ -107,6 +107,7 @@ def test_a_transposed_layer():
 @pytest.mark.parametrize("excess", [0, 1])
 @pytest.mark.parametrize("rank", [1, 2, 3])
 @pytest.mark.parametrize("limit", ["size", "stride", "padding", "lhs_dilation"])
+@pytest.mark.long
 def test_both_sides_of_the_kernels_limits(limit, rank, excess):
     most = convolution.MOST_REACH if limit in ("size", "padding") else convolution.MOST_STRIDE
     given = {"size": 2, "stride": 1, "padding": 0, "lhs_dilation": 1, limit: most + excess}

@@ -29,6 +29,7 @@ def kernel_of(function, *args):
 
 
 @pytest.mark.parametrize("attend", spellings.SPELLINGS, ids=name_of)
+@pytest.mark.long
 def test_each_spelling_with_an_example_that_sees_no_key(attend):
     assert kernel_of(attend, *inputs(), FILLED) == DECODING
 

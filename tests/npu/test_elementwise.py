@@ -81,6 +81,7 @@ def test_integer_powers(dtype):
 
 
 @pytest.mark.parametrize("dtype", INTEGERS, ids=str)
+@pytest.mark.long
 def test_shifts_by_a_constant_and_division_by_one(dtype):
     def shifted(x):
         bits = 8 * dtype.itemsize
@@ -97,6 +98,7 @@ def test_shifts_of_32_bits_avoid_the_ai_cpu():
 
 
 @pytest.mark.parametrize("dtype", INTEGERS, ids=str)
+@pytest.mark.long
 def test_integers_that_the_host_computes(dtype):
     """A loop's counter, and what follows from it, never goes through a kernel."""
     others = [*edge_values(dtype)[[0, -1]].tolist(), 3]

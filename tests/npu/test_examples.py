@@ -15,7 +15,7 @@ from against_cpu import assert_same
 import jax_aclnn
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-MODELS = ["resnet", "unet", "gpt", "lstm"]
+MODELS = ["gpt", *(pytest.param(x, marks=pytest.mark.long) for x in ("resnet", "unet", "lstm"))]
 DTYPES = [("float32", 1e-3), pytest.param("bfloat16", 5e-2, marks=pytest.mark.long)]
 CPU = jax.devices("cpu")[0]
 
@@ -68,6 +68,7 @@ def test_the_llama_on_the_fused_kernels_matches_plain_jax_on_the_cpu(dtype, tole
         assert counts[kernel] == counts[f"{kernel}Grad"] == count * llama.LAYERS
 
 
+@pytest.mark.long
 def test_the_gpt_writes_what_it_learnt_and_updates_its_cache_in_place():
     gpt, training = load("gpt", "training")
     model, (state, _) = gpt.GPT(), training.train(gpt.make_task("float32"), 40)

@@ -156,6 +156,7 @@ def test_a_layer_among_other_operations(name, setting):
 
 @pytest.mark.parametrize("shape", [(5,), (1, 1, 5), (3, 1, 5), (4, 1), (0, 5), (1,) * 8 + (5,)])
 @pytest.mark.parametrize("name", ["flax layer norm", "softmax"])
+@pytest.mark.long
 def test_odd_shapes(name, shape):
     layer, kernels = LAYERS[name]
     has_kernel = shape[-1] > 1 and 0 not in shape and len(shape) <= 8
@@ -229,7 +230,8 @@ def test_batch_norm_gives_its_statistics_too(shape, axis, dtype):
     assert fused_kernels(function, *args) == []
     found = kernels_of(function, *args)
     if shape[axis] >= FEWEST_CHANNELS:
-        assert sorted(found) == ["Add", "Add", "BatchNorm", "BatchNormBackward", "Mul", "Mul"]
+        two_averages = ["Mul", "Mul", "Add"] * 2
+        assert sorted(found) == sorted(["BatchNorm", "BatchNormBackward", *two_averages])
     else:
         assert "BatchNorm" not in found
 

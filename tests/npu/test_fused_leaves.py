@@ -41,6 +41,7 @@ def checked_kernels(function, *args):
     return kernels_of(function, *args)
 
 
+@pytest.mark.long
 def test_adamw_with_clipping_costs_the_same_for_500_leaves_as_for_5():
     few = checked_kernels(updating(ADAMW), *arguments(ADAMW, 5))
     assert kernels_of(updating(ADAMW), *arguments(ADAMW, 500)) == few
@@ -58,6 +59,7 @@ OPTIMISERS = {
 
 
 @pytest.mark.parametrize("name", OPTIMISERS)
+@pytest.mark.long
 def test_other_optimisers_do_not_grow_either(name):
     optimiser = OPTIMISERS[name]
     few = checked_kernels(updating(optimiser), *arguments(optimiser, 10))
@@ -69,6 +71,7 @@ def test_other_optimisers_do_not_grow_either(name):
     [optax.lamb(0.1), optax.apply_if_finite(ADAMW, 3), optax.MultiSteps(ADAMW, 2)],
     ids=["lamb", "if finite", "accumulated"],
 )
+@pytest.mark.long
 def test_optimisers_with_norms_and_branches_never_wait(optimiser):
     args = arguments(optimiser, 5)
     assert "SplitWithSize" in checked_kernels(updating(optimiser), *args)

@@ -106,6 +106,7 @@ def test_a_norm_with_long_rows_keeps_its_kernel(extra):
     assert ("RmsNorm" in checked(function, x, x[::-1], roundings=4)) == bool(extra)
 
 
+@pytest.mark.long
 def test_a_kernel_has_a_bounded_size():
     def long(x):
         for i in range(roots.MOST_COST):

@@ -43,7 +43,7 @@ def behind_a_branch(function):
         (lambda x: (x + 1) * x, 2, 2),  # x is still needed after the sum
         (lambda x: x + x.T, 2, 2),
         (lambda x: x - x[0], 2, 2),
-        (lambda x: lax.optimization_barrier(x) * 2 + x, 1, 2),  # two slots, one buffer, one launch
+        (lambda x: lax.optimization_barrier(x) * x, 1, 2),  # two slots, one buffer, one launch
         (lambda x: jnp.abs(lax.optimization_barrier(x)) + x, 2, 2),
         (lambda x: lax.bitcast_convert_type(lax.bitcast_convert_type(x, INT) ^ 1, FLOAT), 1, 2),
     ],

@@ -47,7 +47,7 @@ def kernels(report):
     ("options", "dtype", "devices"),
     [
         ({}, "bfloat16", 8),
-        (EXPERTS, "float32", 1),
+        pytest.param(EXPERTS, "float32", 1, marks=long),
         pytest.param({}, "float32", 1, marks=long),
         pytest.param({}, "float32", 8, marks=long),
         pytest.param({}, "bfloat16", 1, marks=long),
