@@ -15,7 +15,7 @@ from against_cpu import assert_same
 import jax_aclnn
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-MODELS = ["gpt", *(pytest.param(x, marks=pytest.mark.long) for x in ("resnet", "unet", "lstm"))]
+MODELS = ["gpt", "resnet", "unet", "lstm"]
 DTYPES = [("float32", 1e-3), pytest.param("bfloat16", 5e-2, marks=pytest.mark.long)]
 CPU = jax.devices("cpu")[0]
 
@@ -36,7 +36,9 @@ def on_cpu_too(task):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), DTYPES)
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", [MODELS[0], *(pytest.param(x, marks=pytest.mark.long) for x in MODELS[1:])]
+)
 def test_the_losses_are_the_cpus(name, dtype, tolerance):
     example, training = load(name, "training")
     task = example.make_task(dtype)
