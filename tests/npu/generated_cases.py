@@ -225,6 +225,11 @@ def column_sums(x):
     return (x + x).sum(0), (x * x).max(0)
 
 
+@case((600, 300), launches=3, others=2)
+def the_same_sum_twice(x):
+    return (x * x).sum(0), (x[None] * x[None]).sum((0, 1))
+
+
 @case((9, 40, 30, 31), launches=2, others=1)
 def channel_sums(x):
     return (x * x).sum((0, 2, 3))

@@ -178,7 +178,8 @@ class TileLoops:
         """Those of the tile along which a reduction's terms lie."""
         if self._body[node].name == "reduce":
             return frozenset(self._extents)
-        [store] = (i for i in self._arguments.part_strides if self._body[i].operands == (node,))
+        # Equal reductions are one node, whose stores all keep the same axes.
+        store = next(i for i in self._arguments.part_strides if self._body[i].operands == (node,))
         return (self._axes(node) | self._axes(store)).intersection(self._extents)
 
     def _combiner(self, node: int) -> tuple[str, float, str]:
