@@ -178,7 +178,8 @@ def gpt2(layers: int, width: int, heads: int, length: int, vocabulary: int) -> S
         return functional.linear(x, *(each.to(HALF) for each in weights))
 
     def norm(x: Tensor, weights: list[Tensor]) -> Tensor:
-        return functional.layer_norm(x, (width,), *(each.to(HALF) for each in weights))
+        scale, bias = (each.to(HALF) for each in weights)
+        return functional.layer_norm(x, (width,), scale, bias)
 
     def logits() -> Tensor:
         table = embed.to(HALF)
