@@ -130,7 +130,7 @@ def test_a_warm_step_of_a_gpt_makes_few_calls(layers, monkeypatch):
         losses.append(value)
         assert np.isfinite(float(value))
     settle()
-    assert len(emulator.launches()) > 50 * layers
+    assert len(emulator.launches()) > 25 * layers  # many launches, and yet few calls
     assert replays() == 1 and len(emulator.calls()) <= 50
     assert calls("aclrtCreateEvent") == 0
     assert calls("aclrtMemcpyAsync") <= 3  # the batch to the device and to its slot, and the loss

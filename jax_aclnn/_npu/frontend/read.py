@@ -80,8 +80,6 @@ class _Reader:
                 break
             name, is_whole = _name_of(op)
             source: str = source_of(str(op.location), caller, is_call=name == "call")
-            # What XLA's partitioner adds has no line of its own.
-            source = source or next((x.producer.source for x in operands if x.producer), source)
             if name in ("call", "composite"):
                 callee = op.attributes["callee" if name == "call" else "decomposition"].value
                 results = self._inline(
@@ -95,6 +93,8 @@ class _Reader:
                 results = [Var(self._type(result.type)) for result in op.results]
                 attributes = {} if is_whole else self._attributes(op, results)
                 regions = [self.read_region(inner, variables, caller) for inner in op.regions]
+                # What XLA's partitioner adds has no line of its own.
+                source = source or next((x.producer.source for x in operands if x.producer), source)
                 body.append(Operation(name, operands, results, attributes, regions, source))
             variables.update(zip(op.results, results, strict=True))
         return operands
