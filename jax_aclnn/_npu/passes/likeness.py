@@ -29,7 +29,7 @@ def _keeps_order(op: Operation) -> bool:
     """Whether its result is its operand, once both are flattened."""
     if op.name == "broadcast_in_dim" and op.type.size == op.operands[0].type.size:
         return list(op["broadcast_dimensions"]) == sorted(op["broadcast_dimensions"])
-    return op.name in ("reshape", "slice") and op.type.size == op.operands[0].type.size
+    return op.name == "reshape"
 
 
 class Likeness:

@@ -32,7 +32,7 @@ def fold_constants(graph: Rewriter) -> None:
 
 def remove_identities(graph: Rewriter) -> None:
     for op in graph.operations(
-        "reshape", "transpose", "broadcast_in_dim", "convert", "select", "reduce"
+        "reshape", "transpose", "broadcast_in_dim", "slice", "convert", "select", "reduce"
     ):
         if same := _same_elements(op):
             graph.replace(op.results[0], same)
@@ -46,6 +46,8 @@ def _same_elements(op: Operation) -> Var | None:
         # The transpose of a broadcast sums along axes of size 1 too.
         is_sum = combiner_name(op.regions[0]) == "add" and constants.number_of(op.operands[1]) == 0
         return x if is_sum and x.type.size == op.type.size else None
+    if op.name == "slice":
+        return x if x.type == op.type else None
     if op.name == "select":
         chosen = constants.number_of(x)
         return None if chosen is None else op.operands[1 if chosen else 2]
