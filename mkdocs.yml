@@ -19,20 +19,19 @@ plugins:
 markdown_extensions: [tables, pymdownx.highlight, pymdownx.superfences]
 nav:
   - index.md
-  - operators.md
-  - torch.md
   - first-hour.md
+  - torch.md
+  - operators.md
   - npu.md
   - jax-tools.md
-  - sharding.md
-  - several-hosts.md
   - cost.md
   - generated.md
   - replay.md
-  - transformations.md
+  - sharding.md
+  - using-operators.md
+  - sharp-edges.md
   - define.md
   - ascend.md
-  - sharp-edges.md
   - performance.md
   - api.md
   - architecture.md

@@ -3,7 +3,7 @@
     JAX_PLATFORMS=npu,cpu JAX_ACLNN_BACKEND=emulator JAX_ACLNN_EMULATOR_DEVICES=4 \\
         python examples/sharded_gpt.py tensor
 
-docs/several-hosts.md shows how to start it on several servers, and from a checkpoint.
+docs/first-hour.md shows how to start it on several servers, and from a checkpoint.
 """
 
 import argparse

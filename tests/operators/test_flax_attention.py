@@ -20,7 +20,7 @@ PADDING = np.float32([[1, 1, 1, 1], [1, 0, 1, 0]])[:, None, None]
 
 @pytest.fixture(scope="module")
 def manual():
-    page, names = (Path(__file__).parents[2] / "docs/index.md").read_text(), {}
+    page, names = (Path(__file__).parents[2] / "docs/using-operators.md").read_text(), {}
     exec(re.search(r"```python\n(import flax.*?)```", page, re.DOTALL)[1], names)
     return names
 

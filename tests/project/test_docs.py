@@ -44,7 +44,7 @@ def test_the_readme_counts_the_operators():
     assert f"are {len(FUNCTIONS)} losses" in (ROOT / "README.md").read_text()
 
 
-PAGES = "architecture", "define", "generated", "sharp-edges", "torch", "transformations"
+PAGES = "architecture", "define", "generated", "torch", "using-operators"
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
