@@ -66,19 +66,22 @@ def test_a_temporary_is_freed_after_its_last_use():
     assert jax_aclnn.explain(donating, terabyte).peak_bytes == 2 * 2**40 + spare
 
 
-def test_the_peak_is_what_the_device_reaches():
-    def function(x):
-        def step(carry, row):
-            return carry.at[0].add(row), jnp.tanh(carry).sum(0)
-
-        return jax.lax.scan(step, jnp.outer(x[0], x[1]), x)
-
-    device = jax.devices()[1]
-    x = np.ones((3, 3000), np.float32)  # larger than anything else that this device has held
-    before = device.memory_stats()["bytes_in_use"]
-    jax.block_until_ready(jax.jit(function)(jax.device_put(x, device)))
-    reached = device.memory_stats()["peak_bytes_in_use"] - before
-    assert jax_aclnn.explain(function, x).peak_bytes == reached
+def test_the_peak_is_what_the_device_reaches(run_python):
+    """A device never forgets its peak, so this needs a process of its own."""
+    program = """
+import jax, jax.numpy as jnp, numpy as np, jax_aclnn
+def function(x):
+    def step(carry, row):
+        return carry.at[0].add(row), jnp.tanh(carry).sum(0)
+    return jax.lax.scan(step, jnp.outer(x[0], x[1]), x)
+x = np.ones((3, 3000), np.float32)
+jax.block_until_ready(jax.jit(function)(jax.device_put(x)))
+print(jax.devices()[0].memory_stats()["peak_bytes_in_use"])
+print(jax_aclnn.explain(function, x).peak_bytes)
+"""
+    output = run_python(program, JAX_PLATFORMS="npu,cpu", JAX_ACLNN_BACKEND="emulator")
+    reached, explained = map(int, output.split())
+    assert explained == reached > 4 * 3000**2
 
 
 @pytest.mark.usefixtures("aclnn_only")
