@@ -14,11 +14,14 @@ import numpy as np
 from jax import Array, lax
 
 from jax_aclnn._numerics.arithmetic import at_least
-from jax_aclnn._numerics.derivatives import with_derivatives
+from jax_aclnn._numerics.cpu.gather import can_gather, mean_score
+from jax_aclnn._numerics.cpu.sizes import is_large_on_cpu
+from jax_aclnn._numerics.derivatives import replace_value, with_derivatives
 from jax_aclnn._numerics.extremes import headroom, mean_of
 from jax_aclnn._numerics.labels import (
     Labels,
     classify,
+    is_counted,
     is_label,
     label_weights,
     negated_scores,
@@ -46,9 +49,16 @@ def nll_loss(
     ignore_index: int,
 ) -> Array:
     labels = classify(target, x.shape[axis], ignore_index)
-    x = to_float32(x)
-    picked = negated_scores(x, labels, axis)
-    return loss_of_picked(picked, x, labels, weight, axis, batch_rank, reduction)
+    scores = to_float32(x)
+    picked = negated_scores(scores, labels, axis)
+    loss = loss_of_picked(picked, scores, labels, weight, axis, batch_rank, reduction)
+    # Two classes need no gather, and `sum_over_labels` vectorizes them.
+    is_gathered = x.shape[axis] > 2 and can_gather(x) and is_large_on_cpu(x)
+    if reduction == MEAN and not batch_rank and is_gathered:
+        x, weight = lax.stop_gradient((x, weight))
+        mean = mean_score(x, target, is_counted(target, ignore_index), weight, axis)
+        return replace_value(loss, 0 - mean)
+    return loss
 
 
 def cross_entropy(

@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array, lax
 
 from jax_aclnn._numerics.context import on_npu
-from jax_aclnn._numerics.cpu.gather import gather_scores
-from jax_aclnn._numerics.cpu.sizes import single_cpu, size_on_single_cpu
+from jax_aclnn._numerics.cpu.gather import can_gather, gather_scores
+from jax_aclnn._numerics.cpu.sizes import single_cpu
 from jax_aclnn._numerics.cpu.sums import sum_over
 from jax_aclnn._numerics.derivatives import with_derivatives
 from jax_aclnn._numerics.rounding import to_float32
@@ -100,8 +100,8 @@ def negated_scores(scores: Array, labels: Labels, axis: int) -> Array:
 
     @with_derivatives(rule, None, None)
     def pick(scores: Array, index: Array, invalid: Array) -> Array:
-        if 0 < size_on_single_cpu(scores) < 2**31:
-            picked = jnp.where(index >= 0, -gather_scores(scores, index, axis), 0)
+        if can_gather(scores):
+            picked = jnp.where(index >= 0, -gather_scores(scores, jnp.maximum(index, 0), axis), 0)
         else:
             picked = jnp.where(is_label(scores, index, axis), -to_float32(scores), 0).sum(axis)
         return jnp.where(invalid, jnp.nan, picked)
