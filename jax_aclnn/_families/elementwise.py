@@ -27,7 +27,7 @@ class Elementwise(Operator):
         options: In the order of the public function.
         samples: The calls that `selftest` and the generic tests make. By default there is one.
         backward_takes_result: The backward rule gets the float32 result in place of ``x``.
-        uses_table: Looking a half-precision result up is quicker than the formula.
+        has_long_formula: It is long enough that looking a half-precision result up is quicker.
     """
 
     def __init__(
@@ -40,9 +40,9 @@ class Elementwise(Operator):
         options: Sequence[Option] = (),
         samples: Sequence[Sample] | None = None,
         backward_takes_result: bool = False,
-        uses_table: bool = True,
+        has_long_formula: bool = True,
     ) -> None:
-        self._uses_table = uses_table
+        self._has_long_formula = has_long_formula
         self._formula, self._forward, self._backward = formula, forward, backward
         self.has_residuals = backward_takes_result
         super().__init__(
@@ -75,7 +75,7 @@ class Elementwise(Operator):
     def _formula_for_table(self, call: Call) -> tables.Function | None:
         """The formula as a function of ``x`` alone, if a table of it pays."""
         is_one_function = not any(call.is_batched(real.name) for real in self.reals)
-        if not (self._uses_table and is_one_function and tables.is_worth_a_table(call["x"])):
+        if not (self._has_long_formula and is_one_function and tables.is_worth_a_table(call["x"])):
             return None
         _, *options = BroadcastCall(self, call).arguments(FLOAT32)
         return lambda x: self._formula(x, *options)

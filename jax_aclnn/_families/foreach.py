@@ -18,6 +18,7 @@ from jax_aclnn._families.kernel_rule import FLOAT16, KernelRule
 from jax_aclnn._families.trees import check_same_shape, map_in_groups
 from jax_aclnn._kernels.launcher import Launcher
 from jax_aclnn._numerics.cpu import tables
+from jax_aclnn._numerics.cpu.lists import map_joined
 from jax_aclnn._numerics.rounding import to_float32
 
 
@@ -35,7 +36,8 @@ class Foreach(Operator):
         scalar: The name of the scalar, if there is one.
         samples: The calls that `selftest` and the generic tests make. By default there is one.
         formula_takes_half: The formula needs no conversion to float32.
-        uses_table: The formula has one argument, and looking half precision up is quicker.
+        has_long_formula: It has one argument and many operations. A CPU then looks half precision
+            up in a table, and computes small members together.
         linear_in: Each group of arguments in which, taken together, the formula is linear.
     """
 
@@ -51,12 +53,12 @@ class Foreach(Operator):
         scalar: str | None = None,
         samples: Sequence[Sample] | None = None,
         formula_takes_half: bool = False,
-        uses_table: bool = False,
+        has_long_formula: bool = False,
         linear_in: Sequence[Collection[str]] = (),
     ) -> None:
         trees, function_name = trees or {"tensors": ANY}, name.partition("_scalar")[0]
         self._formula, self._forward, self._linear_in = formula, forward, linear_in
-        self._formula_takes_half, self._uses_table = formula_takes_half, uses_table
+        self._formula_takes_half, self._has_long_formula = formula_takes_half, has_long_formula
         self._lists = tuple(trees)
         self._scalars: tuple[str, ...] = () if scalar is None else (scalar,)
         # These are traced once for each shape, and not once for each member.
@@ -129,6 +131,9 @@ class Foreach(Operator):
         return list(map(like, self._positions(call)))
 
     def formula(self, call: Call, with_residuals: bool = False) -> list[Array]:
+        if self._has_long_formula:
+            members = [self._operands(call, i)[0] for i in self._positions(call)]
+            return map_joined(functools.partial(self._jitted_member, None), members)
         return [
             self._jitted_member(self._static(call, i), *self._operands(call, i))
             for i in self._positions(call)
@@ -202,7 +207,7 @@ class Foreach(Operator):
 
     def _member(self, static: Any, *operands: Array) -> Array:
         """The result at one position."""
-        if self._uses_table and tables.is_worth_a_table(operands[0]):
+        if self._has_long_formula and tables.is_worth_a_table(operands[0]):
             return tables.tabulated(self._formula, operands[0])
         converted = operands if self._formula_takes_half else map(to_float32, operands)
         return self._formula(*jnp.broadcast_arrays(*converted)).astype(operands[0].dtype)
@@ -214,7 +219,7 @@ class Foreach(Operator):
     def _member_vjp(
         self, static: Any, wrt: tuple[int, ...], primals: list[Array], cotangent: Array
     ) -> Sequence[Array]:
-        if self._uses_table and tables.is_worth_a_table(primals[0]):
+        if self._has_long_formula and tables.is_worth_a_table(primals[0]):
             return [tables.tabulated_vjp(self._formula, primals[0], cotangent)]
         function = self._member_as_function(static, primals, wrt)
         return jax.vjp(function, *(primals[k] for k in wrt))[1](cotangent)

@@ -35,7 +35,7 @@ def _unary(
     *,
     repair: Repair = lambda x, y: y,
     widens: Collection[np.dtype] = (),
-    uses_table: bool = True,
+    has_long_formula: bool = True,
     **options: Any,
 ) -> TreeFunction:
     """Declare ``foreach_<name>``, with the formula and the kernel of that name.
@@ -50,7 +50,7 @@ def _unary(
         formula,
         rule,
         trees={"tensors": domain},
-        uses_table=uses_table,
+        has_long_formula=has_long_formula,
         **options,
     )
 
@@ -98,7 +98,7 @@ def _repair_atan(x: Array, y: Array) -> Array:
     return select(jnp.abs(x) > 1e4, lax.sign(x) * (math.pi / 2) - 1 / x, y)
 
 
-_SIGN_ONLY: dict[str, Any] = {"formula_takes_half": True, "uses_table": False}
+_SIGN_ONLY: dict[str, Any] = {"formula_takes_half": True, "has_long_formula": False}
 
 foreach_abs = _unary("abs", "`|x|`, with slope 0 at 0,", "0.5000", **_SIGN_ONLY)
 foreach_acos = _unary("acos", "`arccos(x)`, which is NaN outside `[-1, 1]`,", "1.0472", INSIDE_UNIT)
@@ -129,7 +129,7 @@ foreach_log1p = _unary(
 )
 foreach_log2 = _unary("log2", "`log(x) / log(2)`", "-1.0000", POSITIVE)
 foreach_neg = _unary("neg", "`-x`", "-0.5000", linear_in=[("tensors",)], **_SIGN_ONLY)
-foreach_reciprocal = _unary("reciprocal", "`1 / x`", "2.0000", POSITIVE, uses_table=False)
+foreach_reciprocal = _unary("reciprocal", "`1 / x`", "2.0000", POSITIVE, has_long_formula=False)
 foreach_sigmoid = _unary("sigmoid", "`1 / (1 + exp(-x))`", "0.6225", widens=FLOAT16)
 foreach_sign = _unary(
     "sign",
@@ -142,7 +142,7 @@ foreach_sin = _unary("sin", "`sin(x)`", "0.4794", repair=_far_from_zero(lax.sin)
 foreach_sinh = _unary(
     "sinh", "`sinh(x)`", "0.5211", **_series_near_zero([1 / 6, 1 / 120], is_odd=True)
 )
-foreach_sqrt = _unary("sqrt", "`sqrt(x)`", "0.7071", POSITIVE, uses_table=False)
+foreach_sqrt = _unary("sqrt", "`sqrt(x)`", "0.7071", POSITIVE, has_long_formula=False)
 foreach_tan = _unary("tan", "`tan(x)`", "0.5463", INSIDE_UNIT, repair=_far_from_zero(lax.tan))
 foreach_tanh = _unary(
     "tanh", "`tanh(x)`", "0.4621", **_series_near_zero([-1 / 3, 2 / 15], is_odd=True)

@@ -25,7 +25,7 @@ HARDSHRINK = Elementwise(
     ),
     options=[Real("lambd", 0.5, is_rounded_to_x=True)],
     samples=[Sample(), Sample(lambd=1.25)],
-    uses_table=False,
+    has_long_formula=False,
 )
 
 
@@ -57,7 +57,7 @@ SOFTSHRINK = Elementwise(
         Real("lambd", 0.5, "a number from 0 up", lambda lambd: lambd >= 0, is_rounded_to_x=True)
     ],
     samples=[Sample(), Sample(lambd=1.25)],
-    uses_table=False,
+    has_long_formula=False,
 )
 
 
@@ -89,7 +89,7 @@ HARDSWISH = Elementwise(
         # The maximum is 0 in the flat region, and NaN for a NaN, which the kernel gives a slope.
         lambda run, g, x: select(x > -3, run(g, x), jnp.maximum(x, 0.0)),
     ),
-    uses_table=False,
+    has_long_formula=False,
 )
 
 
@@ -116,7 +116,7 @@ LEAKY_RELU = Elementwise(
     ),
     options=[Real("negative_slope", 0.01)],
     samples=[Sample(), Sample(negative_slope=0.3)],
-    uses_table=False,
+    has_long_formula=False,
 )
 
 

@@ -1,4 +1,4 @@
-"""The forms that only large arrays take on a CPU: tables, branches and bands.
+"""The forms that only large arrays take on a CPU: tables, branches, bands and groups.
 
 Each is set against float64, or against the form that a smaller array of the same numbers takes.
 """
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import table
+from jax.experimental import checkify
 from scipy import special
 from table import REFERENCES, assert_close, long, value_and_gradients
 
@@ -93,6 +94,80 @@ def test_a_table_under_each_transformation():
     rows = jax.P("rows")
     sharded = jax.jit(jax.shard_map(slope, mesh=mesh, in_specs=rows, out_specs=rows))
     close(sharded(x), special.expit(wide))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, long(np.float16)])
+@pytest.mark.parametrize("name", ["acos", *map(long, MEMBERWISE.split()[1:])])
+def test_small_members_computed_together_get_their_own_results(name, dtype):
+    function = getattr(ja, f"foreach_{name}")
+    shapes = [(4097,), (), (0, 3), (64, 64), *[(2, 3)] * 15, (5,)]
+    members = [normal(*shape, seed=seed, dtype=dtype) for seed, shape in enumerate(shapes)]
+    members[4][0] = np.nan, np.inf, -0.0
+    # Sixteen small ones make a group, and neither the large one nor the empty one counts.
+    assert has("concatenate", function, members[:18])
+    assert not has("concatenate", function, members[:17])
+    rtol = 2 * float(jnp.finfo(dtype).eps)
+    assert_close(function(members), [function([x])[0] for x in members], rtol, 0)
+    stacked = [np.stack([x, -x]) for x in members[4:]]
+    assert_close(jax.vmap(function)(stacked), [function([x])[0] for x in stacked], rtol, 0)
+
+
+def mean_nll(x, labels, weight, ignore_index):
+    kept = labels != ignore_index
+    index = np.where(kept, labels, 0)
+    picked = np.take_along_axis(np.float64(x), index[:, None], 1)[:, 0]
+    weights = np.float64(np.ones(x.shape[1]) if weight is None else weight)[index]
+    return -(weights * picked)[kept].sum() / weights[kept].sum()
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "label_dtype", "ignore_index", "is_weighted"),
+    [
+        ((2, 4, 64, 64), np.float32, np.int32, -100, True),
+        ((2, 4, 64, 63), np.float32, np.int32, -100, True),  # too few for the one loop
+        ((1, 255, 13, 11), jnp.bfloat16, np.uint8, 255, True),
+        ((3, 127, 10, 9), np.float16, np.int8, 2, False),
+    ],
+)
+def test_the_mean_of_many_labels(shape, dtype, label_dtype, ignore_index, is_weighted):
+    x, classes = -abs(normal(*shape, dtype=dtype)), shape[1]
+    labels = np.random.default_rng(0).integers(classes, size=(shape[0], *shape[2:]))
+    labels = labels.astype(label_dtype)
+    labels[:, 0], x[:, :, 0] = ignore_index, np.nan
+    weight = (0.5 + abs(normal(classes))).astype(dtype) if is_weighted else None
+    loss = jax.jit(functools.partial(ja.nll_loss2d, weight=weight, ignore_index=ignore_index))
+    close = functools.partial(assert_close, rtol=2 * float(jnp.finfo(dtype).eps), atol=0)
+    close(loss(x, labels), mean_nll(x, labels, weight, ignore_index))
+    lowest = np.full_like(x, jnp.finfo(dtype).min / 2)  # their sum overflows
+    assert_close(loss(lowest, labels), -lowest.flat[0], 2**-7 if dtype != np.float32 else 1e-5)
+    assert np.isnan(loss(x, np.full_like(labels, ignore_index)))
+    for wrong in np.array([classes, -1, -128]).astype(label_dtype):
+        if wrong != ignore_index and not 0 <= wrong < classes:
+            labels[-1, -1, -1] = wrong
+            assert np.isnan(loss(x, labels))
+
+
+def test_the_mean_of_many_labels_under_each_transformation():
+    x, weight = normal(4 * 2048, 16), 0.5 + abs(normal(16))
+    labels = np.random.default_rng(0).integers(16, size=len(x), dtype=np.int32)
+    expected = mean_nll(x, labels, weight, -100)
+    slopes = -np.eye(16)[labels] * weight / weight[labels].sum(dtype=np.float64)
+    checked = checkify.checkify(jax.value_and_grad(ja.nll_loss), checkify.all_checks)
+    error, results = jax.jit(checked)(x, labels, weight)
+    assert error.get() is None
+    assert_close(results, (expected, slopes), 1e-5, 0)
+    second = jax.grad(lambda w: jax.jvp(lambda x: ja.nll_loss(x, labels, w), (x,), (x,))[1])
+    assert_close(jax.jit(second)(weight), jax.grad(ja.nll_loss, 2)(x, labels, weight))
+    mesh = jax.make_mesh((4,), ("rows",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
+    rows = jax.P("rows")
+    parts = [
+        mean_nll(*part, weight, -100)
+        for part in zip(np.split(x, 4), np.split(labels, 4), strict=True)
+    ]
+    each = jax.shard_map(
+        lambda *a: ja.nll_loss(*a, weight)[None], mesh=mesh, in_specs=rows, out_specs=rows
+    )
+    assert_close(jax.jit(each)(x, labels), np.array(parts))
 
 
 def test_an_option_is_differentiated_beside_a_table():
