@@ -77,13 +77,12 @@ void broadcast_batches(Tensor& left, Tensor& right) {
   }
 }
 
-Values product(const Values& left, const Shape& left_shape, const Values& right, int64_t columns) {
-  const int64_t rows = left_shape[left_shape.size() - 2], depth = left_shape.back();
-  const int64_t all_rows = element_count(Shape(left_shape.begin(), left_shape.end() - 1));
-  Values products(all_rows * columns);
-  for (int64_t row = 0; row < all_rows; ++row) {
-    add_products(left.data() + row * depth, right.data() + row / rows * depth * columns, depth,
-                 columns, products.data() + row * columns);
+Values product(const Values& left, const Values& right, int64_t depth) {
+  const int64_t rows = left.count() / depth, columns = right.count() / depth;
+  Values products(rows * columns);
+  for (int64_t row = 0; row < rows; ++row) {
+    add_products(left.data() + row * depth, right.data(), depth, columns,
+                 products.data() + row * columns);
   }
   return products;
 }

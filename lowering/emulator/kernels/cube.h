@@ -45,8 +45,9 @@ constexpr int64_t kLongestInnerAxis = 65535;
 // Gives two stacks of matrices the same leading axes.
 void broadcast_batches(Tensor& left, Tensor& right);
 
+// The unrounded product of two matrices that a kernel has prepared, and that share `depth`.
+Values product(const Values& left, const Values& right, int64_t depth);
 // The unrounded products of two stacks of matrices, whose leading axes are equal.
-Values product(const Values& left, const Shape& left_shape, const Values& right, int64_t columns);
 Values product(const Tensor& left, const Tensor& right, const CubePrecision& precision);
 
 // Some kernels never widen their integer operand. They write a row of the other as a sum of integer

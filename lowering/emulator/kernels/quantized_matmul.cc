@@ -198,7 +198,7 @@ ACLNN_KERNEL(aclnnWeightQuantBatchMatmulV2, In x, In weight, In antiquantScale,
     } else {
       weights = round_to(x.dtype, std::move(weights));
     }
-    Values sums = product(factors, x.shape, weights, columns);
+    Values sums = product(factors, weights, depth);
     const Values addends = has_bias ? biasOptional.read() : Values(columns);
     for (int64_t i = 0; i < sums.count(); ++i) sums[i] += addends[i % columns];
     y.write(terms.count ? narrowed(y.dtype, std::move(sums)) : sums);

@@ -125,11 +125,21 @@ struct Bool {
 template <class Format, class T>
 void load(const void* from, void* to, int64_t count, int64_t stride) {
   using Computed = std::conditional_t<std::is_integral_v<T>, Integer<T>, Real<T>>;
-  typename Format::Bits bits;
-  for (int64_t i = 0; i < count; ++i) {
-    std::memcpy(&bits, static_cast<const decltype(bits)*>(from) + i * stride, sizeof bits);
+  using Bits = typename Format::Bits;
+  const auto convert = [&](int64_t i, int64_t position) {
+    Bits bits;
+    std::memcpy(&bits, static_cast<const Bits*>(from) + position, sizeof bits);
     static_cast<T*>(to)[i] = Computed::encode(Format::decode(bits));
+  };
+  // A processor does not prefetch across pages, so a model's weights would wait at each one.
+  constexpr int64_t kAtOnce = 16, kPageBytes = 4096;
+  int64_t i = 0;
+  for (; stride == 1 && i + kAtOnce <= count; i += kAtOnce) {
+    const uintptr_t ahead = reinterpret_cast<uintptr_t>(from) + i * sizeof(Bits) + kPageBytes;
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead), /*rw=*/0, /*locality=*/2);
+    for (int64_t k = 0; k < kAtOnce; ++k) convert(i + k, i + k);
   }
+  for (; i < count; ++i) convert(i, i * stride);
 }
 
 template <class Format, class T>
