@@ -57,6 +57,8 @@ PASSES = (
     Pass(loops.remove_dead_carries),
     # Whole layers come early, while their arithmetic still stands as JAX wrote it.
     Pass(attention.fuse_attention),
+    Pass(products.multiply_thin_products),
+    Pass(simplify.remove_identities),
     Pass(norms.fuse_norms),
     Pass(softmax.fuse_softmax),
     Pass(masked_softmax.fuse_masked_softmax, with_generated_kernels=False),

@@ -2,6 +2,7 @@
 
 import math
 import random
+import string
 
 import jax
 import jax.numpy as jnp
@@ -141,6 +142,20 @@ def multiply_matrices(program, x):
     batch = x.shape[:-2] if program.random.random() < 0.5 else ()
     y = program.like((*batch, *program.sizes(1), x.shape[-1]), "float32")
     return small(x @ y.mT + program.like(y.shape[-2:-1], "float32"))
+
+
+@operation
+def einsum(program, x):
+    """Any pattern of shared and summed axes, so mostly one without a matrix."""
+    x, random = small(x, "float32"), program.random
+    sizes = dict(zip(string.ascii_lowercase, x.shape, strict=False))
+    own = "".join(sizes)
+    sizes["Z"] = random.choice([1, 3])
+    other = "".join(random.sample(list(sizes), random.randint(1, len(sizes))))
+    kept = [name for name in sizes if name in own + other]
+    kept = [name for name in kept if name not in own or name not in other or random.random() < 0.6]
+    y = program.like([sizes[name] for name in other], "float32")
+    return small(jnp.einsum(f"{own},{other}->{''.join(random.sample(kept, len(kept)))}", x, y))
 
 
 @operation

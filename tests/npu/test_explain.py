@@ -187,6 +187,15 @@ def test_launches_have_their_layer_and_the_line_in_the_library():
     assert "\n  flax/linen/linear.py" in str(report)
 
 
+def test_jaxs_own_names_are_no_layers():
+    def total(x):
+        step = jax.checkpoint(lambda x, _: (jax.named_call(jnp.matmul, name="block")(x, x), None))
+        return jax.lax.scan(step, x, length=3)[0].sum()
+
+    report = jax_aclnn.explain(jax.grad(total), shaped(4096, 4096, dtype="float32"))
+    assert re.search(r"\n  layer .*\n  block +\d+%", str(report))
+
+
 def test_a_generated_kernel_belongs_to_the_layer_that_does_most_of_its_work():
     def step(w, gradient):
         with jax.named_scope("layer"):

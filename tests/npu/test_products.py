@@ -231,3 +231,48 @@ def test_writing_an_int8_cache(size):
     check(update, *args)
     is_slow = any(launch.on_ai_cpu for launch in jax_aclnn.explain(update, *args).launches)
     assert is_slow == (size == 5)
+
+
+THIN = {
+    "...k,k->...k": [(2, 5, 24), (24,)],
+    "k,btk->ktb": [(24,), (2, 5, 24)],
+    "ab,cd->dacb": [(3, 2), (4, 5)],
+    "ik,kj->ij": [(6, 1), (1, 7)],
+    "bk,bk->b": [(6, 24), (6, 24)],
+    "btk,kbt->k": [(2, 5, 24), (24, 2, 5)],
+}
+NEARLY_THIN = {
+    "ik,kj->ij": [(6, 2), (2, 7)],
+    "bk,k->b": [(6, 24), (24,)],
+    "bik,bk->bi": [(6, 2, 24), (6, 24)],
+    "k,k->": [(24,), (24,)],
+}
+
+
+@pytest.mark.parametrize("dtypes", [(F32, F32), (BF16, BF16), (BF16, F32)])
+@pytest.mark.parametrize(("pattern", "shapes"), [*THIN.items(), *NEARLY_THIN.items()])
+def test_a_product_without_a_matrix_is_plain_arithmetic(pattern, shapes, dtypes):
+    def product(x, y):
+        return jnp.einsum(pattern, x, y, preferred_element_type=dtypes[1])
+
+    # Their products need more digits than bfloat16 has, and their sums are exact in float32.
+    x, y = (array(shape, F32, seed) * 16.5 for seed, shape in enumerate(shapes))
+    x, y = x.astype(dtypes[0]), y.astype(dtypes[0])
+    expected = np.einsum(pattern, np.float64(x), np.float64(y)).astype(dtypes[1])
+    assert_same(on_npu(product, x, y), np.asarray(expected))
+    assert bool(jax_aclnn.explain(product, x, y).flops) == (THIN.get(pattern) != shapes)
+
+
+def test_a_norms_scale_as_an_einsum_joins_the_norm():
+    def norm(x, scale):
+        wide = x.astype(F32)
+        normed = (wide * lax.rsqrt(jnp.mean(wide**2, -1, keepdims=True) + 1e-6)).astype(BF16)
+        return jnp.einsum("...k,k->...k", normed, scale)
+
+    assert bytes_over_the_limit(norm, shaped(1, 4096, 4096), shaped(4096)) < 1.01
+
+
+@pytest.mark.usefixtures("aclnn_only")
+def test_without_generated_kernels_the_matrix_unit_sums_paired_rows():
+    rows = shaped(4096, 512)
+    assert jax_aclnn.explain(lambda x, y: jnp.einsum("bk,bk->b", x, y), rows, rows).flops

@@ -26,7 +26,8 @@ _LEAST_SHARE, _MOST_SIBLINGS = 0.03, 3
 # JAX's own names in a name stack.
 _TRANSFORMATION = re.compile(r"\b(?:jvp|transpose|vmap|pmap)\(([^()]*)\)")
 _PLUMBING = re.compile(
-    r"p?jit\(.*\)|while|body|cond|branch_\d+_fun|\w*_call|checkpoint|remat\w*|shard_map|.*->.*|"
+    r"p?jit\(.*\)|while|body|cond|branch_\d+_fun|\w*_call|eval_jaxpr|checkpoint|remat\w*|shard_map|"
+    r".*->.*|"
 )
 
 

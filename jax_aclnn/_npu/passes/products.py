@@ -1,10 +1,11 @@
-"""A matrix product or a convolution takes over a bias, a transposition or a flip."""
+"""Cheaper forms of matrix products and convolutions, which may take over a neighbour's work."""
 
 import itertools
+import math
 import re
 from collections.abc import Container
 
-from jax_aclnn._npu.ir.dtypes import BFLOAT16, FLOAT16, FLOATS
+from jax_aclnn._npu.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS
 from jax_aclnn._npu.ir.graph import Operation, Var
 from jax_aclnn._npu.passes.matcher import look_through, whole_view
 from jax_aclnn._npu.passes.rewriter import Rewriter
@@ -27,6 +28,60 @@ def apply_dot_algorithms(graph: Rewriter) -> None:
         attributes = {name: x for name, x in op.attributes.items() if name != "algorithm"}
         attributes["precision_config"] = precision, precision
         graph.replace_operation(op, graph.add(op.name, factors, [op.type], **attributes))
+
+
+def multiply_thin_products(graph: Rewriter) -> None:
+    """``einsum("...k,k->...k")`` and ``einsum("bk,bk->b")`` have no matrix to multiply.
+
+    As plain arithmetic they fuse with their neighbours, and the matrix unit would only pad them.
+    """
+    for op in graph.operations("dot_general"):
+        if not all(x.type.dtype in FLOATS and x.type.size for x in (*op.operands, *op.results)):
+            continue
+        *factor_axes, result_axes = _named_axes(op)
+        sizes = {
+            name: size
+            for var, axes in zip(op.operands, factor_axes, strict=True)
+            for name, size in zip(axes, var.type.shape, strict=True)
+        }
+        summed = [name for name, size in sizes.items() if name not in result_axes and size > 1]
+        are_rows_paired = all(x.type.size == math.prod(sizes.values()) for x in op.operands)
+        # Only a generated kernel sums the products without storing them.
+        if summed and not (are_rows_paired and op.type.size > 1 and graph.module.vector_cores):
+            continue
+        # The larger factor keeps its order, so that the transpose which einsum adds cancels.
+        is_left_larger = op.operands[0].type.size >= op.operands[1].type.size
+        order = list(dict.fromkeys(itertools.chain(*factor_axes[:: 1 if is_left_larger else -1])))
+        is_mixed = any(x.type.dtype != op.type.dtype for x in op.operands)
+        dtype = FLOAT32 if summed or is_mixed else op.type.dtype
+        shape = tuple(sizes[name] for name in order)
+        factors = [
+            graph.broadcast(graph.convert(var, dtype), shape, list(map(order.index, axes)))
+            for var, axes in zip(op.operands, factor_axes, strict=True)
+        ]
+        [product] = graph.add("multiply", factors, [factors[0].type])
+        if summed:
+            product = graph.reduce(product, "add", sorted(map(order.index, summed)))
+        kept = [name for name in order if name in result_axes]
+        product = graph.reshape(product, tuple(sizes[name] for name in kept))
+        product = graph.convert(product, op.type.dtype)
+        permutation = tuple(map(kept.index, result_axes))
+        graph.replace_operation(
+            op, graph.add("transpose", [product], [op.type], permutation=permutation)
+        )
+
+
+def _named_axes(dot: Operation) -> tuple[list[int], list[int], list[int]]:
+    """Those of both factors and of the result. Axes that the product lines up share a name."""
+    numbers, (left, right) = dot["dot_dimension_numbers"], (len(x.type.shape) for x in dot.operands)
+    lhs_batch, rhs_batch, lhs_summed, rhs_summed = (
+        list(numbers[f"{side}_{kind}_dimensions"])
+        for kind in ("batching", "contracting")
+        for side in ("lhs", "rhs")
+    )
+    shared = dict(zip(rhs_batch + rhs_summed, lhs_batch + lhs_summed, strict=True))
+    lhs, rhs = list(range(left)), [shared.get(axis, left + axis) for axis in range(right)]
+    return lhs, rhs, lhs_batch + [name for name in lhs + rhs if name not in shared.values()]
 
 
 def absorb_reversals(graph: Rewriter) -> None:
