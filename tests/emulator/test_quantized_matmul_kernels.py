@@ -153,16 +153,17 @@ class TestIntegerWeights:
         assert_array_equal(result, weight_product(X, WEIGHT, scale.reshape(8, 2).T, 8, group=32))
 
     def test_many_rows_round_the_weight_and_few_round_themselves(self):
-        def first(rows, x, weight, scale):
+        def first(rows, x, weight, scale, scales=32):
             x = np.tile(np.pad(x, (0, 30)), (rows, 1))
             weight = np.tile(np.pad(np.int8(weight), (0, 30))[:, None], 32)
-            return weight_product(x, weight, scale, 32)[0, 0]
+            return weight_product(x, weight, np.tile(scale, scales), 32)[0, 0]
 
         # 127 * 257 / 256 and 126 * 257 / 256 round to numbers that differ by 1.
         difference = f16(1, -1), [127, 126], f16(257 / 256)
         assert (first(64, *difference), first(65, *difference)) == (257 / 256, 1)
         outlier = f16(6e4, 0.5), [0, 2], f16(1)
         assert (first(64, *outlier), first(65, *outlier)) == (0, 1)
+        assert first(64, *outlier, scales=1) == 1
         infinite = f16(np.inf, 0), [1, 1], f16(1)
         assert np.isnan(first(64, *infinite)) and first(65, *infinite) == np.inf
         assert first(64, f16(0, 0), [1, 1], f16(1)) == 0

@@ -214,6 +214,20 @@ def test_int8_weights_with_more_columns_than_the_kernel_takes(is_transposed):
     assert not checked_layer(WEIGHT_ONLY["scaled before"], BF16, is_transposed, 2**16 + 1).missed
 
 
+@pytest.mark.parametrize("rows", [1, 8, 64, 65])
+@pytest.mark.parametrize(
+    "name", ["scaled after", "scaled before", "on the left", "in groups of 64"]
+)
+def test_int8_weights_keep_the_digits_beside_an_outlier(name, rows):
+    layer = WEIGHT_ONLY.get(name, lambda x, w, scale: in_groups(x, w, scale, 64))
+    x, w = np.full((rows, 128), 2**-7, BF16), np.ones((128, 64), np.int8)
+    x[:, 0], w[0, 1:] = 1e4, 0
+    scale = np.full(64, 0.5, BF16)
+    assert_same(on_npu(layer, x, w, scale), on_cpu(layer, x, w, scale), roundings=1)
+    x[:, 0] = np.inf
+    assert_same(on_npu(layer, x, w, scale), on_cpu(layer, x, w, scale))
+
+
 @pytest.mark.parametrize("reason", MISSED)
 def test_int8_weights_that_must_be_widened_say_why(reason):
     [missed] = checked_layer(MISSED[reason], BF16).missed

@@ -75,11 +75,17 @@ struct Weight {
 };
 
 // For few rows, the tiling has the rows split into integer terms. Otherwise there are no terms.
-IntegerTerms choose_terms(const Tensor& x, const Weight& weight, int64_t group_size) {
+IntegerTerms choose_terms(const Tensor& x, const Weight& weight, const Tensor& scale,
+                          int64_t group_size) {
   const int64_t rows = x.shape[0];
   const bool is_aligned = weight.depth % 32 == 0 && weight.columns % 32 == 0;
-  if (is_transposed(x) || rows > 64 || !is_aligned) return {};
-  if (!weight.is_int4) return group_size == 0 ? IntegerTerms{2, 127.499, 254.998} : IntegerTerms{};
+  if (is_transposed(x) || scale.size() == 1 || rows > 64 || !is_aligned) return {};
+  if (!weight.is_int4) {
+    // The vendor splits groups only for a list of shapes, which any release may extend.
+    const bool fits = group_size == 0 || (group_size == 64 && rows <= 8 && !weight.transposed &&
+                                          weight.depth % 64 == 0 && weight.columns % 64 == 0);
+    return fits ? IntegerTerms{2, 127.499, 254.998} : IntegerTerms{};
+  }
   const bool fits = group_size == 0
                         ? weight.transposed && weight.columns >= 2 * rows
                         : (group_size == 64 || group_size == 128) && rows <= group_size / 8 &&
@@ -180,7 +186,7 @@ ACLNN_KERNEL(aclnnWeightQuantBatchMatmulV2, In x, In weight, In antiquantScale,
     check_shape(antiquantOffsetOptional, antiquantScale.shape);
     offset = w.by_group(antiquantOffsetOptional, groups);
   }
-  const IntegerTerms terms = choose_terms(x, w, antiquantGroupSize);
+  const IntegerTerms terms = choose_terms(x, w, antiquantScale, antiquantGroupSize);
   add_workspace(1);
 
   run([=] {

@@ -19,6 +19,7 @@ from jax_aclnn._npu.select.rules.shapes import concatenate
 from jax_aclnn._npu.select.selection import rule
 from jax_aclnn._npu.select.values import (
     Value,
+    broadcast_to,
     full,
     memory_order,
     slice_axis,
@@ -30,6 +31,9 @@ from jax_aclnn._npu.target import cann_release
 _KEEP_DTYPE, _USE_HF32 = 0, 3
 # The most that the kernel for int8 weights takes, in whole blocks.
 _MOST_COLUMNS = LONGEST_ROW // 256 * 256
+# It would keep only 16 bits of the largest element of so few rows, unless they are transposed or
+# there is a single scale.
+_MOST_ROWS_QUANTISED = 64
 
 
 def as_matrices(x: Value, batch: Sequence[int], contracted: Sequence[int]) -> Value:
@@ -145,8 +149,12 @@ def _grouped_dot(op: Operation, x: Value, y: Value, totals: Value) -> Value:
 @rule("dequantising_dot")
 def _dequantising_dot(op: Operation, x: Value, weights: Value, scale: Value) -> Value:
     """The scale has a row for each group of the weights' rows, or is one number."""
-    groups, columns = scale.shape[0], weights.shape[1]
-    x = x if is_transposed(x) and x.shape[0] <= LONGEST_ROW else dense(x)
+    (rows, depth), groups, columns = x.shape, scale.shape[0], weights.shape[1]
+    if scale.size > 1 and rows <= _MOST_ROWS_QUANTISED:
+        # One row alone has no transposed form.
+        x = transpose(dense(transpose(broadcast_to(x, (max(rows, 2), depth)), [1, 0])), [1, 0])
+    elif not is_transposed(x) or rows > LONGEST_ROW:
+        x = dense(x)
 
     def product(start: int) -> Value:
         part, scales = (
@@ -160,6 +168,7 @@ def _dequantising_dot(op: Operation, x: Value, weights: Value, scale: Value) -> 
             part, scales = dense(part), dense(scales)
         options = *[None] * 4, part.shape[0] // groups if groups > 1 else 0
         out = ArrayType((x.shape[0], part.shape[1]), x.dtype)
-        return launch(kernels.INT8_WEIGHT_MATMUL, x, part, scales, *options, out=out)
+        result = launch(kernels.INT8_WEIGHT_MATMUL, x, part, scales, *options, out=out)
+        return slice_axis(result, 0, 0, rows)
 
     return concatenate(list(map(product, range(0, columns, _MOST_COLUMNS))), 1)
