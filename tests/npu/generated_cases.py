@@ -225,6 +225,11 @@ def column_sums(x):
     return (x + x).sum(0), (x * x).max(0)
 
 
+@case((47, 90, 32), dtype="int8", launches=7, others=6)
+def more_cores_than_tiles(x):
+    return (x | -128).max(1), (x & 127).min(1)
+
+
 @case((600, 300), launches=3, others=2)
 def the_same_sum_twice(x):
     return (x * x).sum(0), (x[None] * x[None]).sum((0, 1))

@@ -18,12 +18,11 @@ from jax_aclnn._npu.codegen.operations import RULES
 from jax_aclnn._npu.codegen.plans import Loops
 from jax_aclnn._npu.codegen.target import Use
 from jax_aclnn._npu.codegen.unfused import emit_unfused, reduce_like
-from jax_aclnn._npu.ir.dtypes import FLOAT32, is_float
+from jax_aclnn._npu.ir.dtypes import FLOAT32, identity_of, is_float
 from jax_aclnn._npu.ir.nests import inputs_of
 from jax_aclnn._npu.ir.program import ArrayType, Generated, Launch, Program
 from jax_aclnn._npu.memory.buffer_assignment import assign_buffers
 from jax_aclnn._npu.select import builder
-from jax_aclnn._npu.select.bodies import identity_of
 from jax_aclnn._npu.select.copies import copy
 from jax_aclnn._npu.select.rules.arithmetic import absolute, add, less, multiply, select
 from jax_aclnn._npu.select.rules.conversions import convert
@@ -212,4 +211,4 @@ def _combine_parts(loops: Loops, store: int, result: np.ndarray) -> None:
         parts = np.ndarray(shape, result.dtype, result, view.offset * result.itemsize, strides)
         wide = parts.astype(np.float64 if is_float(result.dtype) else np.int64)
         parts[0] = _COMBINE[combiner].reduce(wide).astype(result.dtype)
-        parts[1:] = identity_of(combiner, view)
+        parts[1:] = identity_of(combiner, view.dtype)

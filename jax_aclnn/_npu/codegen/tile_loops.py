@@ -7,7 +7,6 @@ fits one tile needs no such sweep, and is read only once.
 
 import collections
 import functools
-import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -17,7 +16,7 @@ import numpy as np
 from jax_aclnn._npu.codegen import memory, operations
 from jax_aclnn._npu.codegen.mlir import Tile, Writer, where
 from jax_aclnn._npu.codegen.plans import FIRST_ARGUMENT, LANES, Plan
-from jax_aclnn._npu.ir.dtypes import BOOL, is_float
+from jax_aclnn._npu.ir.dtypes import BOOL, FLOAT32, identity_of, is_float
 from jax_aclnn._npu.ir.nests import REDUCTIONS, inputs_of
 
 Axes = frozenset[int]
@@ -188,8 +187,8 @@ class TileLoops:
         dtype = self._body[self._body[node].operands[0]].dtype
         combiner = {"argmax": "maximum", "argmin": "minimum"}.get(combiner, combiner)
         in_floats = is_float(dtype) or dtype == BOOL
-        lowest, highest = (-math.inf, math.inf) if in_floats else (-(2**31), 2**31 - 1)
-        identity = {"add": 0, "maximum": lowest, "minimum": highest}[combiner]
+        # A core that gets no terms stores this, so a narrow integer must be able to hold it.
+        identity = identity_of(combiner, FLOAT32 if in_floats else dtype)
         return _COMBINERS[combiner][not in_floats], identity, "f32" if in_floats else "i32"
 
     def _start(self, node: int) -> list[Tile]:

@@ -4,12 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from jax_aclnn._npu.codegen.plans import Loops
-from jax_aclnn._npu.ir.dtypes import INT32
+from jax_aclnn._npu.ir.dtypes import INT32, identity_of
 from jax_aclnn._npu.ir.graph import Operation, Var
 from jax_aclnn._npu.ir.nests import REDUCTIONS, Node
 from jax_aclnn._npu.ir.program import ArrayType, Register
 from jax_aclnn._npu.select import builder
-from jax_aclnn._npu.select.bodies import identity_of
 from jax_aclnn._npu.select.copies import copy_into, reshape, retag
 from jax_aclnn._npu.select.rules.arithmetic import add, multiply
 from jax_aclnn._npu.select.rules.conversions import convert
@@ -99,5 +98,5 @@ def _store(loops: Loops, i: int, x: Value) -> None:
     if i in loops.part_strides and loops.parts > 1:
         combiner = str(loops.body[loops.body[i].operands[0]].attribute)
         parts = target.view((loops.parts, *target.shape), (loops.part_strides[i], *target.strides))
-        copy_into(parts, full((), identity_of(combiner, x), x.dtype))
+        copy_into(parts, full((), identity_of(combiner, x.dtype), x.dtype))
     copy_into(target, x.view(target.shape, x.strides))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jax_aclnn._npu.ir import dtypes
-from jax_aclnn._npu.ir.graph import Operation, Var
+from jax_aclnn._npu.ir.graph import Operation, Var, combiner_name
 
 # Constants are computed while compiling up to this many elements, and on the device beyond.
 MOST_FOLDED = 4096
@@ -166,3 +166,10 @@ def number_of(var: Var) -> Any:
         return None
     value = distinct(op["value"])
     return value.item() if value.size == 1 else None
+
+
+def plain_combiner(op: Operation) -> str | None:
+    """The name of its combiner, if it is a `reduce` that starts from the neutral element."""
+    combiner = combiner_name(op.regions[0]) if op.name == "reduce" else None
+    identity = dtypes.identity_of(combiner, op.type.dtype) if combiner else None
+    return combiner if identity is not None and number_of(op.operands[1]) == identity else None

@@ -66,3 +66,10 @@ def value_range(dtype: np.dtype) -> tuple[Any, Any]:
     if is_integer(dtype):
         return int(jnp.iinfo(dtype).min), int(jnp.iinfo(dtype).max)
     return (False, True) if dtype == BOOL else (-np.inf, np.inf)
+
+
+def identity_of(combiner: str | None, dtype: np.dtype) -> Any:
+    """The neutral element of a reduction that has a kernel, and None for any other."""
+    lowest, highest = value_range(dtype)
+    others = {"and": True, "or": False} if dtype == BOOL else {"add": 0, "multiply": 1}
+    return ({"maximum": lowest, "minimum": highest} | others).get(combiner or "")

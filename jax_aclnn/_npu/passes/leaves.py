@@ -9,8 +9,8 @@ import collections
 from collections.abc import Hashable, Iterable, Sequence
 
 from jax_aclnn._npu.ir import dtypes
-from jax_aclnn._npu.ir.constants import number_of
-from jax_aclnn._npu.ir.graph import Operation, Var, combiner_name
+from jax_aclnn._npu.ir.constants import number_of, plain_combiner
+from jax_aclnn._npu.ir.graph import Operation, Var
 from jax_aclnn._npu.passes.joining import concatenated, joined_type, reorderable_sums, sum_of
 from jax_aclnn._npu.passes.likeness import Likeness
 from jax_aclnn._npu.passes.rewriter import Rewriter
@@ -166,9 +166,10 @@ class _Joiner:
     def _total_of_leaf(self, var: Var) -> Operation | None:
         if op := var.made_by("reshape"):  # the sum of one element
             return op if op.operands[0].type.shape else None
-        op = var.made_by("reduce")
-        is_sum = op and combiner_name(op.regions[0]) == "add" and var.type.dtype == dtypes.FLOAT32
-        return op if op and is_sum and number_of(op.operands[1]) == 0 else None
+        op = var.producer
+        return (
+            op if op and plain_combiner(op) == "add" and op.type.dtype == dtypes.FLOAT32 else None
+        )
 
     def _packs_among(self, leaves: Sequence[Var]) -> list[Pack]:
         """Where it can, in the order of a concatenation that is there already."""

@@ -15,13 +15,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_aclnn._npu.ir.constants import number_of
+from jax_aclnn._npu.ir.constants import number_of, plain_combiner
 from jax_aclnn._npu.ir.dtypes import FLOAT32, FLOATS
-from jax_aclnn._npu.ir.graph import Operation, Var, combiner_name
+from jax_aclnn._npu.ir.graph import Operation, Var
 from jax_aclnn._npu.ir.program import Shape
 from jax_aclnn._npu.passes.rewriter import Rewriter, is_widening
-
-_IDENTITIES = {"add": 0, "multiply": 1, "maximum": -np.inf, "minimum": np.inf}
 
 
 class Op:
@@ -214,14 +212,14 @@ def _match_all(pairs: list[tuple[Pattern, View]], found: Match) -> Iterator[Matc
 
 def _reduced_view(pattern: Reduced, view: View, found: Match) -> View | None:
     """The reduction's operand. Its reduced axes line up with those that ``view`` lacks."""
-    op = view.var.made_by("reduce")
-    if not op or combiner_name(op.regions[0]) != pattern.combiner:
+    op = view.var.producer
+    if not op or plain_combiner(op) != pattern.combiner:
         return None
     operand, shape = op.operands[0], found.root.type.shape
     lacking = tuple(axis for axis in whole_view(found.root).span if axis not in view.span)
     sizes = without_ones(tuple(operand.type.shape[axis] for axis in sorted(op["dimensions"])))
     fits = sizes == tuple(shape[axis] for axis in lacking) and found.axes in ((), lacking)
-    if not fits or not lacking or number_of(op.operands[1]) != _IDENTITIES[pattern.combiner]:
+    if not fits or not lacking:
         return None
     kept, reduced = iter(view.axes), iter(lacking)
     axes = (

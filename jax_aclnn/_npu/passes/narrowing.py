@@ -3,12 +3,11 @@
 from typing import Any
 
 import numpy as np
-from jax import Array, lax
 
 from jax_aclnn._npu.ir import dtypes
-from jax_aclnn._npu.ir.constants import number_of
+from jax_aclnn._npu.ir.constants import plain_combiner
 from jax_aclnn._npu.ir.dtypes import BFLOAT16, FLOAT32, HALVES, INT8
-from jax_aclnn._npu.ir.graph import Operation, Var, combiner_name
+from jax_aclnn._npu.ir.graph import Operation, Var
 from jax_aclnn._npu.ir.program import ArrayType
 from jax_aclnn._npu.passes.factors import (
     VIEWS,
@@ -72,16 +71,12 @@ def narrow_products(graph: Rewriter) -> None:
 def narrow_sums(graph: Rewriter) -> None:
     """`jnp.sum` widens bfloat16 and rounds the total, which is what the kernel does by itself."""
     for op in graph.operations("reduce"):
-        if combiner_name(op.regions[0]) != "add" or number_of(op.operands[1]) != 0:
+        if plain_combiner(op) != "add":
             continue
         is_widened = op.type.dtype == FLOAT32 and _narrow_dtype(op.operands[0]) == BFLOAT16
         if is_widened and is_rounded_to(graph, op.results[0], BFLOAT16):
             x = _narrowed(graph, op.operands[0])
-            graph.replace(op.results[0], *graph.call(_sum, x, axes=tuple(op["dimensions"])))
-
-
-def _sum(x: Array, axes: tuple[int, ...]) -> Array:
-    return lax.reduce_sum(x, axes)
+            graph.replace(op.results[0], graph.reduce(x, "add", op["dimensions"]))
 
 
 def gather_before_widening(graph: Rewriter) -> None:

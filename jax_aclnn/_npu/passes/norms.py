@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_aclnn._npu.ir.constants import evaluate, number_of
+from jax_aclnn._npu.ir.constants import evaluate, number_of, plain_combiner
 from jax_aclnn._npu.ir.dtypes import FLOAT32, FLOATS
-from jax_aclnn._npu.ir.graph import Operation, Var, combiner_name
+from jax_aclnn._npu.ir.graph import Operation, Var
 from jax_aclnn._npu.ir.program import ArrayType, Shape
 from jax_aclnn._npu.passes import layers
 from jax_aclnn._npu.passes.algebra import Algebra, Formula, possible_inputs
@@ -218,8 +218,5 @@ def _find_total(graph: Rewriter, cotangent: Var, axes: Shape) -> Var | None:
     """The sum of the cotangent along these axes, which is the bias's gradient."""
     converted = (op.results[0] for op in graph.users[cotangent] if op.name == "convert")
     copies = (var for var in (cotangent, *converted) if before_widening(var) is cotangent)
-    for op in (op for var in copies for op in graph.users[var] if op.name == "reduce"):
-        is_sum = combiner_name(op.regions[0]) == "add" and number_of(op.operands[1]) == 0
-        if is_sum and op["dimensions"] == axes:
-            return op.results[0]
-    return None
+    sums = (op for var in copies for op in graph.users[var] if plain_combiner(op) == "add")
+    return next((op.results[0] for op in sums if op["dimensions"] == axes), None)

@@ -9,7 +9,7 @@ import numpy as np
 
 from jax_aclnn._npu.frontend.tracing import trace
 from jax_aclnn._npu.ir.constants import distinct
-from jax_aclnn._npu.ir.dtypes import FLOATS, value_range
+from jax_aclnn._npu.ir.dtypes import FLOATS, identity_of
 from jax_aclnn._npu.ir.graph import Function, Missed, Module, Operation, Var
 from jax_aclnn._npu.ir.program import ArrayType, Shape
 
@@ -133,8 +133,7 @@ class Rewriter:
     def reduce(self, var: Var, combiner: str, axes: Sequence[int]) -> Var:
         """By ``"add"``, ``"maximum"`` or ``"minimum"``."""
         shape, dtype = var.type
-        lowest, highest = value_range(dtype)
-        initial = np.array({"add": 0, "maximum": lowest, "minimum": highest}[combiner], dtype)
+        initial = np.array(identity_of(combiner, dtype), dtype)
         body = scalar_body(combiner, dtype)
         kept = ArrayType(tuple(n for axis, n in enumerate(shape) if axis not in axes), dtype)
         operands = var, self.constant(initial)

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 from jax_aclnn._npu.ir import constants
 from jax_aclnn._npu.ir.dtypes import FLOAT32, FLOATS
-from jax_aclnn._npu.ir.graph import Operation, Var, combiner_name
+from jax_aclnn._npu.ir.graph import Operation, Var
 from jax_aclnn._npu.ir.structure import structure_of
 from jax_aclnn._npu.passes.rewriter import Rewriter, is_widening
 
@@ -44,8 +44,7 @@ def _same_elements(op: Operation) -> Var | None:
     inner = x.made_by(op.name)
     if op.name == "reduce":
         # The transpose of a broadcast sums along axes of size 1 too.
-        is_sum = combiner_name(op.regions[0]) == "add" and constants.number_of(op.operands[1]) == 0
-        return x if is_sum and x.type.size == op.type.size else None
+        return x if constants.plain_combiner(op) == "add" and x.type.size == op.type.size else None
     if op.name == "slice":
         return x if x.type == op.type else None
     if op.name == "select":

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 
-from jax_aclnn._npu.ir import dtypes
 from jax_aclnn._npu.ir.graph import Function, Operation
 from jax_aclnn._npu.ir.program import ArrayType, Register
 from jax_aclnn._npu.select import builder
@@ -13,13 +12,6 @@ from jax_aclnn._npu.select.values import Value, broadcast_shapes, broadcast_to
 
 # From the earlier elements of each operand and the later ones, to their combination.
 Combine = Callable[[Sequence[Value], Sequence[Value]], list[Value]]
-
-
-def identity_of(combiner: str | None, x: Value) -> object:
-    """The neutral element of a reduction that has a kernel, and None for any other."""
-    lowest, highest = dtypes.value_range(x.dtype)
-    others = {"and": True, "or": False} if x.dtype == dtypes.BOOL else {"add": 0, "multiply": 1}
-    return ({"maximum": lowest, "minimum": highest} | others).get(combiner or "")
 
 
 def is_elementwise(body: Function) -> bool:

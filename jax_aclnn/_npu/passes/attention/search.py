@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from jax_aclnn._npu.ir.constants import number_of
+from jax_aclnn._npu.ir.constants import number_of, plain_combiner
 from jax_aclnn._npu.ir.dtypes import FLOATS
-from jax_aclnn._npu.ir.graph import Operation, Var, combiner_name
+from jax_aclnn._npu.ir.graph import Operation, Var
 from jax_aclnn._npu.passes import factors
 from jax_aclnn._npu.passes.attention import masks
 from jax_aclnn._npu.passes.attention.formulas import Attention, hidden_score
@@ -51,7 +51,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "negate": np.negative, "exponential": np.exp, "log": np.log, "select": _select,
     "convert": lambda x: x * 1.0,
 }  # fmt: skip
-_REDUCTIONS = {"add": (0, np.sum), "maximum": (-np.inf, np.max)}
+_REDUCTIONS = {"add": np.sum, "maximum": np.max}
 
 _REASONS = {
     "tanh": "its scores are capped",
@@ -252,7 +252,7 @@ class Search:
 
     def _read_reduction(self, op: Operation, axes: Axes) -> tuple[Axes, Term]:
         reduced = factors_of([axes[axis] for axis in op["dimensions"]])
-        function = _REDUCTIONS[str(combiner_name(op.regions[0]))][1]
+        function = _REDUCTIONS[str(plain_combiner(op))]
         if function is np.max and not self.found.keys:
             self._name_keys(reduced)
         elif function is np.max and set(reduced) != set(factors.resolved(self.found.keys)):
@@ -380,8 +380,7 @@ def _can_evaluate(op: Operation) -> bool:
     if len(op.results) != 1 or not dtypes <= set(FLOATS):
         return False
     if op.name == "reduce":
-        identity, _ = _REDUCTIONS.get(str(combiner_name(op.regions[0])), (np.nan, None))
-        return op.type.dtype != bool and number_of(op.operands[1]) == identity
+        return op.type.dtype != bool and plain_combiner(op) in _REDUCTIONS
     if op.name == "maximum":
         return -np.inf in map(number_of, op.operands)
     return op.name in (*VIEWS, "compare") or (

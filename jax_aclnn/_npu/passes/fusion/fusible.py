@@ -4,9 +4,9 @@ import math
 from typing import NamedTuple
 
 from jax_aclnn._npu.codegen.operations import DTYPES, describe
-from jax_aclnn._npu.ir.constants import number_of
-from jax_aclnn._npu.ir.dtypes import BOOL, INT32, UINT32, value_range
-from jax_aclnn._npu.ir.graph import Operation, Var, combiner_name
+from jax_aclnn._npu.ir.constants import plain_combiner
+from jax_aclnn._npu.ir.dtypes import BOOL, INT32, UINT32
+from jax_aclnn._npu.ir.graph import Operation, Var
 from jax_aclnn._npu.ir.program import Shape
 from jax_aclnn._npu.passes.rewriter import Rewriter
 
@@ -155,12 +155,8 @@ def has_plain_arrays(op: Operation) -> bool:
 
 
 def _combiner_of(op: Operation) -> str | None:
-    """If it starts from the identity. Bools are ordered, and so need no combiners of their own."""
-    name, dtype = combiner_name(op.regions[0]), op.type.dtype
-    lowest, highest = value_range(dtype)
-    identities = {"maximum": lowest, "minimum": highest} if dtype != UINT32 else {}
-    if dtype == BOOL:
-        name = {"or": "maximum", "and": "minimum"}.get(name or "", name)
-    else:
-        identities["add"] = 0
-    return name if name in identities and number_of(op.operands[-1]) == identities[name] else None
+    """Bools are ordered, so they need no combiners of their own. A core orders no uint32."""
+    name = plain_combiner(op) or ""
+    name = {"or": "maximum", "and": "minimum"}.get(name, name)
+    known = ("add",) if op.type.dtype == UINT32 else ("add", "maximum", "minimum")
+    return name if name in known else None

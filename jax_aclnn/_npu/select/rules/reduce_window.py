@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from jax_aclnn._npu.ir.dtypes import FLOAT32, is_float
+from jax_aclnn._npu.ir.dtypes import FLOAT32, identity_of, is_float
 from jax_aclnn._npu.ir.graph import Function, Operation, combiner_name
-from jax_aclnn._npu.select.bodies import Combine, apply_body, combining, identity_of
+from jax_aclnn._npu.select.bodies import Combine, apply_body, combining
 from jax_aclnn._npu.select.copies import reshape
 from jax_aclnn._npu.select.rules.arithmetic import bitwise_and, bitwise_or, less, select
 from jax_aclnn._npu.select.rules.conversions import convert
@@ -32,7 +32,7 @@ def _reduce_window(op: Operation, *operands: Value) -> list[Value]:
     if x.size == 0:
         return [broadcast_to(value, op.type.shape) for value in initial]
     combiner = combiner_name(body)
-    identity = identity_of(combiner, x)
+    identity = identity_of(combiner, x.dtype)
     if not combiner or identity is None:
         results = _reduce_windows(combining(body), inputs, initial, windows)
     else:

@@ -9,7 +9,7 @@ from jax_aclnn._npu.ir import dtypes
 from jax_aclnn._npu.ir.dtypes import BFLOAT16, BOOL, FLOAT32, HALVES, is_float
 from jax_aclnn._npu.ir.graph import Function, Operation, combiner_name
 from jax_aclnn._npu.ir.program import ArrayType
-from jax_aclnn._npu.select.bodies import apply_body, identity_of
+from jax_aclnn._npu.select.bodies import apply_body
 from jax_aclnn._npu.select.builder import launch
 from jax_aclnn._npu.select.copies import reshape
 from jax_aclnn._npu.select.rules.arithmetic import (
@@ -77,7 +77,7 @@ def _reduce(op: Operation, *operands: Value) -> list[Value]:
     if inputs[0].size == 0:
         return [broadcast_to(value, shape) for value in initial]
     combiner = combiner_name(body)
-    identity = identity_of(combiner, inputs[0])
+    identity = dtypes.identity_of(combiner, inputs[0].dtype)
     if combiner and identity is not None:
         results = [reduce_with_kernel(combiner, inputs[0], axes)]
         if initial[0].number == identity:
