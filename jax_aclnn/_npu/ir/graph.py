@@ -73,6 +73,14 @@ class Operation:
         )
 
     @property
+    def keeps_order(self) -> bool:
+        """Whether its result is its operand, once both are flattened."""
+        if self.name != "broadcast_in_dim":
+            return self.name == "reshape"
+        axes = list(self["broadcast_dimensions"])
+        return self.type.size == self.operands[0].type.size and axes == sorted(axes)
+
+    @property
     def is_free(self) -> bool:
         """A constant or a view, but no reshape that would have to write out a broadcast."""
         if self.name != "reshape":
@@ -162,3 +170,8 @@ def combiner_name(body: Function) -> str | None:
     [op], (first, second) = body.body, body.parameters
     orders = [[first, second], [second, first]] if op.traits.is_associative else [[first, second]]
     return op.name if list(op.operands) in orders and [*op.results] == [*body.results] else None
+
+
+def overwrites(body: Function) -> bool:
+    """Whether a scatter's body only returns the update."""
+    return [*body.results] == [*body.parameters[1:]]

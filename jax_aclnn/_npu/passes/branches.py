@@ -1,11 +1,8 @@
 """Removes the branches at which the host would have to wait for the device."""
 
-import numpy as np
-
 from jax_aclnn._npu.ir import dtypes
 from jax_aclnn._npu.ir.constants import number_of
 from jax_aclnn._npu.ir.graph import Operation, Var
-from jax_aclnn._npu.ir.program import ArrayType
 from jax_aclnn._npu.passes.rewriter import Rewriter
 
 MOST_BRANCHES = 4
@@ -52,28 +49,26 @@ def _is_cheap(case: Operation) -> bool:
     if any(var.type.dtype not in dtypes.SUPPORTED for op in (case, *inner) for var in op.results):
         return False
     returned = [var.type.size for var in case.results]
-    computed = [
-        max(
-            var.type.size if op.operands else var.stored_size for var in (*op.operands, *op.results)
-        )
-        for op in inner
-        if not op.is_free
-    ]
+    computed = [_largest_array(op) for op in inner if not op.is_free]
     if len(computed) > max(MOST_LAUNCHES, MOST_WORK * len(returned)):
         return False
     large = [size for size in computed if size > MOST_SMALL_ELEMENTS]
     return not large or (max(large) <= max(returned) and sum(large) <= MOST_WORK * sum(returned))
 
 
+def _largest_array(op: Operation) -> int:
+    if not op.operands:
+        return op.results[0].stored_size
+    return max(var.type.size for var in (*op.operands, *op.results))
+
+
 def _select(graph: Rewriter, case: Operation) -> list[Var]:
     # An index that is out of range takes the last branch.
     [index], (*others, chosen) = case.operands, (graph.inline(each, []) for each in case.regions)
     for i, results in enumerate(others):
-        operands = index, graph.constant(np.array(i, index.type.dtype))
-        flag = ArrayType((), dtypes.BOOL)
-        [is_taken] = graph.add("compare", operands, [flag], comparison_direction="EQ")
+        is_taken = graph.compare("EQ", index, graph.full(index.type, i))
         chosen = [
-            x if x is y else graph.add("select", [is_taken, x, y], [x.type])[0]
+            x if x is y else graph.elementwise("select", is_taken, x, y)
             for x, y in zip(results, chosen, strict=True)
         ]
     return chosen

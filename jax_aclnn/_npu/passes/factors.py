@@ -7,7 +7,7 @@ factor everywhere. Two factors are merged when an operation lines them up.
 import dataclasses
 import math
 from collections.abc import Container, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jax_aclnn._npu.ir.constants import number_of
 from jax_aclnn._npu.ir.graph import Operation, Var
@@ -32,7 +32,7 @@ class Factor:
 Axes = Sequence[Sequence[Factor]]
 
 VIEWS = "reshape", "transpose", "broadcast_in_dim"
-_TANGLED = "its axes are mixed in a way that the kernel cannot take"
+TANGLED = "its axes are mixed in a way that the kernel cannot take"
 
 
 class Placed(NamedTuple):
@@ -58,7 +58,7 @@ def size_of(factors: Iterable[Factor]) -> int:
 
 def _split(factor: Factor, outer: int) -> None:
     if factor.size % outer:
-        raise MismatchError(_TANGLED)
+        raise MismatchError(TANGLED)
     factor.parts = Factor(outer, factor.is_fixed), Factor(factor.size // outer, factor.is_fixed)
 
 
@@ -78,11 +78,11 @@ def can_unify(first: Sequence[Factor], second: Sequence[Factor]) -> bool:
 
 def unify(first: Sequence[Factor], second: Sequence[Factor]) -> None:
     if size_of(first) != size_of(second):
-        raise MismatchError(_TANGLED)
+        raise MismatchError(TANGLED)
     for pair in _pairs(first, second):
         loose, other = sorted(resolved(pair), key=lambda factor: factor.is_fixed)
         if loose is not other and loose.is_fixed:
-            raise MismatchError(_TANGLED)
+            raise MismatchError(TANGLED)
         loose.parts = () if loose is other else (other,)
 
 
@@ -160,10 +160,7 @@ def rearrange(graph: Rewriter, var: Var, axes: Axes, wanted: Axes) -> Var:
     if len(kept) < len(own):
         var = graph.reshape(var, tuple(factor.size for factor in own))
         shape = tuple(factor.size if factor in kept else 1 for factor in own)
-        bounds: dict[str, Any] = {"start_indices": (0,) * len(own), "strides": (1,) * len(own)}
-        [var] = graph.add(
-            "slice", [var], [var.type._replace(shape=shape)], limit_indices=shape, **bounds
-        )
+        var = graph.slice(var, [0] * len(own), shape)
         own = [factor for factor in own if factor in kept]
     var = graph.reshape(var, tuple(factor.size for factor in own))
     if kept != own:

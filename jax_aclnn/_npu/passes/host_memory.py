@@ -10,14 +10,16 @@ before all other passes, and builds a new graph, since no rewrite can change a v
 
 import collections
 import dataclasses
-import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jax_aclnn._npu.ir.graph import Function, Module, Operation, Var
+from jax_aclnn._npu.ir.index_maps import dense_strides
 from jax_aclnn._npu.ir.program import ArrayType
 from jax_aclnn._npu.passes.loops import values_by_step
-from jax_aclnn._npu.select.values import row_major_strides
+
+_MOVES = "to_host", "to_device"
 
 
 class _Part(NamedTuple):
@@ -46,16 +48,6 @@ def place_in_host_memory(module: Module) -> Module:
     return dataclasses.replace(module, main=_Placer(on_host).rebuild(main, sides))
 
 
-_MOVES = "to_host", "to_device"
-
-
-def _is_reshape(op: Operation) -> bool:
-    if op.name != "broadcast_in_dim":
-        return op.name == "reshape"
-    axes = list(op["broadcast_dimensions"])
-    return op.type.size == op.operands[0].type.size and axes == sorted(axes)
-
-
 def _is_run(op: Operation) -> bool:
     """Whether it reads or updates elements that are neighbours in memory."""
     if op.name not in ("slice", "dynamic_slice", "dynamic_update_slice"):
@@ -82,7 +74,7 @@ def _spread(function: Function, on_host: set[Var]) -> bool:
             groups = list(zip(sources, carries, strict=True))
         elif op.name == "case":
             groups = [([x.results[i] for x in op.regions], [y]) for i, y in enumerate(op.results)]
-        elif _is_reshape(op) or _is_run(op):
+        elif op.keeps_order or _is_run(op):
             groups = [(op.operands[: 1 + (op.name == "dynamic_update_slice")], op.results)]
         on_host.update(y for sources, ys in groups if not on_host.isdisjoint(sources) for y in ys)
     return len(on_host) > count
@@ -91,19 +83,13 @@ def _spread(function: Function, on_host: set[Var]) -> bool:
 def _is_overwritten(loop: Operation, position: int) -> bool:
     """Whether the loop writes every row of that carry, and reads none, as `scan` does."""
     condition, body = loop.regions
-    carry, update = (
-        body.parameters[position],
-        body.results[position].made_by("dynamic_update_slice"),
-    )
+    carry = body.parameters[position]
+    update = body.results[position].made_by("dynamic_update_slice")
     if not update or update.operands[0] is not carry or not carry.type.shape:
         return False
     reads = [var for op in (*condition.body, *body.body) for var in (*op.operands, *op.captures())]
     counts = collections.Counter([*reads, *condition.results, *body.results])
-    if (counts[condition.parameters[position]], counts[carry], counts[update.results[0]]) != (
-        0,
-        1,
-        1,
-    ):
+    if counts[condition.parameters[position]] or max(counts[carry], counts[update.results[0]]) > 1:
         return False
     rows = values_by_step(loop, update.operands[2])
     is_row = update.operands[1].type.shape == (1, *carry.type.shape[1:])
@@ -174,15 +160,12 @@ class _Placer:
         self, part: _Part, op: Operation, window: ArrayType, starts: Sequence[Var]
     ) -> _Part:
         shape = op.operands[0].type.shape
-        strides = row_major_strides(shape)
-        offset = sum(
-            map(math.prod, zip(op.attributes.get("start_indices", ()), strides, strict=False))
-        )
+        strides, firsts = dense_strides(shape), op.attributes.get("start_indices", ())
+        offset = sum(map(operator.mul, firsts, strides))
+        axes = zip(starts, shape, window.shape, strides, strict=False)
         moving = (
             (self._on_device(start), size - length, stride)
-            for start, size, length, stride in zip(
-                starts, shape, window.shape, strides, strict=False
-            )
+            for start, size, length, stride in axes
             if length < size
         )
         return _Part(part.array, part.offset + offset, (*part.starts, *moving))
@@ -207,7 +190,7 @@ class _Placer:
 
     def _on_the_host(self, op: Operation) -> _Part:
         x, *rest = op.operands
-        if op.name == "to_host" or _is_reshape(op):
+        if op.name == "to_host" or op.keeps_order:
             return self._part(x)
         if op.name != "dynamic_update_slice":
             return self._narrowed(self._part(x), op, op.type, rest)

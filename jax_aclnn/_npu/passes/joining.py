@@ -3,7 +3,6 @@
 import collections
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 from jax_aclnn._npu.ir.constants import number_of
 from jax_aclnn._npu.ir.graph import Operation, Var, combiner_name
@@ -23,14 +22,8 @@ def concatenated(graph: Rewriter, pieces: Sequence[Var]) -> Var:
 def replace_by_slices(graph: Rewriter, pieces: Sequence[Var], joined: Var) -> None:
     start = 0
     for var in pieces:
-        stop = start + var.type.size
-        bounds: dict[str, Any] = {
-            "start_indices": (start,),
-            "limit_indices": (stop,),
-            "strides": (1,),
-        }
-        graph.replace(var, *graph.add("slice", [joined], [joined_type([var])], **bounds))
-        start = stop
+        graph.replace(var, graph.slice(joined, [start], (var.type.size,)))
+        start += var.type.size
 
 
 def independent_groups(
@@ -80,4 +73,4 @@ def _is_never_negative(var: Var, depth: int = 8) -> bool:
 
 
 def sum_of(graph: Rewriter, terms: Sequence[Var]) -> Var:
-    return functools.reduce(lambda x, y: graph.add("add", [x, y], [x.type])[0], terms)
+    return functools.reduce(functools.partial(graph.elementwise, "add"), terms)

@@ -98,12 +98,7 @@ def _adds_or_converts(op: Operation) -> bool:
     return op.name in ("add", "convert") and op.type.dtype in FLOATS
 
 
-def _name_unknown(
-    algebra: Algebra,
-    layer: Layer,
-    var: Var,
-    weight: Formula | None,
-) -> None:
+def _name_unknown(algebra: Algebra, layer: Layer, var: Var, weight: Formula | None) -> None:
     """The first one is the weight, if there is one, and the next the cotangent."""
     if weight and weight.span is not None and not layer.weight:
         # If it is broadcast along the wrong axes, the algebra will not read it.
@@ -170,11 +165,8 @@ def _sums(graph: Rewriter, var: Var, cotangent: Var) -> dict[Var, Sequence[Var]]
     pending, start = [var], graph.position_of(cotangent)
     while pending and len(sums) < _MOST_OPERATIONS:
         op = (var := pending.pop()).made_by("add", "convert")
-        if (
-            op
-            and all(x.type.dtype in FLOATS for x in op.operands)
-            and graph.position_of(var) > start
-        ):
+        is_later = graph.position_of(var) > start
+        if op and is_later and all(x.type.dtype in FLOATS for x in op.operands):
             # A sum that is added twice would double the terms at each level.
             if var in sums and op.name == "add":
                 return {}
@@ -193,9 +185,8 @@ def kernel_dtype(graph: Rewriter, layer: Layer, x: Var) -> np.dtype:
     inputs = map(before_widening, filter(None, (layer.cotangent, *layer.addends)))
     outputs = filter(None, (layer.result, layer.gradient))
     is_same = all(var.type.dtype == dtype for var in inputs)
-    return (
-        dtype if is_same and all(is_rounded_to(graph, var, dtype) for var in outputs) else FLOAT32
-    )
+    are_rounded = all(is_rounded_to(graph, var, dtype) for var in outputs)
+    return dtype if is_same and are_rounded else FLOAT32
 
 
 def is_rounded_to(graph: Rewriter, var: Var, dtype: np.dtype) -> bool:
@@ -208,7 +199,7 @@ def replace_gradient(graph: Rewriter, layer: Layer, gradient: Var) -> None:
     assert layer.gradient
     for addend in layer.addends:
         operands = [graph.convert(var, layer.gradient.type.dtype) for var in (addend, gradient)]
-        [gradient] = graph.add("add", operands, [layer.gradient.type])
+        gradient = graph.elementwise("add", *operands)
     graph.replace(layer.gradient, gradient)
 
 

@@ -25,13 +25,6 @@ class Step(NamedTuple):
     depth: int
 
 
-def _keeps_order(op: Operation) -> bool:
-    """Whether its result is its operand, once both are flattened."""
-    if op.name == "broadcast_in_dim" and op.type.size == op.operands[0].type.size:
-        return list(op["broadcast_dimensions"]) == sorted(op["broadcast_dimensions"])
-    return op.name == "reshape"
-
-
 class Likeness:
     """Numbers stand for descriptions, so that comparing two costs nothing.
 
@@ -72,7 +65,7 @@ class Likeness:
             self.scalars[result] = scalars[0]
         elif not result.type.shape and None in scalars:
             self.scalars[result] = self._number(result)
-        elif _keeps_order(op):
+        elif op.keeps_order:
             self._copy(op.operands[0], result)
         elif op.is_elementwise:
             types = tuple(var.type.dtype for var in (*op.operands, result))

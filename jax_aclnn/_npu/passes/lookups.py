@@ -2,8 +2,6 @@
 
 import itertools
 
-import numpy as np
-
 from jax_aclnn._npu.ir.constants import number_of
 from jax_aclnn._npu.ir.dtypes import FLOAT32, HALVES
 from jax_aclnn._npu.ir.graph import Operation, Var, combiner_name
@@ -22,21 +20,20 @@ def scatter_in_float32(graph: Rewriter) -> None:
         is_widening = op.operands[0].type.dtype in HALVES and op.type.dtype == FLOAT32
         scatter = _sum_into_zeros(graph, op.operands[0]) if is_widening else None
         if scatter and scatter.operands[2].type.size < op.type.size:
-            zeros = graph.constant(np.broadcast_to(np.float32(0), op.type.shape))
+            zeros = graph.full(op.type, 0)
             operands = zeros, scatter.operands[1], graph.convert(scatter.operands[2], FLOAT32)
             body = scalar_body("add", FLOAT32)
-            graph.replace_operation(
-                op, graph.add("scatter", operands, [op.type], [body], **scatter.attributes)
-            )
+            wide = graph.add("scatter", operands, [op.type], [body], **scatter.attributes)
+            graph.replace_operation(op, wide)
 
 
 def scatter_into_addends(graph: Rewriter) -> None:
     """A few updates go straight into the other gradient, and not into zeros, as in XLA."""
     for op in graph.operations("add"):
         # In half precision each update would be rounded at the size of the other gradient.
-        for sparse, dense in (
-            itertools.permutations(op.operands) if op.type.dtype == FLOAT32 else ()
-        ):
+        if op.type.dtype != FLOAT32:
+            continue
+        for sparse, dense in itertools.permutations(op.operands):
             if scatter := _sum_into_zeros(graph, sparse):
                 operands = [dense, *scatter.operands[1:]]
                 graph.replace(op.results[0], graph.add_like(scatter, operands, dense.type.shape))

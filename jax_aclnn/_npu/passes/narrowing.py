@@ -85,19 +85,20 @@ def gather_before_widening(graph: Rewriter) -> None:
         convert = len(op.operands) == 1 and op.operands[0].made_by("convert")
         if convert and convert.operands[0].type.dtype == INT8:
             types = [op.type._replace(dtype=INT8)]
-            graph.replace(
-                op.results[0], *graph.add(op.name, convert.operands, types, **op.attributes)
-            )
+            [gathered] = graph.add(op.name, convert.operands, types, **op.attributes)
+            graph.replace(op.results[0], gathered)
 
 
 def read_int8_weights(graph: Rewriter) -> None:
     """For ``x @ w.astype(x.dtype)`` and ``x @ (w.astype(x.dtype) * scale)``."""
     for op in graph.operations("dot_general"):
+        if not all(var.type.size for var in op.operands):
+            continue
         sides = [Placed(var, new_axes(var.type.shape)) for var in op.operands]
-        for x, weights in (sides, sides[::-1]) if all(v.type.size for v in op.operands) else ():
+        for x, weights in (sides, sides[::-1]):
             try:
                 axes, _ = product_axes(op, sides[0].axes, sides[1].axes)
-                if (found := _quantised(look_back(weights))) is not None:
+                if found := quantised(look_back(weights)):
                     _dequantise_in_product(graph, op, axes, x, weights, *found)
                     break
             except MismatchError as reason:
@@ -105,8 +106,8 @@ def read_int8_weights(graph: Rewriter) -> None:
                 break
 
 
-def _quantised(weights: Placed) -> tuple[Placed, Placed | None] | None:
-    """The integers, and their scale."""
+def quantised(weights: Placed) -> tuple[Placed, Placed | None] | None:
+    """The int8 array that this is widened from, and the scale if it has one."""
     op = weights.var.made_by("multiply")
     operands = [look_back(Placed(var, weights.axes)) for var in op.operands] if op else []
     choices: list[Any] = [(weights, None), *([operands, operands[::-1]] if op else [])]

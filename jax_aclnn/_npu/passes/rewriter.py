@@ -2,6 +2,7 @@
 
 import collections
 import heapq
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from jax_aclnn._npu.frontend.tracing import trace
 from jax_aclnn._npu.ir.constants import distinct
-from jax_aclnn._npu.ir.dtypes import FLOATS, identity_of
+from jax_aclnn._npu.ir.dtypes import BOOL, FLOATS, identity_of
 from jax_aclnn._npu.ir.graph import Function, Missed, Module, Operation, Var
 from jax_aclnn._npu.ir.program import ArrayType, Shape
 
@@ -112,6 +113,17 @@ class Rewriter:
         [var] = self.add("constant", [], [ArrayType(stored.shape, value.dtype)], value=stored)
         return self.broadcast(var, value.shape, axes)
 
+    def full(self, like: ArrayType, number: float) -> Var:
+        return self.constant(np.broadcast_to(np.array(number, like.dtype), like.shape))
+
+    def elementwise(self, name: str, *operands: Var) -> Var:
+        """The result has the type of the last operand."""
+        return self.add(name, operands, [operands[-1].type])[0]
+
+    def compare(self, direction: str, x: Var, y: Var) -> Var:
+        types = [x.type._replace(dtype=BOOL)]
+        return self.add("compare", [x, y], types, comparison_direction=direction)[0]
+
     def convert(self, var: Var, dtype: np.dtype) -> Var:
         var = before_widening(self.current(var))
         if var.type.dtype == dtype:
@@ -130,14 +142,25 @@ class Rewriter:
         types = [var.type._replace(shape=shape)]
         return self.add("broadcast_in_dim", [var], types, broadcast_dimensions=tuple(axes))[0]
 
+    def slice(self, var: Var, starts: Sequence[int], shape: Shape) -> Var:
+        """The window of this shape that has its first element at ``starts``."""
+        [window] = self.add(
+            "slice",
+            [var],
+            [var.type._replace(shape=shape)],
+            start_indices=tuple(starts),
+            limit_indices=tuple(map(operator.add, starts, shape)),
+            strides=(1,) * len(shape),
+        )
+        return window
+
     def reduce(self, var: Var, combiner: str, axes: Sequence[int]) -> Var:
         """By ``"add"``, ``"maximum"`` or ``"minimum"``."""
         shape, dtype = var.type
-        initial = np.array(identity_of(combiner, dtype), dtype)
+        initial = self.full(ArrayType((), dtype), identity_of(combiner, dtype))
         body = scalar_body(combiner, dtype)
         kept = ArrayType(tuple(n for axis, n in enumerate(shape) if axis not in axes), dtype)
-        operands = var, self.constant(initial)
-        return self.add("reduce", operands, [kept], [body], dimensions=tuple(axes))[0]
+        return self.add("reduce", [var, initial], [kept], [body], dimensions=tuple(axes))[0]
 
     def call(self, function: Callable[..., Any], *operands: Var, **static: Any) -> list[Var]:
         """Add what the JAX function ``function(*operands, **static)`` computes.

@@ -25,9 +25,8 @@ def fold_constants(graph: Rewriter) -> None:
             values.append(value)
         else:
             if (folded := constants.evaluate(op, values)) is not None:
-                graph.replace(
-                    op.results[0], graph.constant(constants.as_one_number_if_it_is(folded))
-                )
+                folded = constants.as_one_number_if_it_is(folded)
+                graph.replace(op.results[0], graph.constant(folded))
 
 
 def remove_identities(graph: Rewriter) -> None:
@@ -67,7 +66,7 @@ def multiply_out_powers(graph: Rewriter) -> None:
         if op.type.dtype in FLOATS and exponent in (2, 3):
             product = wide = graph.convert(x, FLOAT32)
             for _ in range(int(exponent) - 1):
-                [product] = graph.add("multiply", [product, wide], [wide.type])
+                product = graph.elementwise("multiply", product, wide)
             graph.replace(op.results[0], graph.convert(product, op.type.dtype))
 
 

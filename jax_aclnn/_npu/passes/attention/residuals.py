@@ -7,8 +7,6 @@ attention from each loop. After this pass it saves the attention's inputs, and b
 from collections.abc import Container, Iterator
 from typing import NamedTuple
 
-import numpy as np
-
 from jax_aclnn._npu.ir.constants import number_of
 from jax_aclnn._npu.ir.graph import Function, Operation, Var
 from jax_aclnn._npu.passes.attention.fuse import candidates, find
@@ -43,9 +41,8 @@ def _stacks(
     """Those that are written whole and only read by rows, all in the same two orders."""
     later, orders = Rewriter(backward.regions[1], graph.module), None
     outside_its_body = {*backward.operands, *backward.regions[0].captures(), *graph.results}
-    for position, (carry, stack) in enumerate(
-        zip(body.function.parameters, forward.results, strict=True)
-    ):
+    for position, carry in enumerate(body.function.parameters):
+        stack = forward.results[position]
         write, reads = body.only_user(carry, "dynamic_update_slice"), list(later.users[stack])
         if not write or write.operands[0] is not carry or body.users[write.results[0]]:
             continue
@@ -55,12 +52,8 @@ def _stacks(
             continue
         rows = _rows(forward, write), *(_rows(backward, read) for read in reads)
         is_whole = rows[0] and sorted(rows[0]) == list(range(stack.type.shape[0]))
-        if (
-            is_whole
-            and rows[1]
-            and len(set(rows[1:])) == 1
-            and rows[:2] == (orders := orders or rows[:2])
-        ):
+        if is_whole and rows[1] and len(set(rows[1:])) == 1 and orders in (None, rows[:2]):
+            orders = rows[:2]
             yield _Stack(position, write, reads)
 
 
@@ -169,13 +162,12 @@ def _save(graph: Rewriter, loop: Operation, values: list[Var], like: Operation) 
             [*body.parameters, *carries], [*body.body, *editor.positions], [*body.results, *written]
         ),
     )
-    zeros = (np.broadcast_to(np.zeros((), each.dtype), each.shape) for each in types)
-    initial = [*loop.operands, *map(graph.constant, zeros)]
+    initial = [*loop.operands, *(graph.full(each, 0) for each in types)]
     results = graph.add("while", initial, [var.type for var in initial], regions)
     graph.replace_operation(loop, results[: len(loop.results)])
     return results[len(loop.results) :]
 
 
 def _starts(graph: Rewriter, index: Var, stack: Var) -> list[Var]:
-    zero = graph.constant(np.zeros((), index.type.dtype))
+    zero = graph.full(index.type, 0)
     return [index, *[zero] * (len(stack.type.shape) - 1)]

@@ -11,6 +11,7 @@ from jax_aclnn._npu.ir.graph import Var
 from jax_aclnn._npu.passes.attention.formulas import Attention
 from jax_aclnn._npu.passes.attention.inputs import Input
 from jax_aclnn._npu.passes.factors import (
+    TANGLED,
     Axes,
     Factor,
     MismatchError,
@@ -47,12 +48,8 @@ class Roles(NamedTuple):
 
 def assign_roles(found: Attention) -> Roles:
     """Any choice is right. This one usually needs no copy, and no larger mask."""
-    masked = {
-        x
-        for each in (*(m.array for m in found.masks), found.bias)
-        if each
-        for x in resolved(each.varying)
-    }
+    arrays = filter(None, (*(mask.array for mask in found.masks), found.bias))
+    masked = {factor for each in arrays for factor in resolved(each.varying)}
     shared, keys = found.shared_rows(), resolved(found.keys)
     order = _memory_order(found.sides[1].root)
     own = sorted(set(found.rows()) - set(shared), key=lambda x: (order + found.rows()).index(x))
@@ -82,7 +79,7 @@ def _memory_order(array: Placed) -> list[Factor]:
 
 def arranged(graph: Rewriter, array: Placed, axes: Axes, dtype: np.dtype) -> Var:
     if not set(factors_of(array.axes)) <= set(factors_of(axes)):
-        raise MismatchError("its axes are mixed in a way that the kernel cannot take")
+        raise MismatchError(TANGLED)
     return rearrange(graph, graph.convert(array.var, dtype), array.axes, axes)
 
 
@@ -91,4 +88,4 @@ def combined(graph: Rewriter, name: str, arrays: Sequence[tuple[Var, Input]], ax
     varying = {factor for _, each in arrays for factor in resolved(each.varying)}
     axes = [axis if varying.intersection(resolved(axis)) else [] for axis in axes]
     views = [rearrange(graph, var, each.root.axes, axes) for var, each in arrays]
-    return functools.reduce(lambda x, y: graph.add(name, [x, y], [x.type])[0], views)
+    return functools.reduce(functools.partial(graph.elementwise, name), views)

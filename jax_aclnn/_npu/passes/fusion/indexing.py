@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from jax_aclnn._npu.ir.constants import number_of, value_of
-from jax_aclnn._npu.ir.dtypes import BOOL, INT32, UINT32, is_float, value_range
-from jax_aclnn._npu.ir.graph import Operation, Var, combiner_name
-from jax_aclnn._npu.ir.program import ArrayType, Shape
+from jax_aclnn._npu.ir.dtypes import INT32, UINT32, is_float, value_range
+from jax_aclnn._npu.ir.graph import Operation, Var, combiner_name, overwrites
+from jax_aclnn._npu.ir.program import Shape
 from jax_aclnn._npu.passes.fusion.fusible import Fusible, has_plain_arrays
 from jax_aclnn._npu.passes.rewriter import Rewriter
 
@@ -94,7 +94,8 @@ def _expand_slice(graph: Rewriter, fusible: Fusible, op: Operation) -> None:
         starts[axis] = _clamp(graph, starts[axis], np.int32(shape[axis] - sizes[axis]))
     if is_update and x.type.size <= MOST_REWRITTEN and len(moving) == 1 and sizes[moving[0]] == 1:
         mask = _is_at(graph, graph.broadcast(starts[moving[0]], shape), moving[0])
-        new = _select(graph, mask, graph.broadcast(arrays[1], shape, range(len(shape))), x)
+        update = graph.broadcast(arrays[1], shape, range(len(shape)))
+        new = graph.elementwise("select", mask, update, x)
     else:
         new = graph.add_like(op, [*arrays, *starts], op.type.shape, inside=tuple(on_device))
     graph.replace(op.results[0], new)
@@ -109,16 +110,8 @@ def _slice_if_one_window(
         return
     given = dict(zip(windows.indexed, indices.ravel().tolist(), strict=True))
     room = (length - size for length, size in zip(x.type.shape, windows.sizes, strict=True))
-    starts = tuple(min(max(given.get(axis, 0), 0), most) for axis, most in enumerate(room))
-    [window] = graph.add(
-        "slice",
-        [x],
-        [x.type._replace(shape=windows.sizes)],
-        start_indices=starts,
-        limit_indices=tuple(map(int.__add__, starts, windows.sizes)),
-        strides=(1,) * len(starts),
-    )
-    graph.replace(op.results[0], graph.reshape(window, op.type.shape))
+    starts = [min(max(given.get(axis, 0), 0), most) for axis, most in enumerate(room)]
+    graph.replace(op.results[0], graph.slice(x, starts, windows.sizes))
 
 
 def _expand_gather(graph: Rewriter, fusible: Fusible, op: Operation, windows: _Windows) -> None:
@@ -127,17 +120,16 @@ def _expand_gather(graph: Rewriter, fusible: Fusible, op: Operation, windows: _W
     is_in_order = [*_places(windows).values()] == sorted(_places(windows).values())
     # The greatest of one element and the lowest number is that element, whatever it is.
     if axis is not None and is_in_order and x.type.dtype != UINT32 and _is_swept(graph, x, axis):
-        lowest = _full(graph, x.type, value_range(x.type.dtype)[0])
+        lowest = graph.full(x.type, value_range(x.type.dtype)[0])
         mask = _is_at(graph, _spread(graph, indices, windows.batching, x.type.shape), axis)
-        new = graph.reduce(_select(graph, mask, x, lowest), "maximum", [axis])
+        new = graph.reduce(graph.elementwise("select", mask, x, lowest), "maximum", [axis])
     else:
         # Of a table that is converted for this alone, only the rows that are read need be.
         convert = graph.single_use_producer(x, "convert") if op.type.size < x.type.size else None
         table = convert.operands[0] if convert and fusible.computes(convert) else x
         types = [op.type._replace(dtype=table.type.dtype)]
-        [new] = graph.add(
-            "gather", [table, indices], types, **op.attributes, inside=windows.indexed
-        )
+        attributes = {**op.attributes, "inside": windows.indexed}
+        [new] = graph.add("gather", [table, indices], types, **attributes)
         new = graph.convert(new, x.type.dtype)
     graph.replace(op.results[0], new)
 
@@ -145,24 +137,23 @@ def _expand_gather(graph: Rewriter, fusible: Fusible, op: Operation, windows: _W
 def _expand_scatter(graph: Rewriter, fusible: Fusible, op: Operation, windows: _Windows) -> None:
     (x, indices, update), [body], shape = op.operands, op.regions, op.type.shape
     axis, combiner = _picked_axis(op, windows), combiner_name(body)
-    overwrites = [*body.results] == [*body.parameters[1:]]
     is_written_anyway = number_of(x) is not None or (
         fusible.computes(x.producer) and len(graph.users[x]) == 1
     )
     is_cheap = is_written_anyway or x.type.size <= MOST_REWRITTEN
-    is_plain = indices.type.dtype == INT32 and (overwrites or combiner)
+    is_plain = indices.type.dtype == INT32 and (overwrites(body) or combiner)
     if axis is not None and is_cheap and is_plain:
         update = _spread(graph, update, _places(windows), shape)
         update = graph.add_like(body.body[0], [x, update], shape) if combiner else update
         mask = _is_at(graph, _spread(graph, indices, windows.batching, shape), axis)
-        graph.replace(op.results[0], _select(graph, mask, update, x))
+        graph.replace(op.results[0], graph.elementwise("select", mask, update, x))
     elif combiner == "add" and len(windows.indexed) == 1 and _are_on_device(fusible, indices):
         clamped = _clamp_indices(graph, op, windows)
         places = {own: axis for axis, own in windows.batch_axes.items()}
-        is_valid = _spread(graph, _equal(graph, clamped, indices), places, update.type.shape)
+        is_valid = _spread(graph, graph.compare("EQ", clamped, indices), places, update.type.shape)
         # It is the one number that changes no other.
-        nothing = _full(graph, update.type, -0.0 if is_float(x.type.dtype) else 0)
-        operands = x, clamped, _select(graph, is_valid, update, nothing)
+        nothing = graph.full(update.type, -0.0 if is_float(x.type.dtype) else 0)
+        operands = x, clamped, graph.elementwise("select", is_valid, update, nothing)
         options = {"inside": windows.indexed, "unique_indices": False}
         graph.replace(op.results[0], graph.add_like(op, operands, shape, **options))
 
@@ -208,21 +199,9 @@ def _clamp_indices(graph: Rewriter, op: Operation, windows: _Windows) -> Var:
 
 
 def _clamp(graph: Rewriter, index: Var, most: np.ndarray | np.generic) -> Var:
-    bounds = _full(graph, index.type, 0), graph.constant(np.broadcast_to(most, index.type.shape))
-    return graph.add("clamp", [bounds[0], index, bounds[1]], [index.type])[0]
-
-
-def _full(graph: Rewriter, like: ArrayType, number: float) -> Var:
-    return graph.constant(np.broadcast_to(np.array(number, like.dtype), like.shape))
-
-
-def _equal(graph: Rewriter, x: Var, y: Var) -> Var:
-    return graph.add("compare", [x, y], [x.type._replace(dtype=BOOL)], comparison_direction="EQ")[0]
+    highest = graph.constant(np.broadcast_to(most, index.type.shape))
+    return graph.elementwise("clamp", graph.full(index.type, 0), index, highest)
 
 
 def _is_at(graph: Rewriter, index: Var, axis: int) -> Var:
-    return _equal(graph, index, *graph.add("iota", [], [index.type], iota_dimension=axis))
-
-
-def _select(graph: Rewriter, mask: Var, x: Var, y: Var) -> Var:
-    return graph.add("select", [mask, x, y], [x.type])[0]
+    return graph.compare("EQ", index, *graph.add("iota", [], [index.type], iota_dimension=axis))

@@ -45,11 +45,8 @@ def _chain_after(graph: Rewriter, fusible: Fusible, var: Var) -> list[Operation]
     chain: list[Operation] = []
     while not fusible.is_stored(var):
         [op, *others] = graph.users[var]
-        if (
-            others
-            or len(chain) == LONGEST_CHAIN
-            or not (op.is_elementwise and fusible.computes(op))
-        ):
+        goes_on = op.is_elementwise and fusible.computes(op)
+        if others or not goes_on or len(chain) == LONGEST_CHAIN:
             return []
         chain.append(op)
         [var] = op.results
@@ -88,15 +85,5 @@ def _part(graph: Rewriter, x: Var, axis: int, start: int, stop: int) -> Var:
         start, stop = start - first, stop - first
     if not (shape := x.type.shape) or stop - start == shape[axis]:
         return x
-
-    def with_axis(sizes: Sequence[int], size: int) -> tuple[int, ...]:
-        return (*sizes[:axis], size, *sizes[axis + 1 :])
-
-    return graph.add(
-        "slice",
-        [x],
-        [x.type._replace(shape=with_axis(shape, stop - start))],
-        start_indices=with_axis([0] * len(shape), start),
-        limit_indices=with_axis(shape, stop),
-        strides=(1,) * len(shape),
-    )[0]
+    starts = [start if i == axis else 0 for i in range(len(shape))]
+    return graph.slice(x, starts, (*shape[:axis], stop - start, *shape[axis + 1 :]))

@@ -12,13 +12,14 @@ import numpy as np
 
 from jax_aclnn._npu.ir.constants import number_of, value_of
 from jax_aclnn._npu.ir.dtypes import BOOL, COMPLEX64, FLOAT32
-from jax_aclnn._npu.ir.graph import Function, Operation, Var, combiner_name
+from jax_aclnn._npu.ir.graph import Function, Operation, Var, combiner_name, overwrites
 from jax_aclnn._npu.ir.program import ArrayType
 from jax_aclnn._npu.passes.rewriter import Rewriter
 from jax_aclnn._npu.passes.types import complex_math, fourier
 
 _LINEAR = "add", "subtract", "negate"
 _PRODUCTS = "dot_general", "convolution"
+_KEPT_WHOLE = "complex", "constant", "custom_call", "to_host", "load_from_host", "store_on_host"
 
 
 def _is_complex(var: Var) -> bool:
@@ -27,10 +28,6 @@ def _is_complex(var: Var) -> bool:
 
 def _part_type(var: Var) -> ArrayType:
     return var.type._replace(dtype=np.finfo(var.type.dtype).dtype)
-
-
-def _zeros(graph: Rewriter, array_type: ArrayType) -> Var:
-    return graph.constant(np.broadcast_to(np.zeros((), array_type.dtype), array_type.shape))
 
 
 def _parts(graph: Rewriter, var: Var) -> list[Var]:
@@ -72,14 +69,7 @@ def split_complex(graph: Rewriter) -> None:
 
 def _split(graph: Rewriter, op: Operation) -> list[Var] | None:
     """The parts of its results, or None if it stays."""
-    if op.name in (
-        "complex",
-        "constant",
-        "custom_call",
-        "to_host",
-        "load_from_host",
-        "store_on_host",
-    ):
+    if op.name in _KEPT_WHOLE:
         return None
     if op.name in ("real", "imag"):
         [x] = op.operands
@@ -95,7 +85,7 @@ def _split(graph: Rewriter, op: Operation) -> list[Var] | None:
     if any(var.type.dtype.itemsize > COMPLEX64.itemsize for var in (*op.operands, *op.results)):
         return None
     if not all(var.type.size for var in (*op.operands, *op.results)) and op.traits.is_pure:
-        return None if op.regions else [_zeros(graph, each) for each in _part_types(op.results)]
+        return None if op.regions else [graph.full(each, 0) for each in _part_types(op.results)]
     if op.name in _PRODUCTS:
         return _product(graph, op)
     parts = _all_parts(graph, op.operands)
@@ -107,11 +97,9 @@ def _split(graph: Rewriter, op: Operation) -> list[Var] | None:
         names = "left_side", "lower", "unit_diagonal", "transpose_a"
         return graph.call(complex_math.triangular_solve, *parts, **{x: op[x] for x in names})
     name = op.attributes.get("comparison_direction", op.name)
-    return (
-        graph.call(complex_math.apply, *parts, name=name)
-        if name in complex_math.FUNCTIONS
-        else None
-    )
+    if name not in complex_math.FUNCTIONS:
+        return None
+    return graph.call(complex_math.apply, *parts, name=name)
 
 
 def _is_linear(op: Operation) -> bool:
@@ -119,7 +107,7 @@ def _is_linear(op: Operation) -> bool:
     if not op.regions:
         return op.name in _LINEAR or op.traits.passes_operands_on
     body = op.regions[-1]
-    only_sets = op.name == "scatter" and [*body.results] == [*body.parameters[1:]]
+    only_sets = op.name == "scatter" and overwrites(body)
     return len(op.regions) == 1 and (only_sets or combiner_name(body) in _LINEAR)
 
 
@@ -142,11 +130,9 @@ def _as_real(body: Function) -> Function:
     real = {var: Var(_part_type(var)) for var in body.parameters}
     steps = []
     for op in body.body:
-        real[op.results[0]] = Var(_part_type(op.results[0]))
+        result = real[op.results[0]] = Var(_part_type(op.results[0]))
         steps.append(
-            Operation(
-                op.name, [real[x] for x in op.operands], [real[op.results[0]]], {}, [], op.source
-            )
+            Operation(op.name, [real[x] for x in op.operands], [result], {}, [], op.source)
         )
     return Function([real[x] for x in body.parameters], steps, [real[x] for x in body.results])
 
@@ -171,7 +157,7 @@ def _convert(graph: Rewriter, op: Operation) -> list[Var]:
     if not _is_complex(result):
         return [graph.convert(parts[0], result.type.dtype)]
     parts = [graph.convert(part, _part_type(result).dtype) for part in parts]
-    return parts if len(parts) == 2 else [*parts, _zeros(graph, _part_type(result))]
+    return parts if len(parts) == 2 else [*parts, graph.full(_part_type(result), 0)]
 
 
 def _product(graph: Rewriter, op: Operation) -> list[Var]:
@@ -187,4 +173,4 @@ def _product(graph: Rewriter, op: Operation) -> list[Var]:
         if total := totals[(i + j) % 2]:
             term = graph.add("subtract" if i and j else "add", [total, *term], [real])
         [totals[(i + j) % 2]] = term
-    return [total or _zeros(graph, real) for total in totals]
+    return [total or graph.full(real, 0) for total in totals]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from jax_aclnn._kernels import catalogue as kernels
 from jax_aclnn._npu.errors import NoKernelError, UnimplementedError, called_from
 from jax_aclnn._npu.ir import dtypes
-from jax_aclnn._npu.ir.graph import Function, Operation, combiner_name
+from jax_aclnn._npu.ir.graph import Function, Operation, combiner_name, overwrites
 from jax_aclnn._npu.ir.program import Register
 from jax_aclnn._npu.ir.traits import TRAITS
 from jax_aclnn._npu.select import builder
@@ -109,7 +109,7 @@ def _update(
 
     result = writable(x)
     updates = locate(result, update)
-    if [*body.results] == [*body.parameters[1:]]:
+    if overwrites(body):
         _overwrite(updates)
     elif are_unique or updates.indices.size == 1:
         apply(updates)
