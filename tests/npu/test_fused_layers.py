@@ -230,8 +230,8 @@ def test_batch_norm_gives_its_statistics_too(shape, axis, dtype):
     assert fused_kernels(function, *args) == []
     found = kernels_of(function, *args)
     if shape[axis] >= FEWEST_CHANNELS:
-        two_averages = ["Mul", "Mul", "Add"] * 2
-        assert sorted(found) == sorted(["BatchNorm", "BatchNormBackward", *two_averages])
+        two_averages, overflow = ["Mul", "Mul", "Add"] * 2, ["Mul", *["LtTensor", "SWhere"] * 2]
+        assert sorted(found) == sorted(["BatchNorm", "BatchNormBackward", *two_averages, *overflow])
     else:
         assert "BatchNorm" not in found
 

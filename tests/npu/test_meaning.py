@@ -173,6 +173,47 @@ def test_what_cancels_in_algebra_still_gives_its_nan(function):
     assert_same(on_npu(function, x, w), on_cpu(function, x, w), 4)
 
 
+def with_gradient(layer):
+    def function(x, g):
+        y, pull_back = jax.vjp(layer, x)
+        return y, pull_back(g)
+
+    return function
+
+
+def standardised(x, axis, is_one_pass):
+    mean = x.mean(axis, keepdims=True)
+    if is_one_pass:
+        variance = jnp.maximum((x * x).mean(axis, keepdims=True) - mean * mean, 0)
+    else:
+        variance = ((x - mean) ** 2).mean(axis, keepdims=True)
+    return (x - mean) * lax.rsqrt(variance + 1e-5)
+
+
+@pytest.mark.parametrize("generated", ["0", "1"])
+@pytest.mark.parametrize(("axis", "kernel"), [(1, "LayerNorm"), (0, "BatchNorm")])
+@pytest.mark.parametrize("is_one_pass", [True, False])
+def test_a_variance_whose_squares_overflow(is_one_pass, axis, kernel, generated, monkeypatch):
+    monkeypatch.setenv("JAX_ACLNN_GENERATED_KERNELS", generated)
+    function = with_gradient(lambda x: standardised(x, axis, is_one_pass))
+    x = array((64, 8)) + np.float32(3)
+    x[:3] *= np.float32([[1e10], [1e20], [-1e30]])
+    x = x if axis else x.T
+    actual, expected = (run(function, x, array(x.shape, seed=1)) for run in (on_npu, on_cpu))
+    assert np.isnan(expected[0]).sum() == 16 * is_one_pass
+    assert_same(actual, expected, 20, 1e-5)
+    assert generated == "1" or kernel in kernels_of(function, x, x)
+
+
+@pytest.mark.parametrize("generated", ["0", "1"])
+@pytest.mark.parametrize("approximate", [True, False])
+def test_the_gradient_of_a_gelu_at_infinity(approximate, generated, monkeypatch):
+    monkeypatch.setenv("JAX_ACLNN_GENERATED_KERNELS", generated)
+    function = with_gradient(lambda x: jax.nn.gelu(x, approximate))
+    x = np.float32([np.inf, -np.inf, np.nan, 1e10, -1e10, 2, 0])
+    assert_same(*(run(function, x, np.ones_like(x)) for run in (on_npu, on_cpu)), 4)
+
+
 def gelu(x, half=0.5, one=1, scale=np.sqrt(2 / np.pi).item(), cubic=0.044715):  # noqa: B008
     return half * x * (one + jnp.tanh(scale * (x + cubic * x**3)))
 

@@ -52,7 +52,6 @@ def _fuse(graph: Rewriter, centre: Operation, x: Var) -> bool:
     if cotangent := layers.work_on_gradient(graph, layer):
         operands = graph.convert(cotangent, x.type.dtype), x
         form = "tanh" if centre.name == "tanh" else "none"
-        layers.replace_gradient(
-            graph, layer, *graph.add("gelu_gradient", operands, [x.type], form=form)
-        )
+        [dx] = graph.add("gelu_gradient", operands, [x.type], form=form)
+        layers.replace_gradient(graph, layer, dx)
     return True

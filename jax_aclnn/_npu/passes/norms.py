@@ -1,6 +1,7 @@
 """Layer norm and RMS norm over the last axes, and batch norm, with or without weight and bias."""
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -20,6 +21,8 @@ from jax_aclnn._npu.passes.rewriter import Rewriter, before_widening
 
 # With fewer, the batch norm kernel's variance can cancel to below 0, and give NaN.
 FEWEST_CHANNELS = 64
+# From the input to the variance.
+_MOST_STEPS = 12
 # One over the standard deviation.
 _FACTOR = atom("factor", varies=False)
 # The derivative of a floor under the variance. It is 1 unless the deviations are all 0, so it does
@@ -48,7 +51,7 @@ def fuse_norms(graph: Rewriter) -> None:
 def _candidates(root: Operation) -> Iterator[_Norm]:
     """A layer norm is also an RMS norm of the deviations, so it comes first."""
     statistic = without_ones(root.type.shape)
-    inputs = map(before_widening, possible_inputs(root.operands[0], depth=12))
+    inputs = map(before_widening, possible_inputs(root.operands[0], _MOST_STEPS))
     wide = {x: None for x in inputs if x.type.size > root.type.size and layers.kernels_take(x.type)}
     for kind, x in itertools.product(("layer", "batch", "rms"), wide):
         shape = x.type.shape
@@ -77,9 +80,10 @@ def _fuse(graph: Rewriter, root: Operation, norm: _Norm, has_weight: bool) -> bo
         return False
     # Batch norm's running averages read these too.
     statistics = [
-        [var for var in possible_inputs(total, depth=12) if algebra.holds(var, each)]
+        [var for var in possible_inputs(total, _MOST_STEPS) if algebra.holds(var, each)]
         for each in ((mean(X), variance) if is_batch else ())
     ]
+    squares_mean = is_centred and _has_multiple(algebra, total, mean(X) * mean(X))
     algebra.define(total, _FACTOR**-2, algebra.across)
     algebra.define(root.results[0], _FACTOR ** (1 if root.name == "rsqrt" else -1), algebra.across)
 
@@ -99,7 +103,7 @@ def _fuse(graph: Rewriter, root: Operation, norm: _Norm, has_weight: bool) -> bo
     layer = layers.find_layer(algebra, root.results[0], formulas, weight)
     if not layer or (has_weight and not layer.weight):
         return False
-    _replace(graph, layer, norm, eps, statistics)
+    _replace(graph, layer, norm, eps, statistics, squares_mean)
     return True
 
 
@@ -110,6 +114,12 @@ def _find_eps(algebra: Algebra, total: Operation, variance: Polynomial) -> float
         if eps is not None and eps >= 0 and algebra.holds(term, variance):
             return eps
     return None
+
+
+def _has_multiple(algebra: Algebra, total: Var, statistic: Polynomial) -> bool:
+    """Whether some step on the way to ``total`` is this, times a number."""
+    formulas = filter(None, map(algebra.formula, possible_inputs(total, _MOST_STEPS)))
+    return any(each.polynomial.terms.keys() == statistic.terms.keys() for each in formulas)
 
 
 def _ignore_floor(algebra: Algebra, total: Var, variance: Polynomial) -> Polynomial:
@@ -163,7 +173,12 @@ def _given_signs(graph: Rewriter, signs: Mapping[Var, int]) -> dict[Var, np.ndar
 
 
 def _replace(
-    graph: Rewriter, layer: Layer, norm: _Norm, eps: float, statistics: list[list[Var]]
+    graph: Rewriter,
+    layer: Layer,
+    norm: _Norm,
+    eps: float,
+    statistics: list[list[Var]],
+    squares_mean: bool,
 ) -> None:
     bias = None if norm.kind == "rms" else _absorb_bias(graph, layer, norm.features)
     x = graph.convert(norm.x, layers.kernel_dtype(graph, layer, norm.x))
@@ -177,6 +192,8 @@ def _replace(
     options: dict[str, Any] = {"features": norm.features, "has_weight": bool(weight), "eps": eps}
     types = [x.type, *[parameter if norm.kind == "batch" else rows] * count]
     y, *saved = graph.add(name, [x, *affine], types, **options)
+    if squares_mean:
+        y, saved[1] = _spoil_overflows(graph, norm, y, *saved)
 
     # What comes before an operand of the forward kernel may be needed to compute it.
     ready = max(graph.position_of(var) for var in (norm.x, layer.weight, bias) if var)
@@ -200,6 +217,22 @@ def _replace(
     for variables, new in zip(statistics, saved, strict=False):
         for var in variables:
             replace(var, new)
+
+
+def _spoil_overflows(graph: Rewriter, norm: _Norm, y: Var, mean: Var, spread: Var) -> list[Var]:
+    """``mean(x**2) - mean(x)**2`` is NaN if both overflow, where the kernel would give zeros.
+
+    ``spread`` is the kernel's second statistic, through which the NaN reaches the gradients.
+    """
+    square = graph.elementwise("multiply", mean, mean)
+    axes = norm.features if norm.kind == "batch" else range(len(y.type.shape))
+
+    def spoilt(x: Var, square: Var) -> Var:
+        fits = graph.compare("LT", square, graph.full(square.type, math.inf))
+        return graph.elementwise("select", fits, x, graph.full(x.type, math.nan))
+
+    # Each has its own comparison, which then needs no launch and no memory.
+    return [spoilt(y, graph.broadcast(square, y.type.shape, axes)), spoilt(spread, square)]
 
 
 def _absorb_bias(graph: Rewriter, layer: Layer, axes: Shape) -> Var | None:

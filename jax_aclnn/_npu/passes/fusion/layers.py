@@ -1,6 +1,7 @@
 """Writes a norm, a softmax or a GELU as arithmetic again, if it can then share a kernel.
 
-Alone, each keeps its aclnn kernel. These forms compute in float32 and round once, as that does.
+Alone, each keeps its aclnn kernel, but for GELU's gradient, whose rule needs a second launch. These
+forms compute in float32 and round once, as the kernels do.
 """
 
 import math
@@ -103,14 +104,12 @@ def expand_layers(graph: Rewriter) -> None:
     for op in graph.operations(*_FORMULAS):
         if not _suits_a_kernel(op, fusible):
             graph.remark("its rows are too long, too few, or not along the last axes")
-        elif not fusible.has_neighbour(op):
+        elif op.name != "gelu_gradient" and not fusible.has_neighbour(op):
             graph.remark("there is nothing to share a kernel with")
         else:
             options = {"is_centred": len(op.results) == 3} if op.name == "norm" else {}
-            formula = _FORMULAS[op.name]
-            graph.replace_operation(
-                op, graph.call(formula, *op.operands, **op.attributes, **options)
-            )
+            results = graph.call(_FORMULAS[op.name], *op.operands, **op.attributes, **options)
+            graph.replace_operation(op, results)
 
 
 def _suits_a_kernel(op: Operation, fusible: Fusible) -> bool:

@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from jax_aclnn._kernels import catalogue as kernels
 from jax_aclnn._npu.ir.dtypes import FLOAT32
 from jax_aclnn._npu.ir.graph import Operation
@@ -109,4 +111,7 @@ def _gelu(op: Operation, x: Value) -> Value:
 
 @rule("gelu_gradient")
 def _gelu_gradient(op: Operation, cotangent: Value, x: Value) -> Value:
-    return launch_elementwise(kernels.GELU_BACKWARD, cotangent, x, op["form"], broadcasts=False)
+    """At an infinity the kernel gives the limit, and the program NaN. So this adds ``x * 0``."""
+    slope = launch_elementwise(kernels.GELU_BACKWARD, cotangent, x, op["form"], broadcasts=False)
+    zero = full(x.shape, 0, x.dtype)
+    return launch_elementwise(kernels.ADD_PRODUCT, slope, x, zero, np.float32(1))
