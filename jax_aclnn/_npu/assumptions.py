@@ -199,9 +199,8 @@ def _float32_stays_float32() -> Iterator[Comparison]:
 def _functions_are_accurate() -> Iterator[Comparison]:
     """The elementary functions are right to 1e-5, near 0 too, and so are their special values."""
     sizes = np.geomspace(1e-6, 30, 200)
-    x = np.concatenate([sizes, -sizes, [0, 1, -1, math.inf, -math.inf, math.nan]]).astype(
-        np.float32
-    )
+    specials = [0, 1, -1, math.inf, -math.inf, math.nan]
+    x = np.concatenate([sizes, -sizes, specials]).astype(np.float32)
     names = "exp expm1 log log1p sqrt sin cos asin acos sinh cosh tanh asinh acosh atanh floor ceil"
     for name in names.split():
         numpys = getattr(np, name.replace("a", "arc", 1) if name[0] == "a" else name)
@@ -237,6 +236,21 @@ def _pooling_takes_the_first() -> Iterator[Comparison]:
     yield Comparison(_max_pool, (x,), x[:, 1:])
     gradient = jax.grad(lambda x: _max_pool(x).sum())
     yield Comparison(gradient, (x,), [[1] * 63 + [0]] * 2)
+
+
+@_assumption
+def _hidden_rows_are_even() -> Iterator[Comparison]:
+    """The decoding kernel weighs a multiple of 64 keys evenly if all are hidden, even NaN keys."""
+
+    def attend(query: Any, key: Any, value: Any, mask: Any) -> Any:
+        return jax.nn.dot_product_attention(query, key, value, mask=mask)
+
+    # The cores share a long cache, and its last block is shorter than the others.
+    for length in (64, 4160):
+        ramp = np.linspace(1, 3, length)[:, None, None]
+        value = np.broadcast_to(ramp, (1, length, 1, 32)).astype(jnp.bfloat16)
+        arrays = value[:, :1], np.full_like(value, math.nan), value, np.zeros(length, bool)
+        yield Comparison(attend, arrays, np.full((1, 1, 1, 32), 2), 2**-6)
 
 
 @_assumption

@@ -70,6 +70,12 @@ def test_a_mask_with_a_row_that_sees_no_key(attend):
     assert_fused(with_gradients(attend), *inputs(), mask_with_an_empty_row())
 
 
+def test_weights_of_zero_pass_on_a_value_that_is_not_finite():
+    _, q, k, v = inputs()
+    v[1, 3, 0, :2] = np.nan, np.inf
+    assert_fused(spellings.masked_softmax, q, k, v, mask_with_an_empty_row(), launches=1)
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.long)])
 @pytest.mark.parametrize("attend", spellings.SPELLINGS, ids=name_of)
 def test_a_causal_mask_in_half_precision(attend, dtype):

@@ -8,14 +8,16 @@ import pytest
 from test_attention import assert_fused, name_of, with_gradients
 
 import jax_aclnn
+from jax_aclnn._npu.assumptions import ASSUMPTIONS, find_breach
+from jax_aclnn._npu.passes.attention.decoding import KEY_BLOCK
 
 DECODING, FLASH = "aclnnFusedInferAttentionScoreV2", "aclnnFlashAttentionScoreV2"
 BATCH, LENGTH = 3, 10
 
 
-def inputs(dtype="bfloat16", heads=4, key_heads=2, size=32, queries=1):
+def inputs(dtype="bfloat16", heads=4, key_heads=2, size=32, queries=1, length=LENGTH):
     random = np.random.default_rng(0)
-    shapes = (queries, heads, size), *[(LENGTH, key_heads, size)] * 2
+    shapes = (queries, heads, size), *[(length, key_heads, size)] * 2
     return [random.normal(size=(BATCH, *shape)).astype(jnp.dtype(dtype)) for shape in shapes]
 
 
@@ -52,6 +54,33 @@ def test_each_spelling_with_an_example_that_sees_no_key(attend):
 )
 def test_both_sides_of_each_limit(changes, mask, kernel):
     assert kernel_of(spellings.jax_nn, *inputs(**changes), mask) == kernel
+
+
+@pytest.mark.parametrize("length", [KEY_BLOCK, KEY_BLOCK + 1])
+@pytest.mark.parametrize(
+    "attend", [spellings.jax_nn, spellings.masked_softmax, spellings.with_matmul], ids=name_of
+)
+def test_hidden_keys_count_for_nothing_but_hidden_values_are_multiplied(attend, length):
+    """The three give an example that sees no key the mean of the values, zeros and NaN."""
+    query, keys, values = inputs(length=length)
+    keys[:2, 5, :, 3], keys[:2, 6, :, 0] = np.nan, np.inf
+    values += 3
+    values[:2, 7, 0, 1], values[:2, 8, 1, 2] = np.nan, np.inf
+    mask = np.arange(length) < np.array([4, 0, length])[:, None, None, None]
+    assert kernel_of(attend, query, keys, values, mask) == DECODING
+
+
+@pytest.mark.parametrize(("length", "caches"), [(64 * KEY_BLOCK, 2), (64 * KEY_BLOCK + 1, 3)])
+def test_only_whole_blocks_of_keys_spare_a_pass_over_the_values(length, caches):
+    query, keys, values = inputs(length=length)
+    report = jax_aclnn.explain(spellings.jax_nn, query, keys, values, np.ones(length, bool))
+    assert report.device_bytes == pytest.approx(caches * keys.nbytes, 0.05)
+
+
+def test_the_probe_of_hidden_rows_reaches_the_kernel():
+    with jax_aclnn.trace() as calls:
+        assert find_breach(ASSUMPTIONS["hidden rows are even"], jax.devices()[0]) is None
+    assert [call.kernel for call in calls].count(DECODING) == 2
 
 
 def test_a_gradient_takes_the_training_kernels():

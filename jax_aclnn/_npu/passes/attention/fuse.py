@@ -6,7 +6,7 @@ import numpy as np
 
 from jax_aclnn._families.attention_arguments import LIMITS
 from jax_aclnn._npu.ir.constants import number_of
-from jax_aclnn._npu.ir.dtypes import BOOL, FLOAT32, FLOATS
+from jax_aclnn._npu.ir.dtypes import FLOAT32, FLOATS
 from jax_aclnn._npu.ir.graph import Operation, Var
 from jax_aclnn._npu.passes.attention import decoding, masks, replacement
 from jax_aclnn._npu.passes.attention.formulas import Attention
@@ -14,13 +14,7 @@ from jax_aclnn._npu.passes.attention.inputs import Mask, path_from_product
 from jax_aclnn._npu.passes.attention.roles import Roles, arranged, assign_roles, combined
 from jax_aclnn._npu.passes.attention.search import Search
 from jax_aclnn._npu.passes.attention.trial import Trial
-from jax_aclnn._npu.passes.factors import (
-    VIEWS,
-    MismatchError,
-    rearrange,
-    resolved,
-    size_of,
-)
+from jax_aclnn._npu.passes.factors import VIEWS, MismatchError, rearrange, resolved, size_of
 from jax_aclnn._npu.passes.rewriter import Rewriter
 
 _MOST_STEPS = 16
@@ -89,13 +83,12 @@ def _replace(graph: Rewriter, found: Attention) -> None:
             "its bias is learned" if is_learned else "its scores or weights are used elsewhere"
         )
     roles, head, value_size = assign_roles(found), resolved(found.head), found.value_size(value)
-    sizes = max(size_of(roles.queries), size_of(roles.keys)), size_of(roles.key_heads + roles.group)
-    for size, most, what in zip(
-        (*sizes, max(size_of(head), size_of(value_size))),
-        LIMITS,
-        ("tokens", "heads", "elements in a head"),
-        strict=True,
-    ):
+    sizes = {
+        "tokens": max(size_of(roles.queries), size_of(roles.keys)),
+        "heads": size_of(roles.key_heads + roles.group),
+        "elements in a head": max(size_of(head), size_of(value_size)),
+    }
+    for (what, size), most in zip(sizes.items(), LIMITS, strict=True):
         if size > most:
             raise MismatchError(f"it has {size:,} {what}, and the kernel takes {most:,}")
     window, arrays = _split_masks(found.masks, roles)
@@ -105,11 +98,8 @@ def _replace(graph: Rewriter, found: Attention) -> None:
     graph.work_on(found.products[0])
     visible = [(_visible(graph, mask), mask.array) for mask in arrays]
 
-    if (
-        not cotangent
-        and not window
-        and decoding.replace(graph, found, roles, visible, empty_rows, dtype)
-    ):
+    if not cotangent and not window and decoding.kernel_takes(found, roles, visible, dtype):
+        decoding.replace(graph, found, roles, visible, empty_rows, dtype)
         return
 
     axes = {
@@ -151,11 +141,8 @@ def _replace(graph: Rewriter, found: Attention) -> None:
 def _visible(graph: Rewriter, mask: Mask) -> Var:
     var = mask.array.root.var
     if mask.shown_if is not None:
-        return var if mask.shown_if else graph.add("not", [var], [var.type])[0]
-    zero = graph.constant(np.broadcast_to(np.zeros((), var.type.dtype), var.type.shape))
-    return graph.add(
-        "compare", [var, zero], [var.type._replace(dtype=BOOL)], comparison_direction="EQ"
-    )[0]
+        return var if mask.shown_if else graph.elementwise("not", var)
+    return graph.compare("EQ", var, graph.full(var.type, 0))
 
 
 def _split_masks(given: Sequence[Mask], roles: Roles) -> tuple[tuple[int, int] | None, list[Mask]]:
@@ -201,10 +188,11 @@ def _empty_rows(found: Attention) -> str:
     kinds = {(mask.fill, mask.shown_if is None) for mask in found.masks}
     is_added = found.masks[0].shown_if is None
     if len(kinds) == 1 and not (is_added and len(found.masks) > 1):
-        for found.zeroes_empty_rows in (False, True):
+        for are_zeros in (False, True):
+            found.zeroes_empty_rows = are_zeros
             if found.has_outputs_in(Trial(found.keys, 2, has_empty_rows=True)):
                 is_nan = found.masks[0].fill == -np.inf
-                return "zeros" if found.zeroes_empty_rows else "nan" if is_nan else "mean"
+                return "zeros" if are_zeros else "nan" if is_nan else "mean"
     raise MismatchError("it is not known what a query gets if its masks hide every key")
 
 

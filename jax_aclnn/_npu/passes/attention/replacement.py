@@ -37,9 +37,13 @@ def attend(*arrays: Array, options: Options, is_differentiated: bool) -> Array:
     result = jax.vjp(others.attend, *inputs)[0] if is_differentiated else others.attend(*inputs)
     if options.empty_rows == "mean":
         return result
-    return jnp.where(
-        others.is_empty(*inputs[:2]), jnp.nan if options.empty_rows == "nan" else 0, result
-    )
+    return scale_empty_rows(others.is_empty(*inputs[:2]), result, options.empty_rows)
+
+
+def scale_empty_rows(is_empty: Array, result: Array, empty_rows: str) -> Array:
+    """Their weights are all 0 or all NaN. Even 0 passes on a value that is not finite."""
+    weight = jnp.nan if empty_rows == "nan" else 0
+    return result * jnp.where(is_empty, weight, jnp.ones((), result.dtype))
 
 
 def gradients(cotangent: Array, *arrays: Array, options: Options) -> tuple[Array, ...]:
@@ -60,10 +64,8 @@ def gradients(cotangent: Array, *arrays: Array, options: Options) -> tuple[Array
     by_head = jnp.broadcast_to(is_empty, (*query.shape[:3], 1)).any(1, keepdims=True)
     is_spoilt = by_head.reshape(len(key), 1, key.shape[2], -1).any(-1, keepdims=True)
     if options.adds_mask:
-        of_query, of_key = (
-            jnp.where(is_empty, jnp.nan, of_query),
-            jnp.where(is_spoilt, jnp.nan, of_key),
-        )
+        of_query = jnp.where(is_empty, jnp.nan, of_query)
+        of_key = jnp.where(is_spoilt, jnp.nan, of_key)
     return of_query, of_key, jnp.where(is_spoilt, jnp.nan, of_value)
 
 
@@ -105,15 +107,13 @@ class _Others:
 
     def is_empty(self, query: Array, key: Array) -> Array:
         """With the axes of the result."""
-        visible = (
-            self._mask if self._bias is None or self._mask is not None else self._bias != -jnp.inf
-        )
-        assert visible is not None
+        visible = self._mask
+        if visible is None:
+            assert self._bias is not None
+            visible = self._bias != -jnp.inf
         if window := self._options.window:
-            distances = (
-                jnp.arange(key.shape[1], dtype="int32")
-                - jnp.arange(query.shape[1], dtype="int32")[:, None]
-            )
+            keys, queries = (jnp.arange(x.shape[1], dtype="int32") for x in (key, query))
+            distances = keys - queries[:, None]
             visible = visible & (-window[0] <= distances) & (distances <= window[1])
         return ~visible.any(-1).mT[..., None]
 
