@@ -1,4 +1,6 @@
-"""How the compiler refuses a program."""
+"""How the compiler refuses a program, or warns of it."""
+
+import warnings
 
 
 class UnimplementedError(NotImplementedError):
@@ -12,3 +14,9 @@ class NoKernelError(Exception):
 def called_from(source: str) -> str:
     """The end of a message, in the form that the native errors have."""
     return f"\n  called from: {source}" if source else ""
+
+
+def warn(message: str, category: type[Warning], source: str = "") -> None:
+    """At the user's line, or at none. C++ calls the compiler, so the stack has no line to blame."""
+    file, _, line = source.rpartition(":")
+    warnings.warn_explicit(message, category, file or "<jax_aclnn>", int(line or 0), "jax_aclnn")

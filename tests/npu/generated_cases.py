@@ -84,6 +84,20 @@ def _integer_arithmetic(x, y):
     return x + y, x - y, x * y, -x, abs(x + y), lax.sign(x), x & y, x | y, ~(x ^ y), *shifted
 
 
+def _divided(divisors, x):
+    constants = map(x.dtype.type, divisors)
+    return [result for each in constants for result in (lax.div(x, each), lax.rem(x, each))]
+
+
+def dividends(dtype, divisors):
+    """The edges, any others, and both sides of each divisor's first and last multiples."""
+    limits = np.iinfo(dtype)
+    multiples = [d * n for d in divisors for n in (1, -1, limits.max // d, limits.min // d)]
+    near = [x + i for x in multiples for i in (-1, 0, 1) if limits.min <= x + i <= limits.max]
+    others = edge_values(np.dtype(dtype)), array((200,), dtype)
+    return [np.concatenate([np.array(near, dtype), *others])]
+
+
 def _elementary(x):
     functions = jnp.exp, jnp.log, jnp.sqrt, lax.rsqrt, lax.logistic, jnp.tanh, jnp.expm1, jnp.log1p
     special = lax.erf(x), lax.erfc(x), lax.erf_inv(x), 0.9 ** jnp.floor(x)
@@ -113,11 +127,27 @@ for _dtype in DTYPES:
     CASES[f"ordering_{_dtype}"] = Case(_ordering, _pairs)
     if "int" in _dtype:
         CASES[f"arithmetic_{_dtype}"] = Case(_integer_arithmetic, _pairs, 2)
+        _limits = np.iinfo(_dtype)
+        _divisors = (
+            7,
+            64,
+            _limits.max,
+            _limits.min or _limits.max // 2 + 2,
+            -3 if _limits.min else 3,
+        )
+        CASES[f"division_{_dtype}"] = Case(
+            functools.partial(_divided, _divisors), functools.partial(dividends, _dtype, _divisors)
+        )
     elif "float" in _dtype:
         CASES[f"arithmetic_{_dtype}"] = Case(_exact_arithmetic, _pairs, 2, others=1)
         CASES[f"bits_{_dtype}"] = Case(_bits, functools.partial(_away_from_zero, _dtype))
         _numbers = functools.partial(_sweep, _dtype)
         CASES[f"functions_{_dtype}"] = Case(_elementary, _numbers, 2, roundings=2)
+
+
+@case((70, 33), (), dtype="int32")
+def pages_and_offsets(i, step):
+    return i // 64, i % 64, (i + step // 10) % 10
 
 
 @case((50_001,), (50_001,), ())

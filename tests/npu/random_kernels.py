@@ -32,6 +32,17 @@ def arithmetic(source, x, y):
 
 
 @operation(1)
+def divide_by_a_constant(source, x, y):
+    x = x.astype("int32") if is_float(x) or x.dtype == bool else x
+    limits = np.iinfo(x.dtype)
+    wide = x * x.dtype.type(source.randint(limits.min, limits.max))
+    divisor = source.randint(limits.min, limits.max) >> source.randrange(limits.bits)
+    divisor = source.choice([divisor, 2 ** source.randrange(limits.bits - 1)])
+    functions = [lax.div, lax.rem, jnp.floor_divide, jnp.remainder]
+    return source.choice(functions)(wide, x.dtype.type(divisor))
+
+
+@operation(1)
 def convert(source, x, y):
     return small(x, source.choice(DTYPES))
 

@@ -86,6 +86,7 @@ def run(function=difference, arguments=(X, Y)):
         results = jax.device_get(jax.jit(lambda *arrays: function(*arrays))(*arguments))
     assert_same(results, on_cpu(function, *arguments))
     generated = [call.kernel for call in calls if call.kernel.startswith("fused_")]
+    assert not any(each.lineno for each in caught), "no line of ours may be printed with it"
     return generated, [str(each.message) for each in caught]
 
 

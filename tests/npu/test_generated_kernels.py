@@ -11,7 +11,7 @@ import optax
 import pytest
 import test_fused_layers
 import test_fused_leaves
-from against_cpu import array, assert_same, kernels_of, on_cpu, on_npu
+from against_cpu import array, assert_same, edge_values, kernels_of, on_cpu, on_npu
 from jax import lax
 
 import jax_aclnn
@@ -58,6 +58,42 @@ def test_the_answers_and_the_launches(name):
 def test_what_keeps_its_aclnn_kernel(function, dtype, kernel):
     found = checked(function, array((3, 9), dtype), array((3, 9), dtype, 1), roundings=2, atol=1e-6)
     assert any(kernel in each for each in found), found
+
+
+@pytest.mark.parametrize(
+    ("dtype", "divisor", "is_generated"),
+    [
+        ("int32", 2, True), ("int32", -2, True), ("uint32", 2**31, True), ("int32", 1, False),
+        ("int32", -1, False), ("int32", 0, False), ("uint8", 0, False), ("int64", 64, False),
+        ("uint64", 7, False), ("int16", [3, 4], False),
+    ],
+)  # fmt: skip
+@pytest.mark.usefixtures("x64")
+def test_which_divisors_a_kernel_takes(dtype, divisor, is_generated):
+    x = np.stack([edge_values(np.dtype(dtype))] * 2, 1)
+    divisors = np.broadcast_to(np.array(divisor, dtype), (1, 2))
+    found = checked(lambda x: (lax.div(x, divisors), lax.rem(x, divisors)), x)
+    assert (found == ["fused"]) == is_generated
+
+
+@pytest.mark.parametrize("dtype", [f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32)])
+@pytest.mark.long
+def test_divisors_around_powers_of_two(dtype):
+    sizes = {2**n + i for n in (2, 6, 7, 15, 16, 17, 30, 31) for i in (-1, 0, 1)} | {10, 641}
+    divisors = [d for n in sorted(sizes) for d in (n, -n) if abs(d) <= np.iinfo(dtype).max]
+    divisors = [d for d in divisors if d >= np.iinfo(dtype).min]
+    [x] = generated_cases.dividends(dtype, divisors)
+    assert {*checked(lambda x: [divmod(x, x.dtype.type(d)) for d in divisors], x)} == {"fused"}
+
+
+def test_a_loops_counter_is_still_divided_on_the_host():
+    def function(x):
+        return lax.fori_loop(0, 7, lambda i, y: y + x[i // 2] * x[i % 4], x[0])
+
+    checked(function, array((4, 9)))
+    assert not any(
+        "quotient" in name or "remainder" in name for name in kernels_of(function, array((4, 9)))
+    )
 
 
 @pytest.mark.usefixtures("x64")

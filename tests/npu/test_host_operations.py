@@ -36,6 +36,7 @@ def test_warn_runs_it_and_warns_once():
         assert_same(on_npu(spectrum, x), on_cpu(spectrum, x), roundings=2, atol=1e-5)
     [message] = (str(each.message) for each in warnings)
     assert "this eigh" in message and LINE in message
+    assert f"{warnings[0].filename}:{warnings[0].lineno}".endswith(LINE)
     on_device = jax.device_put(array((32,)))
     with jax_aclnn.trace() as traffic:  # a warning would now be an error
         jax.jit(spectrum)(on_device)

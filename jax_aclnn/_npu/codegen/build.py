@@ -7,7 +7,6 @@ import os
 import sys
 import tempfile
 import threading
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -20,6 +19,7 @@ from jax_aclnn._npu.codegen.kernels import BUDGETS, generate
 from jax_aclnn._npu.codegen.plans import Plan
 from jax_aclnn._npu.codegen.target import TILES_TOO_LARGE, UnavailableError, Use, Verdict
 from jax_aclnn._npu.codegen.toolchain import CompileError, Compiler
+from jax_aclnn._npu.errors import warn
 from jax_aclnn._npu.ir.dtypes import FLOAT32
 from jax_aclnn._npu.ir.nests import Node
 from jax_aclnn._npu.ir.program import Program
@@ -86,10 +86,10 @@ class KernelBuilder:
         except OSError as error:
             self._spare_folder = tempfile.TemporaryDirectory(prefix="jax_aclnn_")
             self._folder = Path(self._spare_folder.name)
-            warnings.warn(
+            warn(
                 "jax_aclnn cannot keep its generated kernels, so each process compiles them "
                 f"again: {error}. Set {cache.CACHE_VARIABLE} to a folder that it can write in.",
-                stacklevel=1,
+                UserWarning,
             )
 
     def _verdict(self, use: Use, device: int, is_probe: bool = False) -> Verdict:

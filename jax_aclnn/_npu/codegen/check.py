@@ -6,7 +6,6 @@ can move each result is found by nudging it in the unfused launches.
 """
 
 import dataclasses
-import math
 from collections.abc import Callable, Iterator, Sequence
 
 import jax.numpy as jnp
@@ -19,7 +18,7 @@ from jax_aclnn._npu.codegen.plans import Loops
 from jax_aclnn._npu.codegen.target import Use
 from jax_aclnn._npu.codegen.unfused import emit_unfused, reduce_like
 from jax_aclnn._npu.ir.dtypes import FLOAT32, identity_of, is_float
-from jax_aclnn._npu.ir.nests import inputs_of
+from jax_aclnn._npu.ir.nests import REDUCTIONS, inputs_of, stored_node
 from jax_aclnn._npu.ir.program import ArrayType, Generated, Launch, Program
 from jax_aclnn._npu.memory.buffer_assignment import assign_buffers
 from jax_aclnn._npu.select import builder
@@ -27,7 +26,7 @@ from jax_aclnn._npu.select.copies import copy
 from jax_aclnn._npu.select.rules.arithmetic import absolute, add, less, multiply, select
 from jax_aclnn._npu.select.rules.conversions import convert
 from jax_aclnn._npu.select.selection import to_program
-from jax_aclnn._npu.select.values import Value, filling, full
+from jax_aclnn._npu.select.values import Value, filling, full, unbroadcast
 
 # It runs a program so many times on these parameters, and returns each run's results.
 Run = Callable[[Program, Sequence[np.ndarray], int], list[list[np.ndarray]]]
@@ -45,9 +44,8 @@ class Check:
         (self._kernel, scalars), self._binary = use, binary
         self._arrays: list[ArrayType] = []
         self._batches: list[list[tuple[Loops, int]]] = []
-        for plan, extents, numbers in zip(
-            self._kernel.plans, self._kernel.tiles, scalars, strict=True
-        ):
+        plans, tiles = self._kernel.plans, self._kernel.tiles
+        for plan, extents, numbers in zip(plans, tiles, scalars, strict=True):
             first = samples.sample_loops(plan, extents, numbers, cores, self._arrays)
             self._batches.append([(first, cores)])
             if plan.capacity > 1:
@@ -67,18 +65,15 @@ class Check:
         """``run_kernel`` gets the program that has the kernel, so many times in a row."""
         fused, unfused = self._fused(launches), self._unfused()
         lengths = (
-            math.prod(size for size, flag in zip(loops.shape, view.strides, strict=True) if flag)
+            unbroadcast(view).size
             for loops in self._nests
             for i, view in loops.views.items()
-            if "reduce" in loops.body[i].name
+            if loops.body[i].name in REDUCTIONS
         )
         for inputs in samples.sample_inputs(self._arrays, max(lengths, default=1)):
             first, *others = run_kernel(fused, inputs, RUNS)
-            if any(
-                x.tobytes() != y.tobytes()
-                for each in others
-                for x, y in zip(first, each, strict=True)
-            ):
+            pairs = (pair for each in others for pair in zip(first, each, strict=True))
+            if any(x.tobytes() != y.tobytes() for x, y in pairs):
                 return "it gives different answers from run to run"
             with np.errstate(all="ignore"):
                 if problem := self._compare(first, run(unfused, inputs, 1)[0], run, inputs):
@@ -94,7 +89,8 @@ class Check:
     ) -> str | None:
         smallest = [jnp.finfo(x.dtype).tiny if is_float(x.dtype) else 0 for x in expected]
         for (loops, i), x in zip(self._stores, actual, strict=True):
-            _combine_parts(loops, i, x)
+            if i in loops.part_strides:
+                _combine_parts(loops, i, x)
         excess = [
             _distance(*pair) - float(tiny)
             for *pair, tiny in zip(actual, expected, smallest, strict=True)
@@ -196,19 +192,10 @@ def _distance(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 def _combine_parts(loops: Loops, store: int, result: np.ndarray) -> None:
     """Into the first, as the unfused launches have them."""
-    if store in loops.part_strides:
-        view, combiner = (
-            loops.views[store],
-            str(loops.body[loops.body[store].operands[0]].attribute),
-        )
-        axes = [
-            (loops.parts, loops.part_strides[store]),
-            *zip(view.shape, view.strides, strict=True),
-        ]
-        shape, strides = zip(
-            *((n, stride * result.itemsize) for n, stride in axes if stride), strict=True
-        )
-        parts = np.ndarray(shape, result.dtype, result, view.offset * result.itemsize, strides)
-        wide = parts.astype(np.float64 if is_float(result.dtype) else np.int64)
-        parts[0] = _COMBINE[combiner].reduce(wide).astype(result.dtype)
-        parts[1:] = identity_of(combiner, view.dtype)
+    view, combiner = loops.views[store], stored_node(loops.body, store).attribute
+    shape, strides = loops.extent_of(store)
+    in_bytes = [stride * result.itemsize for stride in strides]
+    parts = np.ndarray(shape, result.dtype, result, view.offset * result.itemsize, in_bytes)
+    wide = parts.astype(np.float64 if is_float(result.dtype) else np.int64)
+    parts[0] = _COMBINE[combiner].reduce(wide).astype(result.dtype)
+    parts[1:] = identity_of(combiner, view.dtype)

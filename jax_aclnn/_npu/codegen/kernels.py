@@ -18,7 +18,7 @@ from jax_aclnn._npu.codegen.mlir import Tile, Writer, where
 from jax_aclnn._npu.codegen.plans import LARGEST_TILE, Loops, Plan
 from jax_aclnn._npu.codegen.tile_loops import Arguments, TileLoops
 from jax_aclnn._npu.ir.dtypes import is_float
-from jax_aclnn._npu.ir.nests import REDUCTIONS
+from jax_aclnn._npu.ir.nests import REDUCTIONS, stores_parts
 from jax_aclnn._npu.ir.program import Argument, Register
 from jax_aclnn._npu.select import builder
 
@@ -26,7 +26,7 @@ PREFIX = "fused_"
 # A core has 192 KiB. The later budgets are for when the vendor's compiler needs more than we think.
 BUDGETS = 176 * 1024, 96 * 1024, 48 * 1024
 
-_TILE_SIZES = [n for n in (8192, 6144, 4096, 3072, 2048, 1536, 1024, 512, 256) if n <= LARGEST_TILE]
+_TILE_SIZES = LARGEST_TILE, 6144, 4096, 3072, 2048, 1536, 1024, 512, 256
 # With more columns than this, a reduction down them would leave most cores idle.
 _MOST_KEPT_COLUMNS = 512
 _ATTRIBUTES = (
@@ -34,6 +34,7 @@ _ATTRIBUTES = (
     'mix_mode = "aiv", parallel_mode = "simd"'
 )
 _GRID = "%blocks", "%blocks_y", "%blocks_z", "%block", "%block_y", "%block_z"
+_COST_OF_A_REDUCTION = 8
 _UNREMARKABLE = ("load", "store", "scalar", "convert")
 
 
@@ -62,7 +63,7 @@ def _fields(plan: Plan) -> list[_Field]:
     for i, node in enumerate(plan.body):
         if node.name in ("load", "store", "scalar", "iota"):
             fields.append(_Field(node.name, i))
-        if node.name == "store" and plan.body[node.operands[0]].name == "partial_reduce":
+        if stores_parts(plan.body, i):
             fields.append(_Field("part_stride", i))
     return fields
 
@@ -81,10 +82,11 @@ def _name_of(plan_number: int, field: _Field, instance: int) -> str:
 
 def _type_of(plan: Plan, field: _Field) -> str:
     """The vendor's compiler cannot choose among memrefs, so a batch gets addresses."""
-    dtype = plan.body[field.number].dtype if field.kind in ("load", "store", "scalar") else None
-    if dtype is None or field.kind == "scalar":
-        return "f32" if dtype is not None and is_float(dtype) else "i64"
-    return f"memref<?x{operations.stored_element(dtype)}>" if plan.capacity == 1 else "i64"
+    if field.kind == "scalar" and is_float(plan.body[field.number].dtype):
+        return "f32"
+    if field.kind in ("load", "store") and plan.capacity == 1:
+        return f"memref<?x{operations.stored_element(plan.body[field.number].dtype)}>"
+    return "i64"
 
 
 def arguments_of(
@@ -95,15 +97,12 @@ def arguments_of(
     for number, (plan, given) in enumerate(zip(plans, instances, strict=True)):
         strides = [loops.pattern()[1] for loops, _ in given]
         for field, instance in _slots(plan):
-            value: Any = 0
-            if instance < len(given):
-                loops, workers = given[instance]
-                blocks += workers * (field.kind == "end")
-                value = _value_of(field, loops, strides[instance])
-            name, value = (
-                _name_of(number, field, instance),
-                blocks if field.kind == "end" else value,
-            )
+            name, is_used = _name_of(number, field, instance), instance < len(given)
+            value: Any
+            if field.kind == "end":
+                value = blocks = blocks + (given[instance][1] if is_used else 0)
+            else:
+                value = _value_of(field, given[instance][0], strides[instance]) if is_used else 0
             if _type_of(plan, field) == "f32":
                 arguments.append(Argument(name, "f32", float(value)))
             elif isinstance(value, Register):
@@ -120,16 +119,11 @@ def arguments_of(
 def _value_of(field: _Field, loops: Loops, strides: Sequence[int]) -> Any:
     kind, i = field
     if kind in ("load", "store"):
-        view = loops.views[i]
-        axes = [
-            (size, stride) for size, stride in zip(view.shape, view.strides, strict=True) if stride
-        ]
-        axes[:0] = [(loops.parts, loops.part_strides[i])] if i in loops.part_strides else []
-        return view.view([size for size, _ in axes], [stride for _, stride in axes])
+        return loops.views[i].view(*loops.extent_of(i))
     if kind == "iota":
         return loops.views[i].offset
     tables: dict[str, Any] = {
-        "end": [0], "size": loops.shape, "stride": strides, "scalar": loops.scalars,
+        "size": loops.shape, "stride": strides, "scalar": loops.scalars,
         "part_stride": loops.part_strides,
     }  # fmt: skip
     return tables[kind][i]
@@ -169,12 +163,10 @@ def _summary(plans: Sequence[Plan]) -> str:
     """The names of its three dearest operations, for people who read a profile."""
     costs = {}
     for node in (node for plan in plans for node in plan.body if node.name not in _UNREMARKABLE):
-        rule = operations.RULES.get(node.name)
-        is_reduction = node.name in REDUCTIONS
-        name = (
-            f"reduce_{node.attribute}".replace("reduce_arg", "arg") if is_reduction else node.name
-        )
-        costs[name] = rule.cost if rule else 8 * is_reduction
+        if node.name in REDUCTIONS:
+            costs[f"reduce_{node.attribute}".replace("reduce_arg", "arg")] = _COST_OF_A_REDUCTION
+        else:
+            costs[node.name] = 0 if node.name == "iota" else operations.RULES[node.name].cost
     return "_".join(sorted(costs, key=lambda name: -costs[name])[:3]) or "copy"
 
 
@@ -219,7 +211,7 @@ def _choose(writer: Writer, plan: Plan, number: int, starts: Sequence[Tile]) -> 
 def _tilings(plan: Plan) -> Iterator[dict[int, int]]:
     """From the largest."""
     column, swept = plan.rank - 1, plan.axes_of("reduce")
-    stores = (strides for i, strides in plan.strides if _Field("part_stride", i) in _fields(plan))
+    stores = (strides for i, strides in plan.strides if stores_parts(plan.body, i))
     needs_whole_rows = column in swept and any(strides[-1] for strides in stores)
     most_columns = _MOST_KEPT_COLUMNS if swept and column not in swept else LARGEST_TILE
     sizes = sorted({*_TILE_SIZES, plan.width} - {0}, reverse=True)

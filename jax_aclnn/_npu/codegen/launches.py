@@ -1,7 +1,6 @@
 """The rule for a `fusion`, which is one launch of a generated kernel."""
 
 import collections
-import math
 from collections.abc import Hashable, Sequence
 
 from jax_aclnn._npu.codegen import kernels, plans
@@ -91,11 +90,9 @@ def _overwritable(
     uses = collections.Counter(view.storage for loops in nests for view in loops.views.values())
 
     def is_alone(view: Value) -> bool:
+        is_used_once = isinstance(view.storage, int) and uses[view.storage] == 1
         starts_at_zero = not view.offset and not view.offset_register
-        is_full = unbroadcast(view).size == math.prod(view.shape)
-        return (
-            isinstance(view.storage, int) and uses[view.storage] == 1 and starts_at_zero and is_full
-        )
+        return is_used_once and starts_at_zero and unbroadcast(view).size == view.size
 
     found = {}
     for reads, batch in zip(kernel.reads, batches, strict=True):

@@ -9,12 +9,10 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from jax_aclnn._npu.codegen.plans import LANES, Loops
 from jax_aclnn._npu.ir.dtypes import INT32
 from jax_aclnn._npu.ir.index_maps import IndexMap, common_shape, compose, dense_strides, index_map
-from jax_aclnn._npu.ir.nests import REDUCTIONS, Nest, Node
+from jax_aclnn._npu.ir.nests import REDUCTIONS, Nest, Node, stores_parts
 from jax_aclnn._npu.ir.program import ArrayType, Shape
 from jax_aclnn._npu.select import builder
 from jax_aclnn._npu.select.copies import copy_into, reshape, whole
@@ -38,7 +36,7 @@ class LaidOut(NamedTuple):
     copies: list[tuple[Value, Value]]
 
 
-def view_through(x: Value, index: IndexMap, others: Iterable[IndexMap]) -> IndexMap | None:
+def _view_through(x: Value, index: IndexMap, others: Iterable[IndexMap]) -> IndexMap | None:
     """Where ``index`` leads in the memory of ``x``, if that can share loops with the ``others``."""
     composed = compose(index_map(x.shape, x.strides), index)
     return composed if composed and common_shape([composed, *others]) is not None else None
@@ -68,22 +66,20 @@ class _Layout:
         self._nest, self._types = nest, types
         self._body, self._scalars = list(nest.body), dict(nest.scalars)
         self._new = [i for i in self._nodes("store") if nest.accesses[i].array not in targets]
-        self._part_strides = {i: 0 for i in self._new if self._is_partial(i)}
+        self._part_strides = {i: 0 for i in self._new if stores_parts(self._body, i)}
         self._copies: list[tuple[Value, Value]] = []
         maps = {i: access.positions for i, access in nest.accesses.items()}
         arrays = {i: targets.get(nest.accesses[i].array) for i in self._nodes("store")}
         arrays |= {i: operands[nest.accesses[i].array] for i in self._nodes("load")}
-        self._needs_whole_rows = any(
-            maps[store].strides[-1:] > (0,) < maps[each].strides[-1:]
-            for store in self._part_strides
-            for each in self._nodes("reduce")
+        # A partial reduction that keeps the swept axis has a total for each column.
+        self._needs_whole_rows = all(
+            any(any(maps[i].strides[-1:]) for i in nodes)
+            for nodes in (self._part_strides, self._nodes("reduce"))
         )
         for i, x in arrays.items():
             if x and self._body[i].name == "load" and (x.is_in_register or x.number is not None):
                 self._body[i] = Node("scalar", x.dtype)
-                self._scalars[i] = (
-                    x.storage if x.is_in_register else np.array(x.number, x.dtype)[()]
-                )
+                self._scalars[i] = x.storage if x.is_in_register else x.to_numpy().flat[0]
                 del maps[i]
             elif x:
                 arrays[i], maps[i] = self._reach(x, maps[i], maps.values(), i)
@@ -98,7 +94,7 @@ class _Layout:
     def _reach(
         self, x: Value, index: IndexMap, maps: Iterable[IndexMap], node: int
     ) -> tuple[Value, IndexMap]:
-        found = view_through(x, index, maps := list(maps))
+        found = _view_through(x, index, maps := list(maps))
         splits_axes = found and common_shape([found, *maps]) != common_shape(maps)
         if not found or (splits_axes and self._needs_whole_rows):
             if self._body[node].name == "load":
@@ -109,9 +105,6 @@ class _Layout:
 
     def _nodes(self, *names: str) -> list[int]:
         return [i for i, node in enumerate(self._body) if node.name in names]
-
-    def _is_partial(self, store: int) -> bool:
-        return self._body[self._body[store].operands[0]].name == "partial_reduce"
 
     @property
     def _shape(self) -> Shape:

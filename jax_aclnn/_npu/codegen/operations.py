@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jax_aclnn._npu.codegen import functions
+from jax_aclnn._npu.codegen import functions, integers
 from jax_aclnn._npu.codegen.functions import bits_of, from_bits
 from jax_aclnn._npu.codegen.mlir import Tile, where
 from jax_aclnn._npu.ir import dtypes
@@ -26,8 +26,6 @@ from jax_aclnn._npu.ir.nests import Node
 DTYPES = frozenset(dtype for dtype in dtypes.SUPPORTED if dtype.itemsize <= 4)
 
 _FLOAT_ELEMENTS = {FLOAT16: "f16", BFLOAT16: "bf16", FLOAT32: "f32"}
-_THREEFRY_PARITY = 0x1BD11BDA
-_THREEFRY_ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _LOWEST = -(2**31)
 
 
@@ -127,6 +125,10 @@ def _extreme(name: str, dtype: np.dtype, x: Tile, y: Tile) -> Tile:
     return _as_ordered(getattr(_as_ordered(x, dtype), name)(_as_ordered(y, dtype)), dtype)
 
 
+def _maximum_or_minimum(node: Node, dtype: np.dtype, x: Tile, y: Tile) -> Tile:
+    return _extreme(node.name, dtype, x, y)
+
+
 def _clamp(node: Node, dtype: np.dtype, low: Tile, x: Tile, high: Tile) -> Tile:
     return _extreme("minimum", dtype, _extreme("maximum", dtype, x, low), high)
 
@@ -137,7 +139,7 @@ _COMPARISONS: dict[str, Callable[[Tile, Tile], Tile]] = {
 }  # fmt: skip
 
 
-def _compare(node: Any, dtype: np.dtype, *operands: Tile) -> Tile:
+def _compare(node: Node, dtype: np.dtype, *operands: Tile) -> Tile:
     direction, is_total = node.attribute
     keys = (_in_total_order(x) if is_total else _as_ordered(x, dtype) for x in operands)
     return _COMPARISONS[direction](*keys)
@@ -153,15 +155,16 @@ def _sign(x: Tile) -> Tile:
     return where(x < 0, -1, where(x > 0, 1, x))
 
 
-def _shift_right_logical(x: Tile, count: Tile | int) -> Tile:
-    """For a count from 1 to 31. The vendor's own logical shift copies the sign."""
-    if isinstance(count, int):
-        return (x >> count) & (2 ** (32 - count) - 1)
-    mask = (count.like(1) << (32 - count)) - 1
-    return (x >> count.fill(x.shape)) & mask.fill(x.shape)
+def _quotient(node: Node, dtype: np.dtype, x: Tile) -> Tile:
+    divide = integers.divide_unsigned if dtype.kind == "u" else integers.divide_signed
+    return divide(x, node.attribute)
 
 
-def _shift(node: Any, dtype: np.dtype, x: Tile) -> Tile:
+def _remainder(node: Node, dtype: np.dtype, x: Tile) -> Tile:
+    return x - _quotient(node, dtype, x) * node.attribute
+
+
+def _shift(node: Node, dtype: np.dtype, x: Tile) -> Tile:
     count, width = node.attribute, dtypes.bit_width(dtype)
     if node.name == "shift_right_arithmetic":
         return _wrap(x, dtypes.signed(dtype)) >> min(count, width - 1)
@@ -194,7 +197,7 @@ def _convert(node: Node, dtype: np.dtype, x: Tile) -> Tile:
     if not is_float(node.dtype):
         return _to_integer(x, node.dtype) if is_float(dtype) else x
     if dtype == UINT32:  # Each half is exact, so only the sum rounds.
-        high, low = _shift_right_logical(x, 16), x & 0xFFFF
+        high, low = integers.halves(x)
         return high.cast("sitofp", "f32") * 2**16 + low.cast("sitofp", "f32")
     return x if is_float(dtype) else x.cast("sitofp", "f32")
 
@@ -210,7 +213,7 @@ def _bitcast_convert(node: Node, dtype: np.dtype, x: Tile) -> Tile:
     return bits if is_float(node.dtype) else from_memory(bits, node.dtype)
 
 
-def _reduce_precision(node: Any, dtype: np.dtype, x: Tile) -> Tile:
+def _reduce_precision(node: Node, dtype: np.dtype, x: Tile) -> Tile:
     """Rounds the bits to even, then takes what the exponent cannot hold to infinity or to 0."""
     (exponent_bits, mantissa_bits), result = node.attribute, x
     if (dropped := 23 - mantissa_bits) > 0:
@@ -224,30 +227,11 @@ def _reduce_precision(node: Any, dtype: np.dtype, x: Tile) -> Tile:
     return result
 
 
-def _threefry(*operands: Tile) -> list[Tile]:
-    """Four rounds are a loop, since the vendor's compiler takes ten times as long without."""
-    first, second, x, y = operands
-    keys = first, second, first ^ second ^ _THREEFRY_PARITY
-    x, y = x + first, y + second
-    for group in range(1, 6):
-        rotations = _THREEFRY_ROTATIONS[(group - 1) % 2]
-        packed = x.writer.constant(int.from_bytes(bytes(rotations), "little"), "i32")
-
-        def one_round(bit: Tile, x: Tile, y: Tile, packed: Tile = packed) -> list[Tile]:
-            count = (packed >> bit.cast("index_cast", "i32")) & 31
-            x += y
-            return [x, x ^ ((y << count.fill(y.shape)) | _shift_right_logical(y, 32 - count))]
-
-        x, y = x.writer.loop((0, 32, 8), one_round, [x, y])
-        x, y = x + keys[group % 3], y + keys[(group + 1) % 3] + group
-    return [x, y]
+def _threefry_word(node: Node, dtype: np.dtype, *operands: Tile) -> Tile:
+    return operands[0].writer.once(integers.threefry, *operands)[node.attribute]
 
 
-def _threefry_word(node: Any, dtype: np.dtype, *operands: Tile) -> Tile:
-    return operands[0].writer.once(_threefry, *operands)[node.attribute]
-
-
-def _power(node: Any, dtype: np.dtype, exponent: Tile) -> Tile:
+def _power(node: Node, dtype: np.dtype, exponent: Tile) -> Tile:
     return functions.power_of(node.attribute, exponent)
 
 
@@ -256,6 +240,8 @@ RULES: dict[str, Rule] = {
     "subtract": _plain(operator.sub, "fi"),
     "multiply": _plain(operator.mul, "fi"),
     "divide": _function(operator.truediv, 2),
+    "quotient": Rule(_quotient, "i", 30, needs_narrowing=False),
+    "remainder": Rule(_remainder, "i", 32, needs_narrowing=False),
     "fma": _plain(lambda x, y, z: x * y + z, "f", 2),
     "negate": _plain(operator.neg, "fi"),
     "abs": _plain(abs, "fi"),
@@ -269,11 +255,11 @@ RULES: dict[str, Rule] = {
     "or": _exact(operator.or_, "ib"),
     "xor": _exact(operator.xor, "ib", 3),
     "not": _plain(operator.invert, "ib"),
-    "select": Rule(_select, "fib", 1, False, takes_bits=True),
-    "maximum": Rule(lambda node, *rest: _extreme(node.name, *rest), "fib", 1, False),
-    "minimum": Rule(lambda node, *rest: _extreme(node.name, *rest), "fib", 1, False),
-    "clamp": Rule(_clamp, "fib", 2, False),
-    "compare": Rule(_compare, "fib", 1, False),
+    "select": Rule(_select, "fib", needs_narrowing=False, takes_bits=True),
+    "maximum": Rule(_maximum_or_minimum, "fib", needs_narrowing=False),
+    "minimum": Rule(_maximum_or_minimum, "fib", needs_narrowing=False),
+    "clamp": Rule(_clamp, "fib", 2, needs_narrowing=False),
+    "compare": Rule(_compare, "fib", needs_narrowing=False),
     "shift_left": Rule(_shift, "i"),
     "shift_right_logical": Rule(_shift, "i", 2),
     "shift_right_arithmetic": Rule(_shift, "i"),
@@ -304,28 +290,54 @@ def apply(node: Node, dtype: np.dtype, operands: Sequence[Tile]) -> Tile:
     return narrow(x, node.dtype) if rule.needs_narrowing else x
 
 
-def describe(op: Operation) -> tuple[Sequence[int], Hashable] | None:
-    """The operands that its node takes, by position, and its attribute. None if it has no rule."""
+class Description(NamedTuple):
+    """A node's ``name`` and ``attribute``, and the positions of the operands that it takes."""
+
+    name: str
+    positions: Sequence[int]
+    attribute: Hashable = None
+
+
+def describe(op: Operation) -> Description | None:
+    """None if it has no rule."""
     if op.name not in RULES or not (op.is_elementwise or op.name == "threefry2x32"):
         return None
     dtype, positions = op.operands[-1].type.dtype, range(len(op.operands))
     kind = "f" if is_float(dtype) else "b" if dtype == BOOL else "i"
-    if kind not in RULES[op.name].kinds:
+    name = "quotient" if (op.name, kind) == ("divide", "i") else op.name
+    if kind not in RULES[name].kinds:
         return None
     if any(var.type.dtype not in DTYPES for var in (*op.operands, *op.results)):
         return None
-    match op.name:
+    match name:
         case "compare":
             is_total = kind == "f" and op.attributes.get("compare_type") == "TOTALORDER"
-            return positions, (op["comparison_direction"], is_total)
+            return Description(name, positions, (op["comparison_direction"], is_total))
         case "reduce_precision":
-            return positions, (op["exponent_bits"], op["mantissa_bits"])
+            return Description(name, positions, (op["exponent_bits"], op["mantissa_bits"]))
         case "shift_left" | "shift_right_logical" | "shift_right_arithmetic":
             # A shift by an array would be a scalar loop.
-            count = number_of(op.operands[1])
-            return None if count is None else ([0], count if 0 <= count < 32 else 32)
+            if (count := number_of(op.operands[1])) is None:
+                return None
+            return Description(name, [0], count if 0 <= count < 32 else 32)
+        case "quotient" | "remainder":
+            divisor = number_of(op.operands[1]) or 0
+            return Description(name, [0], divisor) if abs(divisor) > 1 else None
         case "power":
             # Through a logarithm, 2**3 would not be 8. A rate of decay has no such expectations.
-            base = number_of(op.operands[0])
-            return ([1], base) if base is not None and 0.5 < base < 1 else None
-    return positions, None
+            base = number_of(op.operands[0]) or 0
+            return Description(name, [1], base) if 0.5 < base < 1 else None
+    return Description(name, positions)
+
+
+def as_operation(node: Node) -> tuple[str, dict[str, Any], int | None]:
+    """The inverse of `describe`: a name, attributes, and which operand the node's attribute is."""
+    if node.name == "compare":
+        direction, is_total = node.attribute
+        kind = "TOTALORDER" if is_total else ""
+        return node.name, {"comparison_direction": direction, "compare_type": kind}, None
+    if node.name == "reduce_precision":
+        exponent_bits, mantissa_bits = node.attribute
+        return node.name, {"exponent_bits": exponent_bits, "mantissa_bits": mantissa_bits}, None
+    position = None if node.attribute is None else int(node.name != "power")
+    return "divide" if node.name == "quotient" else node.name, {}, position

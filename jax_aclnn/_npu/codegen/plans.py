@@ -5,11 +5,13 @@ have one `Plan`, and share a kernel.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jax_aclnn._npu.ir.nests import REDUCTIONS, Body
-from jax_aclnn._npu.ir.program import Shape
+from jax_aclnn._npu.ir.program import Register, Shape
 from jax_aclnn._npu.select.values import Value
 
 # A row of a tile is a multiple of this, so that it fills whole blocks of memory in any dtype.
@@ -44,6 +46,13 @@ class Loops(NamedTuple):
     scalars: Mapping[int, Any]
     parts: int
     part_strides: Mapping[int, int]
+
+    def extent_of(self, node: int) -> tuple[Shape, Shape]:
+        """The shape and the strides that name each element of a load or a store once."""
+        view = self.views[node]
+        axes = [(self.parts, self.part_strides.get(node, 0))]
+        axes += zip(view.shape, view.strides, strict=True)
+        return tuple(n for n, stride in axes if stride), tuple(filter(None, (s for _, s in axes)))
 
     def pattern(self) -> tuple[tuple[tuple[int, Shape], ...], list[int]]:
         """Each view's strides, with numbers for those that are arguments; and the arguments."""
@@ -100,6 +109,11 @@ def _power_of_two_from(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
+def _identify(scalar: np.generic | Register) -> Hashable:
+    """By its bits, since 0 equals -0, and NaN not even itself."""
+    return scalar if isinstance(scalar, Register) else scalar.tobytes()
+
+
 def plan_for(instances: Sequence[Loops]) -> Plan:
     """They must have one body and one pattern."""
     first, widths = instances[0], {each.shape[-1] for each in instances}
@@ -114,7 +128,7 @@ def plan_for(instances: Sequence[Loops]) -> Plan:
 
     def is_shared(node: int) -> bool:
         if node in first.scalars:
-            return len({repr(each.scalars[node]) for each in instances}) == 1
+            return len({_identify(each.scalars[node]) for each in instances}) == 1
         views = {each.views[node].view((), ()) for each in instances}
         return len(views) == 1 and not any(first.views[node].strides)
 

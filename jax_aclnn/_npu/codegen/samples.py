@@ -8,6 +8,7 @@ import numpy as np
 
 from jax_aclnn._npu.codegen.plans import FIRST_ARGUMENT, Loops, Plan
 from jax_aclnn._npu.ir.dtypes import BOOL, is_float
+from jax_aclnn._npu.ir.nests import stores_parts
 from jax_aclnn._npu.ir.program import ArrayType, Register, Shape
 from jax_aclnn._npu.select.values import Value
 
@@ -31,7 +32,7 @@ def sample_loops(
         view = Value(b"", node.dtype, shape, tuple(strides.get(each, each) for each in pattern))
         if node.name in ("load", "store"):
             span = _GAP + 1 + sum((n - 1) * s for n, s in zip(shape, view.strides, strict=True))
-            if node.operands and plan.body[node.operands[0]].name == "partial_reduce":
+            if stores_parts(plan.body, i):
                 part_strides[i], span = span, span * workers
             view = Value(len(arrays), node.dtype, shape, view.strides, _GAP)
             arrays.append(ArrayType((_GAP + span,), node.dtype))
@@ -49,15 +50,15 @@ def _shape(plan: Plan, extents: Mapping[int, int], workers: int) -> Shape:
     shared = plan.axes_of("partial_reduce") or set(range(plan.rank)) - plan.axes_of("reduce")
     if tasks := sorted(shared & tiles.keys()):
         tiles[tasks[0]] = max(2, TILES_FOR_A_CORE * workers // 2 ** (len(tasks) - 1))
-    sizes = {
-        axis: (count - 1) * extents[axis] + min(_TAIL, extents[axis] - 1)
-        if axis in extents
-        else count
-        for axis, count in tiles.items()
-    }
-    return tuple(
-        sizes.get(axis, plan.width - _TAIL * (not plan.has_full_width)) for axis in range(plan.rank)
-    )
+
+    def size_along(axis: int) -> int:
+        if axis not in tiles:
+            return plan.width if plan.has_full_width else plan.width - _TAIL
+        if axis not in extents:
+            return tiles[axis]
+        return (tiles[axis] - 1) * extents[axis] + min(_TAIL, extents[axis] - 1)
+
+    return tuple(map(size_along, range(plan.rank)))
 
 
 def _strides(plan: Plan, shape: Shape) -> dict[int, int]:

@@ -9,16 +9,14 @@ from jax_aclnn._npu.codegen.build import KernelBuilder
 from jax_aclnn._npu.codegen.cache import cache_folder
 from jax_aclnn._npu.codegen.target import SWITCH_VARIABLE, Target
 from jax_aclnn._npu.codegen.toolchain import COMPILER_VARIABLE, CompileError, find_compiler
+from jax_aclnn._npu.environment import setting
 
 # The largest A2 and A3 have as many.
 USUAL_CORES = 48
 
 
 def is_switched_on() -> bool:
-    chosen = os.environ.get(SWITCH_VARIABLE) or "1"
-    if chosen not in ("0", "1"):
-        raise ValueError(f"{SWITCH_VARIABLE} is {chosen!r}, but must be '0' or '1'")
-    return chosen == "1"
+    return setting(SWITCH_VARIABLE, "0", "1", default="1") == "1"
 
 
 def target_for(runtime: str | None) -> Target:

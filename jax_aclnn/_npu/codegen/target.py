@@ -2,12 +2,12 @@
 
 import dataclasses
 import threading
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jax_aclnn._npu.codegen.kernels import BUDGETS, Kernel, generate
 from jax_aclnn._npu.codegen.plans import Plan
+from jax_aclnn._npu.errors import warn
 
 SWITCH_VARIABLE = "JAX_ACLNN_GENERATED_KERNELS"
 # What the vendor's compiler says when a kernel does not fit a core's memory.
@@ -88,20 +88,18 @@ class Target:
             failed = [name for name, is_told in list(self._given_up.items()) if not is_told]
             self._given_up |= dict.fromkeys(failed, True)
         if excuse:
-            warnings.warn(
+            warn(
                 "jax_aclnn's npu platform has no generated kernels, so elementwise work takes "
                 f"a launch for each operation. The cause: {excuse} To choose this, and not be "
                 f"warned, set {SWITCH_VARIABLE}=0.",
                 NoGeneratedKernelWarning,
-                stacklevel=1,
             )
         elif failed:
             others = f", and so does that of {len(failed) - 1} more" * (len(failed) > 1)
-            warnings.warn(
+            warn(
                 f"The work of the generated kernel {failed[0]} takes separate launches{others}. "
                 f"The answers are the same. The cause: {self.verdicts[failed[0]].problem}",
                 NoGeneratedKernelWarning,
-                stacklevel=1,
             )
 
     def for_planning(self) -> "Target":

@@ -162,9 +162,7 @@ class TileLoops:
 
         def by_node(tiles: Iterable[Tile]) -> Iterable[tuple[int, list[Tile]]]:
             rest = iter(tiles)
-            return (
-                (n, [next(rest) for _ in start]) for n, start in zip(nodes, starts, strict=True)
-            )
+            return zip(nodes, ([next(rest) for _ in start] for start in starts), strict=True)
 
         def step(at: Position, *totals: Tile) -> list[Tile]:
             values = dict(known)
@@ -183,7 +181,7 @@ class TileLoops:
 
     def _combiner(self, node: int) -> tuple[str, float, str]:
         """The name of its operation, its identity, and the element in which it is computed."""
-        combiner: Any = self._body[node].attribute
+        combiner = self._body[node].attribute
         dtype = self._body[self._body[node].operands[0]].dtype
         combiner = {"argmax": "maximum", "argmin": "minimum"}.get(combiner, combiner)
         in_floats = is_float(dtype) or dtype == BOOL
@@ -233,9 +231,8 @@ class TileLoops:
 
         total = across_lanes(totals[0], name, identity)
         if len(totals) == 2:
-            return across_lanes(
-                _index_if_best(self._spread(total, axes), *totals), "minsi", _NO_INDEX
-            )
+            candidates = _index_if_best(self._spread(total, axes), *totals)
+            return across_lanes(candidates, "minsi", _NO_INDEX)
         x, dtype = self._spread(total, total.axes), self._body[node].dtype
         return total._replace(tile=x > 0 if dtype == BOOL else operations.narrow(x, dtype))
 

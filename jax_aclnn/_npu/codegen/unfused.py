@@ -1,12 +1,12 @@
 """A nest as separate launches, which check its kernel, and run if that fails."""
 
 from collections.abc import Callable
-from typing import Any
 
+from jax_aclnn._npu.codegen.operations import as_operation
 from jax_aclnn._npu.codegen.plans import Loops
 from jax_aclnn._npu.ir.dtypes import INT32, identity_of
 from jax_aclnn._npu.ir.graph import Operation, Var
-from jax_aclnn._npu.ir.nests import REDUCTIONS, Node
+from jax_aclnn._npu.ir.nests import REDUCTIONS, stored_node
 from jax_aclnn._npu.ir.program import ArrayType, Register
 from jax_aclnn._npu.select import builder
 from jax_aclnn._npu.select.copies import copy_into, reshape, retag
@@ -49,13 +49,9 @@ def _evaluate(loops: Loops, i: int, operands: list[Value]) -> Value:
     node, shape = loops.body[i], loops.shape
     result_type = ArrayType(shape, node.dtype)
     if node.name == "scalar":
-        scalar = loops.scalars[i]
-        is_register = isinstance(scalar, Register)
-        return (
-            builder.in_register(scalar, result_type)
-            if is_register
-            else full(shape, scalar, node.dtype)
-        )
+        if isinstance(scalar := loops.scalars[i], Register):
+            return builder.in_register(scalar, result_type)
+        return full(shape, scalar, node.dtype)
     if node.name == "load":
         return loops.views[i].view(shape, loops.views[i].strides)
     if node.name == "iota":
@@ -65,38 +61,29 @@ def _evaluate(loops: Loops, i: int, operands: list[Value]) -> Value:
         return retag(total, node.dtype)
     if node.name in REDUCTIONS:
         operands = operands if operands[1:] else [convert(operands[0], node.dtype)]
-        return reduce_like(loops, i, str(node.attribute), *operands)
+        return reduce_like(loops, i, node.attribute, *operands)
     if node.name == "threefry2x32":
         return _threefry_words(*operands)[node.attribute]
-    attributes, operands = _as_operation(node, operands)
-    op = Operation(node.name, [], [Var(result_type)], attributes, (), "")
-    return RULES[node.name](op, *operands)
+    name, attributes, position = as_operation(node)
+    if position is not None:
+        operands = [
+            *operands[:position],
+            full(shape, node.attribute, node.dtype),
+            *operands[position:],
+        ]
+    return RULES[name](Operation(name, [], [Var(result_type)], attributes, (), ""), *operands)
 
 
 @builder.memoized
-def _threefry_words(*operands: Value) -> dict[Any, Value]:
-    return dict(enumerate(threefry(operands[:2], operands[2:])))
-
-
-def _as_operation(node: Node, operands: list[Value]) -> tuple[dict[str, Any], list[Value]]:
-    """The inverse of `operations.describe`."""
-    attribute: Any = node.attribute
-    if node.name == "compare":
-        kind = "TOTALORDER" if attribute[1] else ""
-        return {"comparison_direction": attribute[0], "compare_type": kind}, operands
-    if node.name == "reduce_precision":
-        return {"exponent_bits": attribute[0], "mantissa_bits": attribute[1]}, operands
-    if attribute is None:
-        return {}, operands
-    number = full(operands[0].shape, attribute, node.dtype)
-    return {}, [number, *operands] if node.name == "power" else [*operands, number]
+def _threefry_words(*operands: Value) -> list[Value]:
+    return threefry(operands[:2], operands[2:])
 
 
 def _store(loops: Loops, i: int, x: Value) -> None:
     """The first core's part of a partial reduction gets it all."""
     target = unbroadcast(loops.views[i].view(loops.shape, loops.views[i].strides))
     if i in loops.part_strides and loops.parts > 1:
-        combiner = str(loops.body[loops.body[i].operands[0]].attribute)
+        combiner = stored_node(loops.body, i).attribute
         parts = target.view((loops.parts, *target.shape), (loops.part_strides[i], *target.strides))
         copy_into(parts, full((), identity_of(combiner, x.dtype), x.dtype))
     copy_into(target, x.view(target.shape, x.strides))

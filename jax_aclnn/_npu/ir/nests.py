@@ -1,6 +1,6 @@
 """What a `fusion` operation holds: loop nests, each a function of scalars run at every position."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ class Node(NamedTuple):
 
     ``name`` is that of an elementwise operation, or one of these:
 
+    - ``quotient``: of an integer and the constant that is its attribute.
     - ``scalar``: a number that is given at launch.
     - ``load`` and ``store``: of the element that its access names.
     - ``iota``: the position that its access names.
@@ -28,7 +29,7 @@ class Node(NamedTuple):
     name: str
     dtype: np.dtype
     operands: tuple[int, ...] = ()
-    attribute: Hashable = None
+    attribute: Any = None
 
 
 Body = tuple[Node, ...]
@@ -64,6 +65,15 @@ class Nest(NamedTuple):
                 words += [f"#{array}"] * (array >= 0) + [f"{[*shape]} by {[*strides]} + {offset}"]
             lines.append(f"${i}: {dtype} = {name}({', '.join(words)})")
         return "\n".join(lines)
+
+
+def stored_node(body: Sequence[Node], store: int) -> Node:
+    return body[body[store].operands[0]]
+
+
+def stores_parts(body: Sequence[Node], node: int) -> bool:
+    """Whether it is the store of a ``partial_reduce``."""
+    return body[node].name == "store" and stored_node(body, node).name == "partial_reduce"
 
 
 def inputs_of(body: Sequence[Node], node: int) -> set[int]:

@@ -9,6 +9,7 @@ import jaxlib.version
 
 from jax_aclnn._native import handler, library
 from jax_aclnn._npu.codegen.settings import compiler_identity, has_compiler
+from jax_aclnn._npu.environment import setting
 from jax_aclnn._npu.passes.pipeline import DISABLE_VARIABLE
 from jax_aclnn._npu.plugin.serialize import digest
 
@@ -18,10 +19,7 @@ NATIVE_BUILD, KERNEL_COMPILER = "jax_aclnn's native library", "the vendor's comp
 
 
 def may_replay() -> bool:
-    chosen = os.environ.get(REPLAY_VARIABLE) or "1"
-    if chosen not in ("0", "1"):
-        raise ValueError(f"{REPLAY_VARIABLE} is {chosen!r}, but must be '0' or '1'")
-    return chosen == "1"
+    return setting(REPLAY_VARIABLE, "0", "1", default="1") == "1"
 
 
 def conditions(runtime: str) -> dict[str, str]:

@@ -1,16 +1,15 @@
 """Host operations: what has no kernel runs on JAX's CPU backend."""
 
 import functools
-import os
 import re
-import warnings
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from jax_aclnn._npu.errors import UnimplementedError, called_from
+from jax_aclnn._npu.environment import setting
+from jax_aclnn._npu.errors import UnimplementedError, called_from, warn
 from jax_aclnn._npu.frontend import python_callbacks
 from jax_aclnn._npu.ir.graph import Function, Operation, Var
 from jax_aclnn._npu.ir.program import ArrayType, HostOperation, Program, walk
@@ -54,10 +53,7 @@ class Trip(NamedTuple):
 
 
 def policy() -> str:
-    chosen = os.environ.get(POLICY_VARIABLE) or "warn"
-    if chosen not in ("warn", "error"):
-        raise ValueError(f"{POLICY_VARIABLE} is {chosen!r}, but must be 'warn' or 'error'")
-    return chosen
+    return setting(POLICY_VARIABLE, "warn", "error", default="warn")
 
 
 def announce(trips: Sequence[Trip], double_precision: tuple[str, str] | None) -> None:
@@ -74,12 +70,12 @@ def announce(trips: Sequence[Trip], double_precision: tuple[str, str] | None) ->
     if trips and policy() == "error":
         raise UnimplementedError(message)
     if sentences:
-        _warn_once(message)
+        _warn_once(message, str(source))
 
 
 @functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=1)
+def _warn_once(message: str, source: str) -> None:
+    warn(message, RuntimeWarning, source)
 
 
 def is_collective(op: Operation) -> bool:

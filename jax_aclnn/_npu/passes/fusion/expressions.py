@@ -166,9 +166,8 @@ def _fold_iotas(name: str, operands: Sequence[Expression]) -> IndexMap | None:
         return maps[0]
     if name == "multiply" and numbers:
         [(shape, strides, offset)], [factor] = maps, numbers
-        return index_map(
-            shape, (each * factor % 2**32 for each in strides), offset * factor % 2**32
-        )
+        steps = (stride * factor % 2**32 for stride in strides)
+        return index_map(shape, steps, offset * factor % 2**32)
     if name != "add" or (common := common_shape(maps)) is None:
         return None
     totals = map(sum, zip(*(each.strides_in(common) for each in maps), strict=True))

@@ -31,7 +31,7 @@ _SIBLINGS_TRIED = 4
 # The rules need several launches for each of these.
 _COMPOUND = (
     "threefry2x32", "sign", "is_finite", "round_nearest_even", "round_nearest_afz", "fma",
-    "reduce_precision", "log2", "argmax", "argmin",
+    "reduce_precision", "log2", "argmax", "argmin", "quotient", "remainder",
 )  # fmt: skip
 
 
@@ -66,7 +66,7 @@ def _split_reductions(graph: Rewriter) -> None:
 class _Fuser:
     def __init__(self, graph: Rewriter) -> None:
         self._graph, self._made = graph, Expressions()
-        self._refused: set[tuple[Unit, Unit]] = set()
+        self._tried: set[tuple[Unit, Unit]] = set()
         roots = find_roots(graph, Fusible(graph), self._made)
         units, needed = [], set(graph.results)
         for op in reversed(graph.function.body):
@@ -81,9 +81,11 @@ class _Fuser:
             return Unit([op], list(dict.fromkeys([*op.operands, *op.captures()])), op.results)
         groups: list[Group] = []
         for group in (Group([root]) for root in roots):
-            merged = merge(self._made, groups[-1], group, None) if groups else ()
-            both = next((each for each in merged if each.is_valid(lambda var: True)), None)
-            groups[len(groups) - bool(both) :] = [both or group]
+            both = merge(self._made, groups[-1], group, None) if groups else None
+            if both and both.is_valid(lambda var: True):
+                groups[-1] = both
+            else:
+                groups.append(group)
         return _unit([op], groups)
 
     def merge_with_producers(self) -> None:
@@ -114,22 +116,23 @@ class _Fuser:
         if (
             first is second
             or not (first.groups and second.groups)
-            or (first, second) in self._refused
+            or (first, second) in self._tried
         ):
             return None
-        self._refused.add((first, second))
+        self._tried.add((first, second))
         if (in_the_way := schedule.in_the_way(first, second)) is None:
             return None
-        meeting = [next((g for g in unit.groups if g.index_of(shared)), None) for unit in pair]
-        if not (meeting[0] and meeting[1]):
+        early, late = (next((g for g in unit.groups if g.index_of(shared)), None) for unit in pair)
+        if not (early and late and (group := merge(self._made, early, late, shared))):
             return None
-        for group in merge(self._made, meeting[0], meeting[1], shared):
-            others = [each for unit in pair for each in unit.groups if each not in meeting]
-            joined = _unit(first.operations + second.operations, [group, *others])
-            if _are_apart(joined) and group.is_valid(lambda x: schedule.is_read_outside(x, *pair)):
-                schedule.join(first, second, joined, in_the_way)
-                return joined
-        return None
+        others = [each for unit in pair for each in unit.groups if each not in (early, late)]
+        joined = _unit(first.operations + second.operations, [group, *others])
+        if not (
+            _are_apart(joined) and group.is_valid(lambda x: schedule.is_read_outside(x, *pair))
+        ):
+            return None
+        schedule.join(first, second, joined, in_the_way)
+        return joined
 
     def _nests(self, unit: Unit) -> tuple[list[Nest], dict[Var, int], dict[Var, int]]:
         """And the positions of its operands and of its results."""
@@ -139,11 +142,8 @@ class _Fuser:
         def is_stored(var: Var) -> bool:
             return self._schedule.is_read_outside(var, unit)
 
-        return (
-            [group.to_nest(is_stored, operands, results) for group in unit.groups],
-            operands,
-            results,
-        )
+        nests = [group.to_nest(is_stored, operands, results) for group in unit.groups]
+        return nests, operands, results
 
     def form_batches(self) -> None:
         alike: dict[Hashable, list[tuple[Unit, int, int]]] = collections.defaultdict(list)
@@ -156,10 +156,10 @@ class _Fuser:
             count = total = 0
             for unit, nbytes, most in members:
                 has_room = count < most and total + nbytes <= MOST_BYTES_IN_A_BATCH
-                joined = self._batch(batch, unit) if batch and has_room else None
-                batch, count, total = (
-                    (joined, count + 1, total + nbytes) if joined else (unit, 1, nbytes)
-                )
+                if batch and has_room and (joined := self._batch(batch, unit)):
+                    batch, count, total = joined, count + 1, total + nbytes
+                else:
+                    batch, count, total = unit, 1, nbytes
 
     def _batch(self, *pair: Unit) -> Unit | None:
         first, second = sorted(pair, key=self._schedule.positions.__getitem__)
@@ -167,10 +167,9 @@ class _Fuser:
             return None
         if (in_the_way := self._schedule.in_the_way(first, second)) is None:
             return None
-        reads = list(dict.fromkeys([*first.reads, *second.reads]))
         joined = Unit(
             first.operations + second.operations,
-            reads,
+            list(dict.fromkeys([*first.reads, *second.reads])),
             [*first.writes, *second.writes],
             [*first.groups, *second.groups],
         )
@@ -216,20 +215,20 @@ def _dearest(unit: Unit) -> Operation:
     return max(unit.operations, key=lambda op: (sizes[scope_of(op.source)], op.type.size))
 
 
-def _updated_by(operations: Iterable[Operation]) -> list[Operation]:
+def _updates_among(operations: Iterable[Operation]) -> list[Operation]:
     return [op for op in operations if op.name == "dynamic_update_slice"]
 
 
 def _unit(operations: list[Operation], groups: Sequence[Group]) -> Unit:
     writes = {root.var: None for group in groups for root in group.roots}
     reads = [var for group in groups for var, _ in group.loads if var not in writes]
-    reads += [x for op in _updated_by(operations) for x in (op.operands[0], *op.operands[2:])]
+    reads += [x for op in _updates_among(operations) for x in (op.operands[0], *op.operands[2:])]
     return Unit(operations, list(dict.fromkeys(reads)), list(writes), groups)
 
 
 def _are_apart(unit: Unit) -> bool:
     """A kernel's nests run in any order, so none may read what another writes or updates."""
-    updated = {op.operands[0] for op in _updated_by(unit.operations)}
+    updated = {op.operands[0] for op in _updates_among(unit.operations)}
     written = updated.union(unit.writes)
     return updated.isdisjoint(unit.writes) and not any(
         var in updated or (var in written and var not in group.own)
@@ -250,9 +249,8 @@ def _moved_bytes(nest: Nest) -> int:
 
 def _likeness(nest: Nest) -> Hashable:
     """Nests that agree in this usually share their code."""
-    return nest.body, tuple(
-        tuple(map(bool, each.positions.strides)) for each in nest.accesses.values()
-    )
+    strides = (each.positions.strides for each in nest.accesses.values())
+    return nest.body, tuple(tuple(map(bool, each)) for each in strides)
 
 
 def _most_instances(nests: Iterable[Nest]) -> int:

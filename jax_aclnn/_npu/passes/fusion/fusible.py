@@ -1,6 +1,5 @@
 """Which operations of a function a generated kernel can take over, and how it would reduce."""
 
-import math
 from typing import NamedTuple
 
 from jax_aclnn._npu.codegen.operations import DTYPES, describe
@@ -49,9 +48,8 @@ class Fusible:
 
     def may_be_on_host(self, var: Var) -> bool:
         """Such an integer must stay there, or a loop would have to wait for the device."""
-        return var.made_by("constant") is not None or (
-            var.fits_register and var not in self._on_device
-        )
+        is_in_register = var.fits_register and var not in self._on_device
+        return is_in_register or var.made_by("constant") is not None
 
     def is_view(self, op: Operation) -> bool:
         if not has_plain_arrays(op):
@@ -97,10 +95,10 @@ class Fusible:
         return Reduction(combiner, op["dimensions"], self._parts(op))
 
     def _parts(self, op: Operation) -> int:
-        x, kept = op.operands[0].type, op.type.size
-        innermost = max(axis for axis, size in enumerate(x.shape) if size > 1)
         if op.operands[0].made_by("partial_reduce"):
             return 0
+        x, kept = op.operands[0].type, op.type.size
+        innermost = max(axis for axis, size in enumerate(x.shape) if size > 1)
         parts = min(self._cores, -(-x.size // MOST_FOR_ONE_CORE), x.size // kept // _FEWEST_TERMS)
         if innermost in op["dimensions"]:
             is_swept = self.sweeps_rows(kept, x.size // kept)
@@ -151,7 +149,7 @@ class Fusible:
 
 def has_plain_arrays(op: Operation) -> bool:
     types = [var.type for var in (*op.operands, *op.results)]
-    return all(each.dtype in DTYPES and math.prod(each.shape) > 0 for each in types)
+    return all(each.dtype in DTYPES and each.size for each in types)
 
 
 def _combiner_of(op: Operation) -> str | None:

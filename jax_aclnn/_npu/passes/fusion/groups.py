@@ -1,7 +1,7 @@
 """Roots that are computed in the same loops, and when two such groups can become one."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax_aclnn._npu.codegen.kernels import BUDGETS
@@ -70,9 +70,8 @@ class Group:
                 return False
         arrays = [(var, index) for var, index in self.loads if var not in self.own]
         arrays += [(root.var, root.place) for root in self.roots if is_stored(root.var)]
-        return array_count([index for _, index in arrays]) <= MOST_ARRAYS and self._reduces_well(
-            arrays
-        )
+        has_few_arrays = array_count([index for _, index in arrays]) <= MOST_ARRAYS
+        return has_few_arrays and self._reduces_well(arrays)
 
     def _axes(self, index: Any) -> frozenset[int]:
         return frozenset(i for i, stride in enumerate(index.strides_in(self.shape)) if stride)
@@ -80,9 +79,8 @@ class Group:
     def _reduces_well(self, arrays: list[tuple[Var, IndexMap]]) -> bool:
         """All sweeps are along the same axes, and all partial reductions along some of the rest."""
         shape, none = self.shape or (), frozenset[int]()
-        sweeps = {
-            self._axes(root.value.index) for root in self.roots if root.value.name == "reduce"
-        }
+        values = (root.value for root in self.roots)
+        sweeps = {self._axes(value.index) for value in values if value.name == "reduce"}
         shares = {(self._axes(root.value.index), root.parts) for root in self.roots if root.parts}
         if len(sweeps) > 1 or len(shares) > 1:
             return False
@@ -103,42 +101,42 @@ class Group:
         self, is_stored: Callable[[Var], bool], operands: dict[Var, int], results: dict[Var, int]
     ) -> Nest:
         """It numbers the arrays that are new to ``operands`` and ``results``."""
-        nest, body, numbers = Nest((), {}, {}, 0), list[Node](), dict[Expression, int]()
+        nest, body, positions = Nest((), {}, {}, 0), list[Node](), dict[Expression, int]()
 
-        def number_of(each: Expression) -> int:
+        def position_of(each: Expression) -> int:
             if each.name == "load" and each.attribute in self.own:
-                return number_of(self.own[each.attribute].value)
-            if each not in numbers:
-                inputs, attribute = tuple(map(number_of, each.operands)), each.attribute
-                numbers[each] = len(body)
-                if each.index:
-                    array = (
-                        operands.setdefault(attribute, len(operands)) if each.name == "load" else -1
-                    )
+                return position_of(self.own[each.attribute].value)
+            if each not in positions:
+                inputs, attribute = tuple(map(position_of, each.operands)), each.attribute
+                positions[each] = len(body)
+                if each.index and each.name == "load":
+                    array = operands.setdefault(attribute, len(operands))
                     nest.accesses[len(body)] = Access(each.index, array)
+                elif each.index:
+                    nest.accesses[len(body)] = Access(each.index)
                 elif each.name == "scalar":
                     nest.scalars[len(body)] = each.number
                 body.append(Node(each.name, each.dtype, inputs, attribute if inputs else None))
-            return numbers[each]
+            return positions[each]
 
         for root in (root for root in self.roots if is_stored(root.var)):
-            body.append(Node("store", root.var.type.dtype, (number_of(root.value),)))
-            nest.accesses[len(body) - 1] = Access(
-                root.place, results.setdefault(root.var, len(results))
-            )
+            body.append(Node("store", root.var.type.dtype, (position_of(root.value),)))
+            array = results.setdefault(root.var, len(results))
+            nest.accesses[len(body) - 1] = Access(root.place, array)
         return nest._replace(body=tuple(body), parts=max(root.parts for root in self.roots))
 
 
-def merge(made: Expressions, first: Group, second: Group, shared: Var | None) -> Iterable[Group]:
-    """The ways to run both in the same loops, so that they meet at the elements of ``shared``."""
+def merge(made: Expressions, first: Group, second: Group, shared: Var | None) -> Group | None:
+    """Both in the loops of the larger, so that they meet at the elements of ``shared``."""
     keeps_first = (first.size, len(first.nodes)) >= (second.size, len(second.nodes))
     kept, other = (first, second) if keeps_first else (second, first)
     if shared:
         index = _translation(kept.index_of(shared), other.index_of(shared), shared.type.size)
     else:
         index = identity(kept.size) if kept.size == other.size else None
-    if index and (moved := other.moved(made, index)):
-        yield Group([*kept.roots, *moved.roots] if keeps_first else [*moved.roots, *kept.roots])
+    if not (moved := other.moved(made, index) if index else None):
+        return None
+    return Group([*kept.roots, *moved.roots] if keeps_first else [*moved.roots, *kept.roots])
 
 
 def _translation(source: Any, target: Any, size: int) -> IndexMap | None:

@@ -109,9 +109,10 @@ class _Finder:
         self._is_settled &= len(self._graph.users[var]) == 1
         if op in self._views:
             self._store(op.operands[0], with_views)
-            self._views -= {op} if with_views else set()
             del self._inlined[var]
-            if not with_views:
+            if with_views:
+                self._views.remove(op)
+            else:
                 self._read_view(op)
         else:
             self._stored.add(var)
@@ -122,8 +123,9 @@ class _Finder:
 
     def _read_view(self, op: Operation) -> None:
         x, index = op.operands[0], view_map(op)
-        is_repeated = 1 < index.distinct < index.size > MOST_FOR_ONE_CORE and index.strides[-1]
-        if is_repeated and cost_of(self._expression(x).nodes) > _MOST_REPEATED:
+        is_repeated = 1 < index.distinct < index.size and index.strides[-1]
+        is_large = index.size > MOST_FOR_ONE_CORE
+        if is_repeated and is_large and cost_of(self._expression(x).nodes) > _MOST_REPEATED:
             self._store(x)
         moved = self._made.reindex([self._expression(x)], index)
         if not moved or common_shape(maps_in(moved[0].nodes)) is None:
@@ -167,7 +169,9 @@ class _Finder:
             self._store(largest, with_views=not has_loops)
 
     def _read_elementwise(self, op: Operation) -> None:
-        positions, attribute = describe(op) or ((), None)
+        description = describe(op)
+        assert description
+        name, positions, attribute = description
         variables, everywhere = [op.operands[i] for i in positions], index_map([op.type.size], [0])
         # A selection and a clamp may have scalars among their arrays.
         operands = [
@@ -176,7 +180,7 @@ class _Finder:
         ]
         for word, var in enumerate(op.results):
             attribute = word if len(op.results) > 1 else attribute
-            value = self._made.elementwise(op.name, var.type.dtype, operands, attribute)
+            value = self._made.elementwise(name, var.type.dtype, operands, attribute)
             # A kernel that read an element of a large array could not write over that array.
             is_apart = var.type.size == 1 and any(
                 x.type.size > MOST_FOR_ONE_CORE for x, _ in loads_in(value.nodes)
@@ -191,16 +195,12 @@ class _Finder:
         """Whether its readers together take no more elements than it has."""
 
         def elements_read(var: Var) -> int:
-            total = 0
+            total, size = 0, var.type.size
             for op in self._graph.users[var]:
-                if op not in self._views:
-                    total += var.type.size
+                if op in self._views:  # The repeats of a broadcast count once.
+                    total += elements_read(op.results[0]) * min(size, op.type.size) // op.type.size
                 else:
-                    total += (
-                        elements_read(op.results[0])
-                        * min(var.type.size, op.type.size)
-                        // op.type.size
-                    )
+                    total += size
             return total
 
         return elements_read(var) <= var.type.size
@@ -216,9 +216,8 @@ class _Finder:
         loads = loads_in(value.nodes)
         if var.type.size == 1:
             return len(loads) <= _MOST_SCALARS_REREAD
-        return (
-            sum(index.distinct * x.type.dtype.itemsize for x, index in loads) < 2 * var.type.nbytes
-        )
+        loaded_bytes = sum(index.distinct * x.type.dtype.itemsize for x, index in loads)
+        return loaded_bytes < 2 * var.type.nbytes
 
     def _reduction_roots(self, op: Operation, reduction: Reduction) -> Iterator[Root]:
         (combiner, axes, parts), shape = reduction, op.operands[0].type.shape

@@ -7,6 +7,7 @@ key and then a counter. The vendor's generators would give other bits.
 import math
 from collections.abc import Sequence
 
+from jax_aclnn._npu.codegen.integers import THREEFRY_PARITY, THREEFRY_ROTATIONS
 from jax_aclnn._npu.ir.dtypes import INT64, UINT32, UINT64, unsigned
 from jax_aclnn._npu.ir.graph import Operation
 from jax_aclnn._npu.ir.program import ArrayType, Shape
@@ -25,8 +26,6 @@ from jax_aclnn._npu.select.values import (
     unbroadcast,
 )
 
-_THREEFRY_PARITY = 0x1BD11BDA
-_THREEFRY_ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _PHILOX_FACTORS = 0xD2511F53, 0xCD9E8D57
 _PHILOX_KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 
@@ -53,12 +52,12 @@ def threefry(key: Sequence[Value], counter: Sequence[Value]) -> list[Value]:
         return reshape(x, (-1, 1))
 
     first, second = map(as_column, key)
-    keys = [first, second, bitwise_xor(bitwise_xor(first, second), _THREEFRY_PARITY)]
+    keys = [first, second, bitwise_xor(bitwise_xor(first, second), THREEFRY_PARITY)]
     x, y = map(add, map(as_column, counter), keys)
     # Only the first of these needs a copy. The others come out in pairs by themselves.
     y = whole(broadcast_to(y, (math.prod(shape), 2)))
     for group in range(1, 6):
-        for rotation in _THREEFRY_ROTATIONS[(group - 1) % 2]:
+        for rotation in THREEFRY_ROTATIONS[(group - 1) % 2]:
             x = add(x, y)
             pairs = filling(whole(y).storage, ArrayType((y.shape[0], 1), INT64))
             y = bitwise_xor(x, _halves(multiply(pairs, 2**rotation))[1])
@@ -100,11 +99,8 @@ def _threefry_words(state: Sequence[Value], shape: Shape, width: int) -> tuple[V
     # A counter's two words are neighbours along the first even axis, or else along the longest.
     shape = shape or (1,)
     axis = next((i for i, size in enumerate(shape) if size % 2 == 0), shape.index(max(shape)))
-    before, pairs, after = (
-        math.prod(shape[:axis]),
-        -(-shape[axis] // 2),
-        math.prod(shape[axis + 1 :]),
-    )
+    before, after = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
+    pairs = -(-shape[axis] // 2)
     count = before * pairs * after
     words = _interleave(threefry(_halves(key), _halves(_counters(start, count))), before * pairs)
     words = slice_axis(reshape(words, (before, 2 * pairs, after)), 1, 0, shape[axis])
