@@ -85,7 +85,7 @@ ADD = _binary("Add", _ALPHA)
 SUBTRACT = _binary("Sub", _ALPHA)
 MULTIPLY = _binary("Mul")
 DIVIDE = _binary("Div")
-FLOOR_DIVIDE = _binary("FloorDivide", ai_cpu_dtypes=("int64",))  # in CANN 8.5 only
+FLOOR_DIVIDE = _binary("FloorDivide", ai_cpu_dtypes=("int64",), ai_core_from=(9, 0))
 FMOD = _binary("FmodTensor")
 MAXIMUM = _binary("Maximum")
 MINIMUM = _binary("Minimum")

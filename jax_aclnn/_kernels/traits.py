@@ -11,6 +11,7 @@ class KernelTraits(NamedTuple):
             form is the same device kernel, or torch_npu hands it whatever ``out`` the user gave.
         ai_cpu_dtypes: The dtypes of its first tensor for which it runs on the slow AI CPU, of those
             that the compiler sends.
+        ai_core_from: The release of CANN from which the AI Core has those too, if there is one.
         indexed_like: If it touches only as much of its first tensor as an index names: the
             positions of the tensors whose sizes add up to that.
         takes_any_view: It reads and writes strided views as they lie. Other kernels copy them.
@@ -23,6 +24,7 @@ class KernelTraits(NamedTuple):
 
     works_in_place: bool = False
     ai_cpu_dtypes: tuple[str, ...] = ()
+    ai_core_from: tuple[int, int] | None = None
     indexed_like: tuple[int, ...] = ()
     takes_any_view: bool = False
     is_matrix_product: bool = False

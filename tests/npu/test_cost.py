@@ -103,6 +103,13 @@ def test_cann_repacks_a_factor_whose_rows_are_very_long_or_short(columns, dtype,
     assert ratio == pytest.approx(3 if is_repacked else 1, 0.02)
 
 
+@pytest.mark.parametrize(("cann", "is_slow"), [("8.5.0", True), ("9.0.0", False)])
+def test_only_an_old_cann_divides_integers_on_the_ai_cpu(cann, is_slow):
+    with emulator.configured(cann=cann):
+        report = jax_aclnn.explain(jax.lax.div, *[shaped(8, dtype="int32")] * 2)
+    assert any(each.on_ai_cpu for each in report.launches) == is_slow
+
+
 def test_the_other_copies_that_cann_hides():
     def pool(x):
         return jax.lax.reduce_window(x, 0.0, jax.lax.add, (1, 1, 3, 3), (1, 1, 2, 2), "VALID")

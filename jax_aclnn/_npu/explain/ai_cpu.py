@@ -7,6 +7,7 @@ import math
 
 from jax_aclnn._kernels.catalogue import traits_of
 from jax_aclnn._npu.ir.program import Launch, Tensor
+from jax_aclnn._npu.target import cann_release
 
 _SHORTEST_RUN = 32
 
@@ -16,11 +17,12 @@ def runs_on_ai_cpu(launch: Launch) -> bool:
         return False
     tensors = [tensor for argument in launch.arguments for tensor in argument.tensors]
     outputs = (t for argument in launch.arguments if argument.is_output for t in argument.tensors)
+    traits = traits_of(launch.kernel)
+    is_on_core_by_now = traits.ai_core_from and cann_release() >= traits.ai_core_from
+    slow_dtypes = () if is_on_core_by_now else traits.ai_cpu_dtypes
     return (
         any(tensor.dtype.name == "float64" for tensor in tensors)
-        or any(
-            tensor.dtype.name in traits_of(launch.kernel).ai_cpu_dtypes for tensor in tensors[:1]
-        )
+        or any(tensor.dtype.name in slow_dtypes for tensor in tensors[:1])
         or not all(map(_core_can_write, outputs))
     )
 
