@@ -47,13 +47,10 @@ class Entry(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class StoredCall:
-    """Two calls are compared by their text, in which 0 and -0 differ."""
-
     kernel: str
-    arguments: str
     chips: str
     deterministic: bool
-    entries: tuple[Entry, ...] = dataclasses.field(compare=False)
+    entries: tuple[Entry, ...]
 
     def check_results(self, count: int) -> None:
         if sorted(index for entry in self.entries for index in entry.results) != list(range(count)):
@@ -95,7 +92,7 @@ def decode(target: str, attributes: Mapping[str, Any]) -> StoredCall:
         entries = tuple(map(_entry, text.split(" ")))
     except (AttributeError, KeyError, OverflowError, ValueError) as problem:
         raise _malformed(target, problem) from None
-    return StoredCall(kernel, text, chips, bool(attributes["deterministic"]), entries)
+    return StoredCall(kernel, chips, bool(attributes["deterministic"]), entries)
 
 
 def _entry(text: str) -> Entry:

@@ -81,7 +81,7 @@ def _parse_constant(kernel: str, parameter: Parameter, text: str) -> Any:
     return value
 
 
-def parse_parameter(kernel: str, text: str, constants: dict[str, Any]) -> Parameter:
+def _parse_parameter(kernel: str, text: str, constants: dict[str, Any]) -> Parameter:
     """If it has a constant, that is added to ``constants``."""
     match = _PARAMETER.fullmatch(text.strip())
     if match is None:
@@ -143,7 +143,7 @@ class Kernel:
         self.name = name
         self.constants: dict[str, Any] = {}
         self.parameters = tuple(
-            parse_parameter(name, text, self.constants) for text in _SEPARATOR.split(parameters)
+            _parse_parameter(name, text, self.constants) for text in _SEPARATOR.split(parameters)
         )
         self.chips = tuple(chips.split())
 

@@ -101,7 +101,7 @@ class Plan(NamedTuple):
         return frozenset(axis for each in reduced for axis, flag in enumerate(each) if flag)
 
 
-def round_up(count: int, step: int) -> int:
+def _round_up(count: int, step: int) -> int:
     return -(-count // step) * step
 
 
@@ -117,7 +117,7 @@ def _identify(scalar: np.generic | Register) -> Hashable:
 def plan_for(instances: Sequence[Loops]) -> Plan:
     """They must have one body and one pattern."""
     first, widths = instances[0], {each.shape[-1] for each in instances}
-    width = round_up(max(widths), LANES)
+    width = _round_up(max(widths), LANES)
     # A flat loop is tiled like any other of its kind, unless a reduction gains from its width.
     is_flat = len(first.shape) == 1 and all(node.name != "reduce" for node in first.body)
     if is_flat or len(widths) > 1:

@@ -40,6 +40,7 @@ class Target:
         cores: How many vector cores the chip has, or 0 if there are to be no generated kernels.
         build: Finds the verdicts on new kernels, with the help of a device.
         excuse: Why there are none, unless the user chose that.
+        _given_up: For each kernel that a program did without, whether the user has been told.
     """
 
     cores: int = 0

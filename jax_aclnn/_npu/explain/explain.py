@@ -141,22 +141,28 @@ def steps_of(program: Program) -> Iterator[Step]:
 def report_on(
     program: Program, steps: Sequence[Step], devices: int, missed: Sequence[Missed]
 ) -> Report:
-    launches = [each for each in steps if isinstance(each, PlannedLaunch)]
-    collectives = [each for each in steps if isinstance(each, PlannedCollective)]
     waits = [each for each in steps if isinstance(each, Wait)]
-    host_operations = [each for each in waits if each.name not in _OTHER_WAITS]
     instructions = [each for each, _ in walk(program.body)]
-    caveats = {
-        _UNCOUNTED_LOOP: any(isinstance(x, While) and x.trip_count is None for x in instructions),
-        _BRANCHES: any(isinstance(each, Case) for each in instructions),
-    }
+    notes = []
+    if any(isinstance(each, While) and each.trip_count is None for each in instructions):
+        notes.append(_UNCOUNTED_LOOP)
+    if any(isinstance(each, Case) for each in instructions):
+        notes.append(_BRANCHES)
     if program.double_precision:
-        caveats[host.DOUBLE_PRECISION.format(program.double_precision[0])] = True
-    lists = launches, host_operations, waits
-    notes = [note for note, applies in caveats.items() if applies]
-    transfers = [each for each in steps if isinstance(each, PlannedTransfer)]
-    first = program.name, *lists, program.peak_bytes, collectives, devices
-    return Report(*first, [*missed], notes, transfers, program.peak_host_bytes)
+        notes.append(host.DOUBLE_PRECISION.format(program.double_precision[0]))
+    return Report(
+        name=program.name,
+        launches=[each for each in steps if isinstance(each, PlannedLaunch)],
+        host_operations=[each for each in waits if each.name not in _OTHER_WAITS],
+        synchronisations=waits,
+        peak_bytes=program.peak_bytes,
+        collectives=[each for each in steps if isinstance(each, PlannedCollective)],
+        devices=devices,
+        missed=list(missed),
+        notes=notes,
+        transfers=[each for each in steps if isinstance(each, PlannedTransfer)],
+        peak_host_bytes=program.peak_host_bytes,
+    )
 
 
 def _with_repeats(
@@ -168,9 +174,8 @@ def _with_repeats(
         yield instruction, in_loop, repeats, beside.get(position, 0)
         if isinstance(instruction, While):
             steps = 1 if instruction.trip_count is None else instruction.trip_count
-            yield from _with_repeats(
-                [*instruction.condition, *instruction.body], True, repeats * steps
-            )
+            inner = [*instruction.condition, *instruction.body]
+            yield from _with_repeats(inner, True, repeats * steps)
         elif isinstance(instruction, Case):
             for branch in instruction.branches:
                 yield from _with_repeats(branch, in_loop, repeats)
@@ -181,9 +186,8 @@ def _sure_work(instruction: Instruction) -> int:
         case Launch():
             return sum(matrix_work(instruction).values())
         case While(condition, _, body, trip_count):
-            return (1 if trip_count is None else trip_count) * sum(
-                map(_sure_work, [*condition, *body])
-            )
+            steps = 1 if trip_count is None else trip_count
+            return steps * sum(map(_sure_work, [*condition, *body]))
         case Case(_, branches):
             return min(sum(map(_sure_work, branch)) for branch in branches)
     return 0

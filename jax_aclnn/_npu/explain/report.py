@@ -94,7 +94,7 @@ class Report:
         return _summarise(self)
 
 
-def layers_of(scope: str) -> tuple[str, ...]:
+def _layers_of(scope: str) -> tuple[str, ...]:
     """The names that the model gave, which are the same in the forward and the backward pass."""
     while (plain := _TRANSFORMATION.sub(r"\1", scope)) != scope:
         scope = plain
@@ -165,7 +165,7 @@ def _short(source: str) -> str:
 
 
 def _kernel_of(launch: PlannedLaunch) -> str:
-    name = "generated kernels" if launch.kernel.startswith("fused_") else launch.kernel
+    name = "generated kernels" if launch.ir else launch.kernel
     return name + AI_CPU_MARK * launch.on_ai_cpu
 
 
@@ -185,7 +185,7 @@ def _ranked(launches: Sequence[PlannedLaunch], key: Callable[[PlannedLaunch], st
 
 
 def _layer_rows(launches: Sequence[PlannedLaunch], total: float) -> list[Row]:
-    paths = {scope: layers_of(scope) for scope in {each.scope for each in launches}}
+    paths = {scope: _layers_of(scope) for scope in {each.scope for each in launches}}
 
     def rows(members: Sequence[PlannedLaunch], depth: int, indent: str) -> Iterator[Row]:
         def name_of(launch: PlannedLaunch) -> str:
@@ -198,11 +198,10 @@ def _layer_rows(launches: Sequence[PlannedLaunch], total: float) -> list[Row]:
         }
         groups = _groups(members, lambda launch: shown[name_of(launch)])
         for name, group in groups:
+            has_a_row = name or (len(groups) > 1 and not depth)
             if name and len(groups) == 1 and depth:
                 yield from rows(group, depth + 1, indent)
-            elif (name or (len(groups) > 1 and not depth)) and _seconds(
-                group
-            ) >= _LEAST_SHARE * total:
+            elif has_a_row and _seconds(group) >= _LEAST_SHARE * total:
                 yield indent + (name or "(in no layer)"), group
                 yield from rows(group, depth + 1, indent + "  ") if name else ()
 
@@ -221,9 +220,8 @@ def _costs(report: Report, heading: str, groups: Sequence[Row]) -> str:
         )
         for name, launches in groups
     ]
-    return (
-        table([(heading, "time", "launches", "bytes", "matrix work"), *rows], "  ") if rows else ""
-    )
+    headings = heading, "time", "launches", "bytes", "matrix work"
+    return table([headings, *rows], "  ") if rows else ""
 
 
 def _listing(heading: str, items: Iterable[Any], name_of: Callable[[Any], str]) -> str:

@@ -6,18 +6,16 @@ a kernel, which are read from their source. A copy reads and writes, so it count
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from jax_aclnn._kernels import catalogue as kernels
 from jax_aclnn._kernels.kernel import Kernel
-from jax_aclnn._npu.explain.matrix_work import by_catalogue_name
+from jax_aclnn._npu.explain.matrix_work import Arguments, by_catalogue_name
 from jax_aclnn._npu.ir.dtypes import BFLOAT16, FLOAT32
 from jax_aclnn._npu.ir.program import Launch, Tensor
 from jax_aclnn._npu.select.matrices import is_dense, is_repacked, is_transposed
 from jax_aclnn._npu.select.rules.shapes import MOST_PIECES
 from jax_aclnn._npu.target import cann_release
 
-Arguments = Mapping[str, Any]
 Hidden = Callable[[Arguments], int]
 
 # The matrix unit takes channels in blocks of this many bytes, and features and heads by 16.

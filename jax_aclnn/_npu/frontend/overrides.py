@@ -111,9 +111,8 @@ def _lower_lu(primitive: Primitive, ctx: Any, a: Any) -> Any:
         return _lower_to_lapack(primitive, ctx, a)
     has_rule = dtype in dtypes.FLOATS and all(isinstance(size, int) and size for size in shape)
     # The rule numbers the rows in float32.
-    return (_lower_whole if has_rule and shape[-2] <= 2**24 else _lower_without_mesh)(
-        primitive, ctx, a
-    )
+    lower = _lower_whole if has_rule and shape[-2] <= 2**24 else _lower_without_mesh
+    return lower(primitive, ctx, a)
 
 
 def _lower_pivots(primitive: Primitive, ctx: Any, pivots: Any, *, permutation_size: Any) -> Any:

@@ -63,7 +63,7 @@ class Opaque(NamedTuple):
     text: str
 
 
-def read_dtype(element_type: ir.Type) -> np.dtype:
+def _read_dtype(element_type: ir.Type) -> np.dtype:
     text = str(element_type)
     if found := re.fullmatch(r"(i|ui|f)(\d+)(\w*)", text):
         prefix, bits, variant = found.groups()
@@ -78,7 +78,7 @@ def read_type(mlir_type: ir.Type) -> ArrayType:
         return TOKEN
     if not (isinstance(mlir_type, ir.RankedTensorType) and mlir_type.has_static_shape):
         raise UnimplementedError(f"The npu platform has no values of the type {mlir_type}.")
-    return ArrayType(tuple(mlir_type.shape), read_dtype(mlir_type.element_type))
+    return ArrayType(tuple(mlir_type.shape), _read_dtype(mlir_type.element_type))
 
 
 def write_type(array_type: ArrayType) -> ir.Type:
@@ -111,7 +111,7 @@ def _read_typed(attribute: Any) -> Any:
     if isinstance(attribute, ir.BoolAttr):
         return np.bool_(attribute.value)
     if isinstance(attribute, ir.IntegerAttr | ir.FloatAttr):
-        return np.array(attribute.value).astype(read_dtype(attribute.type))[()]
+        return np.array(attribute.value).astype(_read_dtype(attribute.type))[()]
     if isinstance(attribute, ir.DictAttr):
         return {name: _read_typed(member) for name, member in by_name(attribute).items()}
     if isinstance(attribute, ir.DenseElementsAttr) and _has_buffer(read_type(attribute.type)):

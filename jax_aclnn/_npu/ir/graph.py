@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jax_aclnn._npu.ir import dtypes
-from jax_aclnn._npu.ir.program import ArrayType
+from jax_aclnn._npu.ir.program import ArrayType, Shape
 from jax_aclnn._npu.ir.traits import TRAITS, UNKNOWN, Traits
 
 
@@ -86,8 +86,8 @@ class Operation:
         if self.name != "reshape":
             return self.traits.is_view or self.name == "constant"
         [x] = self.operands
-        sizes = [[size for size in each.shape if size != 1] for each in (x.type, self.type)]
-        return sizes[0] == sizes[1] or x.stored_size in (1, x.type.size)
+        keeps_axes = without_ones(x.type.shape) == without_ones(self.type.shape)
+        return keeps_axes or x.stored_size in (1, x.type.size)
 
     @property
     def has_effects(self) -> bool:
@@ -161,6 +161,10 @@ class Module:
     missed: list[Missed] = dataclasses.field(default_factory=list)
     vector_cores: int = 0
     on_host: tuple[Sequence[int], Sequence[int]] = (), ()
+
+
+def without_ones(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)
 
 
 def combiner_name(body: Function) -> str | None:

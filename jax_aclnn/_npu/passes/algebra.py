@@ -10,9 +10,8 @@ import numpy as np
 
 from jax_aclnn._npu.ir.constants import number_of
 from jax_aclnn._npu.ir.dtypes import FLOATS
-from jax_aclnn._npu.ir.graph import Operation, Var, combiner_name
+from jax_aclnn._npu.ir.graph import Operation, Var, combiner_name, without_ones
 from jax_aclnn._npu.ir.program import ArrayType, Shape
-from jax_aclnn._npu.passes.matcher import without_ones
 from jax_aclnn._npu.passes.polynomials import Atom, Polynomial, as_polynomial
 from jax_aclnn._npu.passes.rewriter import Rewriter
 
@@ -137,8 +136,6 @@ class Algebra:
     def _move(self, op: Operation, x: Formula) -> Formula | None:
         before, after = op.operands[0].type.shape, op.type.shape
         if x.span is None or op.name == "convert":
-            return x
-        if before == after and op.name == "reshape":
             return x
         if op.name == "reshape":
             return x if without_ones(before) == without_ones(after) else None

@@ -102,7 +102,7 @@ def after_view(op: Operation, axes: Axes) -> Axes:
     return [given.get(axis) or new for axis, new in enumerate(new_axes(op.type.shape))]
 
 
-def before_view(op: Operation, axes: Axes) -> Axes:
+def _before_view(op: Operation, axes: Axes) -> Axes:
     """The inverse of `after_view`."""
     shape = op.operands[0].type.shape
     if op.name == "reshape":
@@ -120,7 +120,7 @@ def look_back(used: Placed, stops: Container[Var] = ()) -> Placed:
         if op.name == "convert" and not is_widening(op):
             break
         try:
-            var, axes = op.operands[0], axes if op.name == "convert" else before_view(op, axes)
+            var, axes = op.operands[0], axes if op.name == "convert" else _before_view(op, axes)
         except MismatchError:  # such as a reshape from 3 by 4 to 4 by 3
             break
     return Placed(var, axes)

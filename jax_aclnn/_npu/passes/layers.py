@@ -12,10 +12,9 @@ import numpy as np
 
 from jax_aclnn._kernels.kernel import MAX_RANK
 from jax_aclnn._npu.ir.dtypes import FLOAT32, FLOATS
-from jax_aclnn._npu.ir.graph import Operation, Var
+from jax_aclnn._npu.ir.graph import Operation, Var, without_ones
 from jax_aclnn._npu.ir.program import ArrayType
 from jax_aclnn._npu.passes.algebra import Algebra, Formula
-from jax_aclnn._npu.passes.matcher import without_ones
 from jax_aclnn._npu.passes.polynomials import Polynomial, atom
 from jax_aclnn._npu.passes.rewriter import Rewriter, before_widening
 

@@ -95,9 +95,8 @@ class _Joiner:
                 inputs = [x if x.type.shape else graph.broadcast(x, shape) for x in inputs]
                 self.joined[pack] = graph.add_like(step.operation, inputs, shape)
             elif self.likeness.is_one_scalar(pack):
-                [self.joined[pack]] = graph.add(
-                    "first_element", pack[:1], [pack[0].type._replace(shape=())]
-                )
+                scalar = pack[0].type._replace(shape=())
+                [self.joined[pack]] = graph.add("first_element", pack[:1], [scalar])
                 continue
             else:
                 self.joined[pack] = concatenated(graph, pack)
@@ -110,11 +109,8 @@ class _Joiner:
         outputs: list[Pack] = []
         taken = set(self.replaced)
         for pack in computed if last in computed else [last]:
-            if (
-                self.results.issuperset(pack)
-                and taken.isdisjoint(pack)
-                and len(set(pack)) == len(pack)
-            ):
+            are_new = taken.isdisjoint(pack) and len(set(pack)) == len(pack)
+            if are_new and self.results.issuperset(pack):
                 outputs.append(pack)
                 taken.update(pack)
         copies = len(outputs) + sum(not self.likeness.is_one_scalar(pack) for pack in inputs)
@@ -128,9 +124,8 @@ class _Joiner:
         self._join(plan)
         for pack in outputs:
             types = [var.type._replace(shape=(var.type.size,)) for var in pack]
-            for var, piece in zip(
-                pack, graph.add("split", [self.joined[pack]], types), strict=True
-            ):
+            pieces = graph.add("split", [self.joined[pack]], types)
+            for var, piece in zip(pack, pieces, strict=True):
                 graph.replace(var, piece)
             self.replaced.update(pack)
 

@@ -1,5 +1,7 @@
 """Takes out of a loop what no step changes."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from jax_aclnn._npu.ir.constants import MOST_FOLDED, elementwise_function, number_of
@@ -60,10 +62,7 @@ def capture_constant_carries(graph: Rewriter) -> None:
             region.copy({region.parameters[i]: loop.operands[i] for i in constant})
             for region in (condition, body)
         ]
-        initial = [loop.operands[i] for i in changing]
-        carried = graph.add("while", initial, [var.type for var in initial], regions)
-        results = dict(enumerate(loop.operands)) | dict(zip(changing, carried, strict=True))
-        graph.replace_operation(loop, list(results.values()))
+        _keep_carries(graph, loop, changing, regions)
 
 
 def remove_dead_carries(graph: Rewriter) -> None:
@@ -90,10 +89,17 @@ def remove_dead_carries(graph: Rewriter) -> None:
             Function([condition.parameters[i] for i in kept], condition.body, condition.results),
             Function([body.parameters[i] for i in kept], steps, [body.results[i] for i in kept]),
         )
-        initial = [loop.operands[i] for i in kept]
-        carried = graph.add("while", initial, [var.type for var in initial], regions)
-        results = dict(enumerate(loop.operands)) | dict(zip(kept, carried, strict=True))
-        graph.replace_operation(loop, list(results.values()))
+        _keep_carries(graph, loop, kept, regions)
+
+
+def _keep_carries(
+    graph: Rewriter, loop: Operation, kept: Sequence[int], regions: Sequence[Function]
+) -> None:
+    """``regions`` have only these. Each other result of the loop becomes its first value."""
+    initial = [loop.operands[i] for i in kept]
+    carried = graph.add("while", initial, [var.type for var in initial], regions)
+    results = dict(enumerate(loop.operands)) | dict(zip(kept, carried, strict=True))
+    graph.replace_operation(loop, list(results.values()))
 
 
 def hoist_loop_invariants(graph: Rewriter) -> None:

@@ -17,7 +17,7 @@ import numpy as np
 
 from jax_aclnn._npu.ir.constants import number_of, plain_combiner
 from jax_aclnn._npu.ir.dtypes import FLOAT32, FLOATS
-from jax_aclnn._npu.ir.graph import Operation, Var
+from jax_aclnn._npu.ir.graph import Operation, Var, without_ones
 from jax_aclnn._npu.ir.program import Shape
 from jax_aclnn._npu.passes.rewriter import Rewriter, is_widening
 
@@ -135,10 +135,6 @@ def _rounded(number: float, dtype: np.dtype) -> float:
     with np.errstate(all="ignore"):
         rounded = float(dtype.type(number)) if dtype in FLOATS else number
     return rounded if 0 < abs(rounded) < np.inf else number
-
-
-def without_ones(shape: Shape) -> Shape:
-    return tuple(size for size in shape if size != 1)
 
 
 def _spread(axes: Shape, var: Var) -> View:

@@ -9,12 +9,11 @@ import numpy as np
 
 from jax_aclnn._npu.ir.constants import evaluate, number_of, plain_combiner
 from jax_aclnn._npu.ir.dtypes import FLOAT32, FLOATS
-from jax_aclnn._npu.ir.graph import Operation, Var
+from jax_aclnn._npu.ir.graph import Operation, Var, without_ones
 from jax_aclnn._npu.ir.program import ArrayType, Shape
 from jax_aclnn._npu.passes import layers
 from jax_aclnn._npu.passes.algebra import Algebra, Formula, possible_inputs
 from jax_aclnn._npu.passes.layers import COTANGENT, Layer, X
-from jax_aclnn._npu.passes.matcher import without_ones
 from jax_aclnn._npu.passes.polynomials import Polynomial, as_polynomial, atom
 from jax_aclnn._npu.passes.products import varying_along
 from jax_aclnn._npu.passes.rewriter import Rewriter, before_widening

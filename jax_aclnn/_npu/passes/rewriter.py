@@ -78,9 +78,8 @@ class Rewriter:
     def single_use_producer(self, var: Var, *names: str) -> Operation | None:
         """The producer of ``var``, if it would go away together with its one reader."""
         op = var.made_by(*names)
-        is_read_once = (
-            len(users := self.users[var]) == 1 and self._reads[next(iter(users))].count(var) == 1
-        )
+        users = self.users[var]
+        is_read_once = len(users) == 1 and self._reads[next(iter(users))].count(var) == 1
         return op if op in self.positions and is_read_once and var not in self.results else None
 
     def current(self, var: Var) -> Var:

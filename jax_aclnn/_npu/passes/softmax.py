@@ -19,9 +19,8 @@ def fuse_softmax(graph: Rewriter) -> None:
             x = shift.operands[0]
             reductions = [user for user in graph.users[x] if user.name == "reduce"]
             for axes in dict.fromkeys(user["dimensions"] for user in reductions):
-                if len(axes) == 1 and any(
-                    _fuse(graph, op, x, axes[0], log) for log in (False, True)
-                ):
+                attempts = (_fuse(graph, op, x, axes[0], is_log) for is_log in (False, True))
+                if len(axes) == 1 and any(attempts):
                     break
 
 
@@ -75,8 +74,7 @@ def _find_gradient_from_result(graph: Rewriter, y: Var, axis: int) -> layers.Lay
         algebra.define(y, _SHARE)
         algebra.define(cotangent, COTANGENT)
         gradient = _SHARE * (COTANGENT - (_SHARE * COTANGENT).sum_along(algebra.length))
-        if layer := layers.find_layer(
-            algebra, product.results[0], {"gradient": gradient}, None, cotangent
-        ):
+        formulas = {"gradient": gradient}
+        if layer := layers.find_layer(algebra, product.results[0], formulas, cotangent=cotangent):
             return layer
     return None

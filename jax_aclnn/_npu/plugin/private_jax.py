@@ -150,11 +150,8 @@ def _address_of(handler: Any) -> int:
 
 
 def device_assignment(compile_options: bytes) -> bytes:
-    """XLA's serialized list of a program's devices.
-
-    The options are a protocol buffer, which only jaxlib can parse.
-    """
-    assignment = xla_client.CompileOptions.ParseFromString(compile_options).device_assignment
+    """XLA's serialized list of a program's devices."""
+    assignment = parse_compile_options(compile_options).device_assignment
     if assignment is None:
         assignment = xla_client.DeviceAssignment.create(np.zeros((1, 1), np.int32))
     return assignment.serialize()
@@ -162,7 +159,7 @@ def device_assignment(compile_options: bytes) -> bytes:
 
 def compile_for_cpu(module: str, options: Any = None) -> tuple[Any, Any]:
     """An executable and its device. JAX compiles only what it traced, and may have no CPU."""
-    client = _cpu_client()
+    client = _client_of_cpus(1)
     device = client.devices()[0]
     devices = xla_client.DeviceList((device,))
     return client.compile_and_load(module, devices, options or xla_client.CompileOptions()), device
@@ -171,11 +168,6 @@ def compile_for_cpu(module: str, options: Any = None) -> tuple[Any, Any]:
 def to_portable_artifact(module: Any, version: str) -> bytes:
     """The bytes that a plugin would get. The public serializer leaves CHLO unexpanded."""
     return _jax.mlir.serialize_portable_artifact(mlir.module_to_bytecode(module), version, True)
-
-
-@functools.cache
-def _cpu_client() -> Any:
-    return xla_client.make_cpu_client(num_devices=1)
 
 
 def distributed_state() -> Any:

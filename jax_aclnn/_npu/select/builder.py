@@ -170,16 +170,16 @@ def tensor_of(x: Value) -> Tensor:
     return Tensor(slot_of(x), x.dtype, x.shape, tuple(strides[::-1]), x.offset, x.offset_register)
 
 
-def to_argument(value: Any) -> Any:
+def _to_argument(value: Any) -> Any:
     if isinstance(value, tuple):
-        return tuple(map(to_argument, value))
+        return tuple(map(_to_argument, value))
     return tensor_of(value) if isinstance(value, Value) else value
 
 
 def launch_into(kernel: Kernel, *values: Any) -> None:
     """Launch with a value for every parameter, in order. The outputs must be writable."""
     arguments = tuple(
-        Argument(parameter.name, parameter.kind, to_argument(value), parameter.is_output)
+        Argument(parameter.name, parameter.kind, _to_argument(value), parameter.is_output)
         for parameter, value in zip(kernel.parameters, values, strict=True)
     )
     emit(Launch(kernel.name, arguments, current().source))
@@ -187,7 +187,7 @@ def launch_into(kernel: Kernel, *values: Any) -> None:
 
 def launch(kernel: Kernel, *inputs: Any, out: ArrayType) -> Value:
     """Launch a kernel that has one output, into new memory."""
-    values = list(map(to_argument, inputs))
+    values = list(map(_to_argument, inputs))
     with current().writing():
         values.insert(kernel.parameters.index(kernel.outputs[0]), result := allocate(out))
         if result.size:

@@ -76,10 +76,8 @@ def _positions(x: Value) -> Value:
     """Where each element lies in `_span`."""
     positions = constant(np.zeros(1, np.int64))
     for size, stride in zip(x.shape, x.strides, strict=True):
-        column, row = (
-            positions.view([positions.size, 1], [1, 0]),
-            constant(np.arange(size) * stride),
-        )
+        column = positions.view([positions.size, 1], [1, 0])
+        row = constant(np.arange(size) * stride)
         table = ArrayType((positions.size, size), dtypes.INT64)
         positions = launch(kernels.ADD, column, row, np.int64(1), out=table).view([table.size], [1])
     return positions

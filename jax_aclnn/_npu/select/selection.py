@@ -34,13 +34,12 @@ def _dtypes_of(op: Operation) -> set[np.dtype]:
     return {var.type.dtype for var in (*op.operands, *op.results)}
 
 
+def _only_moves(op: Operation) -> bool:
+    return op.traits.passes_operands_on or op.name in ("real", "imag", "complex")
+
+
 def computes_in_double(op: Operation) -> bool:
-    is_move = op.traits.passes_operands_on or op.name in (
-        "real",
-        "imag",
-        "complex",
-        "bitcast_convert",
-    )
+    is_move = _only_moves(op) or op.name == "bitcast_convert"
     is_folded = op.name == "convert" and op.operands[0].made_by("constant")
     return not (is_move or is_folded) and not _dtypes_of(op).isdisjoint((FLOAT64, COMPLEX128))
 
@@ -57,8 +56,7 @@ def needs_host(op: Operation) -> bool:
         return True
     if computes_in_double(op):
         return op.name not in _IN_FLOAT64 or COMPLEX128 in _dtypes_of(op)
-    is_move = op.traits.passes_operands_on or op.regions or op.name in ("real", "imag", "complex")
-    return COMPLEX64 in _dtypes_of(op) and not is_move
+    return COMPLEX64 in _dtypes_of(op) and not (_only_moves(op) or op.regions)
 
 
 def rule(*names: str) -> Callable[[Rule], Rule]:

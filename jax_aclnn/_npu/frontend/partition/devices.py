@@ -67,10 +67,8 @@ def partition(artifact: bytes, compile_options: bytes) -> Partitioned:
         module = stablehlo.deserialize_portable_artifact(context, artifact)
         optimized = artifact
         if partitions > 1:
-            donated, (arguments, results) = (
-                donated_arguments(main_of(module)),
-                on_host(main_of(module)),
-            )
+            donated = donated_arguments(main_of(module))
+            arguments, results = on_host(main_of(module))
             options = private_jax.parse_compile_options(compile_options)
             module, optimized = run_partitioner(module, options)
             pinned = {MEMORY_KIND: ir.StringAttr.get("pinned_host")}

@@ -97,9 +97,8 @@ def groups_along(mesh: str, axes: str) -> np.ndarray:
     positions = np.arange(count)
     ids = np.array(order[1].split(","), np.int64) if order else positions
     references = re.findall(_NAME + r"(?:, sub_axis_info = \((\d+)\)(\d+))?>", axes)
-    is_understood = len(references) == axes.count("axis_ref<") and ("device_ids" in mesh) == bool(
-        order
-    )
+    is_understood = len(references) == axes.count("axis_ref<")
+    is_understood &= ("device_ids" in mesh) == bool(order)
     if not is_understood or any(name not in sizes for name, _, _ in references):
         raise UnimplementedError(f"The npu platform cannot read the axes [{axes}] of {mesh}.")
     rank, first, group_size = np.zeros(count, np.int64), positions.copy(), 1

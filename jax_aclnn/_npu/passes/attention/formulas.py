@@ -91,12 +91,7 @@ class Attention:
         if value and cotangent:
             slopes = contract(cotangent.term, value.term, self.value_size(value))
             slopes = apply(np.subtract, slopes, contract(weights, slopes, self.keys))
-            slopes = apply(
-                lambda *terms: np.prod(np.broadcast_arrays(*terms), 0),
-                weights,
-                slopes,
-                self._scale(),
-            )
+            slopes = apply(np.multiply, apply(np.multiply, weights, slopes), self._scale())
             slopes = self._where_visible(slopes, [x for x in self.masks if x.shown_if is not None])
             others = _without(self.score_factors, query.varying)
             found["query"] = resolved(query.varying), contract(slopes, key.term, others)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_aclnn._npu.ir import constants
-from jax_aclnn._npu.ir.graph import Operation, Var
+from jax_aclnn._npu.ir.graph import Operation, Var, without_ones
 
 # A score that is this much lower than another has a weight of exactly 0, unless they are themselves
 # so large that float32 rounds them by more than 32. It is -1e9 in bfloat16.
@@ -189,7 +189,7 @@ def _index_before(op: Operation, index: Index) -> Index | None:
         places = zip(op["broadcast_dimensions"], shape, strict=True)
         return tuple(_ZERO if size == 1 else index[axis] for axis, size in places)
     if op.name == "reshape":
-        if [n for n in shape if n != 1] != [n for n in op.type.shape if n != 1]:
+        if without_ones(shape) != without_ones(op.type.shape):
             return None
         lines = (line for line, size in zip(index, op.type.shape, strict=True) if size != 1)
         return tuple(_ZERO if size == 1 else next(lines) for size in shape)

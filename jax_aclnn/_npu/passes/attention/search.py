@@ -209,11 +209,10 @@ class Search:
             # Of the arrays that are read, only the cotangent can be a constant here.
             is_number = number_of(var) is not None and not own.isdisjoint(not_of_cotangent)
             if var in self._inside or not var.type.shape or is_number:
-                terms.append(
-                    self._term(var, axes if var in self._inside and var.type.shape else [])
-                )
+                has_axes = var in self._inside and var.type.shape
+                terms.append(self._term(var, axes if has_axes else []))
             else:
-                terms.append(apply(lambda x=np.nan: x))
+                terms.append(apply(lambda x=np.nan: x))  # NaN, until `_decide` gives it an operand
                 self._undecided[terms[-1]] = Placed(var, axes)
         self._decide([])
         return apply(np.maximum if op.name == "maximum" else _FUNCTIONS[op.name], *terms)
@@ -303,11 +302,9 @@ class Search:
                 if found.keys and each is found.sides[1] and not found.value and multiplier == 1:
                     # The keys serve as values too. Any gradient reads the values before them.
                     found.value = dataclasses.replace(each, used=used)
-                return (
-                    apply(functools.partial(np.multiply, multiplier), each.term)
-                    if multiplier != 1
-                    else each.term
-                )
+                if multiplier == 1:
+                    return each.term
+                return apply(functools.partial(np.multiply, multiplier), each.term)
         root = look_back(used, outputs)
         if not found.keys:
             raise MismatchError(_OTHER_WEIGHTS)

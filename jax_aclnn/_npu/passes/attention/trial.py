@@ -81,9 +81,8 @@ class Trial:
             by_key = np.moveaxis(visible, keys, range(len(keys)))[(0,) * (len(keys) - 1)]
             by_key[:2], by_key[2 + number] = True, False
         if self.has_empty_rows and number == 0:
-            visible[tuple(slice(None if axis in keys else 1) for axis in range(visible.ndim))] = (
-                False
-            )
+            first_row = tuple(slice(None if axis in keys else 1) for axis in range(visible.ndim))
+            visible[first_row] = False
         return visible
 
 

@@ -3,9 +3,9 @@
 import collections
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from jax_aclnn._npu.ir.graph import Operation, Var
+from jax_aclnn._npu.passes.fusion.groups import Group
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -15,7 +15,7 @@ class Unit:
     operations: list[Operation]
     reads: Sequence[Var]
     writes: Sequence[Var]
-    groups: Sequence[Any] = ()
+    groups: Sequence[Group] = ()
 
 
 class Schedule:
@@ -54,9 +54,10 @@ class Schedule:
         can be done in place only after the last read of the old state.
         """
         start, stop = self.positions[first], self.positions[second]
-        origin, goal, step = (
-            (first, second, self._after) if self._waits(second) else (second, first, self._before)
-        )
+        if self._waits(second):
+            origin, goal, step = first, second, self._after
+        else:
+            origin, goal, step = second, first, self._before
         found, pending = set[Unit](), [each for each in step(origin) if each is not goal]
         while pending:
             if (unit := pending.pop()) is goal:

@@ -152,7 +152,7 @@ def less_equal(x: Value, y: Value) -> Value:
     return launch_elementwise(kernels.LESS_EQUAL, as_ordered(x), as_ordered(y), gives=BOOL)
 
 
-def comparison_key(op: Operation, x: Value) -> Value:
+def _comparison_key(op: Operation, x: Value) -> Value:
     """What the comparison ``op`` really compares."""
     is_total = op.attributes.get("compare_type") == "TOTALORDER" and is_float(x.dtype)
     return in_total_order(x) if is_total else x
@@ -160,7 +160,7 @@ def comparison_key(op: Operation, x: Value) -> Value:
 
 @rule("compare")
 def _compare(op: Operation, x: Value, y: Value) -> Value:
-    x, y, direction = comparison_key(op, x), comparison_key(op, y), op["comparison_direction"]
+    x, y, direction = _comparison_key(op, x), _comparison_key(op, y), op["comparison_direction"]
     if direction in ("GT", "GE"):
         return (less if direction == "GT" else less_equal)(y, x)
     return {"EQ": equal, "NE": not_equal, "LT": less, "LE": less_equal}[direction](x, y)

@@ -67,6 +67,11 @@ def _call(name: str, x: Value, shape: Shape, collective: Collective) -> Value:
     return _launch(name, x, builder.allocate(x.type._replace(shape=shape)), collective)
 
 
+def _gather(x: Value, groups: Groups) -> Value:
+    """With a first axis for the ranks."""
+    return _call("HcclAllGather", x, (len(groups[0]), *x.shape), Collective(groups))
+
+
 def _split_off(x: Value, axis: int, count: int) -> Value:
     """With a first axis for the ranks, taken from ``axis``."""
     x = reshape(x, (*x.shape[:axis], count, x.shape[axis] // count, *x.shape[axis + 1 :]))
@@ -109,15 +114,13 @@ def _reduce_ranks(op: Operation, x: Value) -> Value:
 
 def _all_reduce_one(op: Operation, x: Value, groups: Groups) -> Value:
     if not (combiner := _combiner(op, x)):
-        if len({*map(len, groups), op["replica_groups"].shape[1]}) > 1 or len(groups) < len(
-            op["replica_groups"]
-        ):
+        count, size = op["replica_groups"].shape
+        if len(groups) < count or any(len(group) != size for group in groups):
             raise UnimplementedError(
                 "The npu platform reduces over groups of unequal size only with a sum, a product, "
                 f"a maximum or a minimum.{called_from(op.source)}"
             )
-        gathered = _call("HcclAllGather", x, (len(groups[0]), *x.shape), Collective(groups))
-        return _reduce_ranks(op, gathered)
+        return _reduce_ranks(op, _gather(x, groups))
 
     def call(x: Value, reduction: str) -> Value:
         x = transpose(x, order := memory_order(x))
@@ -152,12 +155,7 @@ def _reduce_scatter(op: Operation, x: Value) -> Value:
 def _all_gather(op: Operation, *operands: Value) -> Sequence[Value]:
     if not (groups := _groups(op)):
         return operands
-    shapes = ((len(groups[0]), *x.shape) for x in operands)
-    gathered = (
-        _call("HcclAllGather", *pair, Collective(groups))
-        for pair in zip(operands, shapes, strict=True)
-    )
-    return [_join(x, op["all_gather_dim"]) for x in gathered]
+    return [_join(_gather(x, groups), op["all_gather_dim"]) for x in operands]
 
 
 @rule("all_to_all")

@@ -71,9 +71,9 @@ def convert(x: Value, dtype: np.dtype) -> Value:
         x = cast(x, FLOAT32)
     if is_float(dtype):
         return cast(x, dtype) if is_float(x.dtype) or x.dtype == BOOL else _to_float(x, dtype)
-    return (
-        _to_integer(at_least_float32(x), dtype) if is_float(x.dtype) else convert_integer(x, dtype)
-    )
+    if is_float(x.dtype):
+        return _to_integer(at_least_float32(x), dtype)
+    return convert_integer(x, dtype)
 
 
 def _to_float(x: Value, dtype: np.dtype) -> Value:
@@ -119,10 +119,8 @@ def _reduce_precision(op: Operation, x: Value) -> Value:
     if exponent_bits < own.nexp:
         infinity = (2**own.nexp - 1) << own.nmant
         bias, new_bias = 2 ** (own.nexp - 1) - 1, 2 ** (exponent_bits - 1) - 1
-        exponent, zero = (
-            bitwise_and(bits, infinity),
-            bitwise_and(bits, dtypes.value_range(dtype)[0]),
-        )
+        exponent = bitwise_and(bits, infinity)
+        zero = bitwise_and(bits, dtypes.value_range(dtype)[0])
         overflows = less((bias + new_bias) << own.nmant, exponent)
         bits = select(overflows, bitwise_or(zero, infinity), bits)
         bits = select(less_equal(exponent, (bias - new_bias) << own.nmant), zero, bits)

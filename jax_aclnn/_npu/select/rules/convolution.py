@@ -209,9 +209,8 @@ def _leave_padding(x: Value, windows: Windows) -> tuple[Value, Shape]:
     is_cropped_away = min(map(Window.padded_length, crops, x.shape[3:])) <= 0
     if is_cropped_away or max(map(max, ends)) > MOST_REACH or not (is_even or len(ends) == 2):
         return pad_for_windows(x, zero, windows), (0,) * len(ends)
-    return pad_for_windows(x, zero, crops), tuple(low for low, _ in ends) if is_even else sum(
-        ends, ()
-    )
+    padding = tuple(low for low, _ in ends) if is_even else sum(ends, ())
+    return pad_for_windows(x, zero, crops), padding
 
 
 def _geometry(windows: Windows, padding: Shape) -> tuple[Shape, ...]:

@@ -24,8 +24,7 @@ def _custom_call(op: Operation, *operands: Value) -> Sequence[Value]:
     attributes = op.attributes.get("mhlo.backend_config") or op.attributes.get("backend_config")
     attributes = attributes if isinstance(attributes, Mapping) else {}
     if target.startswith("jax_aclnn."):
-        types = tuple(result.type for result in op.results)
-        return _launch_kernel(decoding.decode(target, attributes), operands, types, _aliases(op))
+        return _launch_kernel(op, decoding.decode(target, attributes), operands)
     if target in FFI_HANDLERS:
         return _call_handler(op, attributes, operands)
     if target in python_callbacks.TARGETS:
@@ -36,22 +35,19 @@ def _custom_call(op: Operation, *operands: Value) -> Sequence[Value]:
     return [builder.allocate(result.type) for result in op.results]
 
 
-def _aliases(op: Operation) -> tuple[tuple[int, int], ...]:
-    """Each result that takes over the memory of an operand, and that operand."""
-    return tuple(
-        (next(iter(alias["output_tuple_indices"]), 0), alias["operand_index"])
+def _aliases(op: Operation) -> dict[int, int]:
+    """For each result that takes over the memory of an operand, that operand."""
+    return {
+        next(iter(alias["output_tuple_indices"]), 0): alias["operand_index"]
         for alias in op.attributes.get("output_operand_aliases", ())
-    )
+    }
 
 
 def _launch_kernel(
-    call: decoding.StoredCall,
-    operands: tuple[Value, ...],
-    types: tuple[ArrayType, ...],
-    aliases: tuple[tuple[int, int], ...],
+    op: Operation, call: decoding.StoredCall, operands: Sequence[Value]
 ) -> list[Value]:
-    in_place = {result: writable(operands[operand]) for result, operand in aliases}
-    results = [in_place.get(i) or builder.allocate(each) for i, each in enumerate(types)]
+    in_place = {result: writable(operands[operand]) for result, operand in _aliases(op).items()}
+    results = [in_place.get(i) or builder.allocate(var.type) for i, var in enumerate(op.results)]
 
     def resolve(value: Any) -> Any:
         if isinstance(value, decoding.BufferView):
@@ -78,7 +74,6 @@ def _call_handler(
     op: Operation, attributes: Mapping[str, Any], operands: Sequence[Value]
 ) -> list[Value]:
     """A buffer has its array's shape, but holds the axes in the order that its layout gives."""
-
     for dtype in (var.type.dtype for var in (*op.operands, *op.results)):
         if dtype.itemsize == 1 and dtypes.bit_width(dtype) < 8:
             raise UnimplementedError(
@@ -96,7 +91,7 @@ def _call_handler(
 
     orders = zip(operands, major_to_minor("operand", op.operands), strict=True)
     inputs = [whole(in_order(x, order)) for x, order in orders]
-    aliased = dict(_aliases(op))
+    aliased = _aliases(op)
     outputs, results = [], []
     for i, order in enumerate(major_to_minor("result", op.results)):
         shape, dtype = op.results[i].type

@@ -50,7 +50,7 @@ def elementwise(
                 for x in operands
             ]
             result_type = ArrayType(shape, dtype if gives is None else gives)
-            if on_host and are_small_constants(values) and not dtypes.is_float(dtype):
+            if on_host and _are_small_constants(values) and not dtypes.is_float(dtype):
                 return _evaluate(constants.FUNCTIONS[on_host], values, result_type)
             if on_host and _are_on_host(values):
                 return _compute(on_host, values, result_type)
@@ -64,7 +64,7 @@ def elementwise(
     return decorate
 
 
-def are_small_constants(values: list[Value]) -> bool:
+def _are_small_constants(values: list[Value]) -> bool:
     if not all(x.is_constant for x in values) or values[0].ndim > constants.MOST_AXES:
         return False
     return math.prod(broadcast_shapes(*(unbroadcast(x).shape for x in values))) <= MOST_FOLDED
@@ -132,7 +132,7 @@ def cast(x: Value, dtype: np.dtype) -> Value:
     """The kernel alone. It is right when ``dtype`` has room for every element."""
     if x.dtype == dtype:
         return x
-    if not dtypes.is_float(x.dtype) and are_small_constants([x]):
+    if not dtypes.is_float(x.dtype) and _are_small_constants([x]):
         return _evaluate(lambda elements: elements, [x], x.type._replace(dtype=dtype))
     return launch_elementwise(kernels.CAST, x, dtype, gives=dtype)
 

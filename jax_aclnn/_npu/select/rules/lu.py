@@ -12,6 +12,7 @@ from jax_aclnn._npu.select.rules.elementwise import cast
 from jax_aclnn._npu.select.rules.linalg import as_batch, matmul, solve, subtract_product_from
 from jax_aclnn._npu.select.rules.rows import arange, read_windows
 from jax_aclnn._npu.select.rules.shapes import concatenate, iota
+from jax_aclnn._npu.select.rules.sort import order_of_rows
 from jax_aclnn._npu.select.selection import rule
 from jax_aclnn._npu.select.values import Value, full, slice_axis, transpose
 
@@ -21,9 +22,7 @@ WIDEST_PANEL = 256
 
 def _pivot_offset(column: Value) -> Value:
     """The first of the largest in each row of this matrix. With a NaN it is any."""
-    sizes, order = builder.allocate(column.type), builder.allocate(ArrayType(column.shape, INT64))
-    builder.launch_into(kernels.SORT, absolute(column), True, 1, True, sizes, order)
-    return slice_axis(order, 1, 0, 1)
+    return slice_axis(order_of_rows(absolute(column), descending=True), 1, 0, 1)
 
 
 def _factor_panel(a: Value) -> tuple[Value, Value, Value]:

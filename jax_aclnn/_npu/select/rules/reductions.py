@@ -56,13 +56,10 @@ def reduce_with_kernel(combiner: str, x: Value, axes: Sequence[int]) -> Value:
         kernel = kernels.ALL if combiner in ("and", "minimum") else kernels.ANY
         return launch(kernel, x, axes, False, out=ArrayType(shape, BOOL))
     if combiner in ("maximum", "minimum"):
-        kernel, keys = (
-            kernels.REDUCE_MAX if combiner == "maximum" else kernels.REDUCE_MIN,
-            as_ordered(x),
-        )
-        return from_ordered(
-            launch(kernel, keys, axes, False, out=ArrayType(shape, keys.dtype)), x.dtype
-        )
+        kernel = kernels.REDUCE_MAX if combiner == "maximum" else kernels.REDUCE_MIN
+        keys = as_ordered(x)
+        extremes = launch(kernel, keys, axes, False, out=ArrayType(shape, keys.dtype))
+        return from_ordered(extremes, x.dtype)
     # float32 costs a widened copy. The chip cannot add bfloat16 without widening it anyway.
     terms, widens_itself = as_wrapping(x), x.dtype == BFLOAT16 and combiner == "add"
     out = ArrayType(shape, FLOAT32 if x.dtype in HALVES and not widens_itself else terms.dtype)

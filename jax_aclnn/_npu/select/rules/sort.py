@@ -39,6 +39,13 @@ def _take_along_last_axis(x: Value, order: Value) -> Value:
     return reshape(read_windows(matrix, (1, 1), starts, columns.shape), order.shape)
 
 
+def order_of_rows(matrix: Value, descending: bool = False) -> Value:
+    """The kernel alone, which is stable."""
+    values, order = map(builder.allocate, (matrix.type, ArrayType(matrix.shape, INT64)))
+    builder.launch_into(kernels.SORT, matrix, True, 1, descending, values, order)
+    return order
+
+
 def argsort(keys: Sequence[Value]) -> Value:
     """The stable order along the last axis, for integer keys of which the first counts most."""
     order = None
@@ -46,11 +53,7 @@ def argsort(keys: Sequence[Value]) -> Value:
         digit = reshape(convert(digit, FLOAT32), (-1, digit.shape[-1]))
         if order:
             digit = _take_along_last_axis(digit, order)
-        values, moves = (
-            builder.allocate(digit.type),
-            builder.allocate(ArrayType(digit.shape, INT64)),
-        )
-        builder.launch_into(kernels.SORT, digit, True, 1, False, values, moves)
+        moves = order_of_rows(digit)
         order = _take_along_last_axis(order, moves) if order else moves
     assert order
     return reshape(order, keys[0].shape)
