@@ -292,6 +292,12 @@ def dropout(x, seed):
     return jnp.where(jax.random.bernoulli(key, 0.75, x.shape), x * 2, 0)
 
 
+@case((5, 7, 101), ((4,), "uint32"), launches=6, others=3, dtype="bfloat16")
+def dropout_with_an_rbg_key(x, data):
+    key = jax.random.split(jax.random.wrap_key_data(data, impl="unsafe_rbg"))[1]
+    return jnp.where(jax.random.bernoulli(key, 0.75, x.shape), x * 2, 0)
+
+
 @case((6, 9000), ((2,), "uint32"))
 def sampling(logits, key):
     return jax.random.categorical(key, logits)

@@ -65,7 +65,9 @@ def positions(source, x, y):
 
 @operation(1)
 def random_bits(source, x, y):
-    key = jax.random.fold_in(jax.random.key(1), y.ravel()[0].astype("int32"))
+    key = jax.random.fold_in(
+        jax.random.key(1, impl="rbg" if x.size % 3 else None), y.ravel()[0].astype("int32")
+    )
     return jax.random.bits(key, x.shape) ^ x.astype("int32").astype("uint32")
 
 

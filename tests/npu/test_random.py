@@ -79,5 +79,18 @@ def test_xlas_generators(algorithm, shape):
     assert_same(on_npu(draw, state), on_cpu(draw, state))
 
 
-def test_rbg_keys():
-    check(lambda seed: jax.random.bits(jax.random.key(seed, impl="rbg"), (5,)), np.int32(3))
+@pytest.mark.parametrize("generated", "10")
+def test_philoxs_counter_carries_through_every_word(generated, monkeypatch):
+    monkeypatch.setenv("JAX_ACLNN_GENERATED_KERNELS", generated)
+    draw, most = lambda state: jax.lax.rng_bit_generator(state, (9, 31), "uint16"), 2**32 - 1
+    for state in np.uint32([[most, most, most - 9, most], [most, 5, most, most], [0, 0, most, 0]]):
+        assert_same(on_npu(draw, state), on_cpu(draw, state))
+
+
+@pytest.mark.parametrize("impl", ["rbg", "unsafe_rbg"])
+def test_rbg_keys(impl):
+    def draw(seed):
+        keys = random.split(random.fold_in(random.key(seed, impl=impl), 3))
+        return jax.vmap(lambda key: random.bits(key, (5,)))(keys), random.bits(keys[1])
+
+    check(draw, np.int32(3))

@@ -7,6 +7,8 @@ from jax_aclnn._npu.codegen.mlir import Tile
 
 THREEFRY_PARITY = 0x1BD11BDA
 THREEFRY_ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
+PHILOX_FACTORS, PHILOX_KEY_STEPS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85)
+PHILOX_ROUNDS = 10
 
 
 def shift_right_logical(x: Tile, count: Tile | int) -> Tile:
@@ -63,3 +65,20 @@ def threefry(first: Tile, second: Tile, x: Tile, y: Tile) -> list[Tile]:
         x, y = x.writer.loop((0, 32, 8), one_round, [x, y])
         x, y = x + keys[group % 3], y + keys[(group + 1) % 3] + group
     return [x, y]
+
+
+def philox(*operands: Tile) -> list[Tile]:
+    """Of two words of key and four of counter."""
+
+    def one_round(number: Tile, *words: Tile) -> list[Tile]:
+        keys = [
+            key + (number.cast("index_cast", "i32") * step).fill(key.shape)
+            for key, step in zip(operands[:2], PHILOX_KEY_STEPS, strict=True)
+        ]
+        (low_0, high_0), (low_2, high_2) = (
+            (word * factor, _high_word(word, factor))
+            for word, factor in zip(words[::2], PHILOX_FACTORS, strict=True)
+        )
+        return [high_2 ^ words[1] ^ keys[0], low_2, high_0 ^ words[3] ^ keys[1], low_0]
+
+    return operands[0].writer.loop((0, PHILOX_ROUNDS, 1), one_round, operands[2:])

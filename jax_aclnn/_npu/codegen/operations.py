@@ -227,8 +227,13 @@ def _reduce_precision(node: Node, dtype: np.dtype, x: Tile) -> Tile:
     return result
 
 
-def _threefry_word(node: Node, dtype: np.dtype, *operands: Tile) -> Tile:
-    return operands[0].writer.once(integers.threefry, *operands)[node.attribute]
+def _cipher(function: Callable[..., list[Tile]], cost: int) -> Rule:
+    """Each word of its result is a node, with its share of the ``cost``."""
+
+    def word(node: Node, dtype: np.dtype, *operands: Tile) -> Tile:
+        return operands[0].writer.once(function, *operands)[node.attribute]
+
+    return Rule(word, "i", cost)
 
 
 def _power(node: Node, dtype: np.dtype, exponent: Tile) -> Tile:
@@ -266,7 +271,8 @@ RULES: dict[str, Rule] = {
     "convert": Rule(_convert, "fib"),
     "bitcast_convert": Rule(_bitcast_convert, "fi", takes_bits=True),
     "reduce_precision": Rule(_reduce_precision, "f", 8),
-    "threefry2x32": Rule(_threefry_word, "i", 50),
+    "threefry2x32": _cipher(integers.threefry, 50),
+    "philox4x32": _cipher(integers.philox, 50),
     "power": Rule(_power, "f", 5, is_inexact=True),
     "exponential": _function(functions.exp, 2),
     "log": _function(functions.log, 2),
@@ -300,7 +306,7 @@ class Description(NamedTuple):
 
 def describe(op: Operation) -> Description | None:
     """None if it has no rule."""
-    if op.name not in RULES or not (op.is_elementwise or op.name == "threefry2x32"):
+    if op.name not in RULES or not (op.is_elementwise or op.traits.is_cipher):
         return None
     dtype, positions = op.operands[-1].type.dtype, range(len(op.operands))
     kind = "f" if is_float(dtype) else "b" if dtype == BOOL else "i"

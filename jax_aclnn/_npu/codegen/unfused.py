@@ -12,7 +12,7 @@ from jax_aclnn._npu.select import builder
 from jax_aclnn._npu.select.copies import copy_into, reshape, retag
 from jax_aclnn._npu.select.rules.arithmetic import add, multiply
 from jax_aclnn._npu.select.rules.conversions import convert
-from jax_aclnn._npu.select.rules.random import threefry
+from jax_aclnn._npu.select.rules.random import CIPHERS
 from jax_aclnn._npu.select.rules.reductions import best_and_index, reduce_with_kernel
 from jax_aclnn._npu.select.rules.shapes import iota
 from jax_aclnn._npu.select.selection import RULES
@@ -62,8 +62,8 @@ def _evaluate(loops: Loops, i: int, operands: list[Value]) -> Value:
     if node.name in REDUCTIONS:
         operands = operands if operands[1:] else [convert(operands[0], node.dtype)]
         return reduce_like(loops, i, node.attribute, *operands)
-    if node.name == "threefry2x32":
-        return _threefry_words(*operands)[node.attribute]
+    if node.name in CIPHERS:
+        return _random_words(node.name, *operands)[node.attribute]
     name, attributes, position = as_operation(node)
     if position is not None:
         operands = [
@@ -75,8 +75,8 @@ def _evaluate(loops: Loops, i: int, operands: list[Value]) -> Value:
 
 
 @builder.memoized
-def _threefry_words(*operands: Value) -> list[Value]:
-    return threefry(operands[:2], operands[2:])
+def _random_words(cipher: str, *operands: Value) -> list[Value]:
+    return CIPHERS[cipher](operands[:2], operands[2:])
 
 
 def _store(loops: Loops, i: int, x: Value) -> None:

@@ -12,6 +12,7 @@ class Traits(NamedTuple):
         is_elementwise: Each element of a result depends only on the same element of the operands.
         is_associative: It is commutative too, so a reduction may apply it in any order.
         is_view: It only changes how memory is read, and so usually launches nothing.
+        is_cipher: It turns the words of a key and a counter into random words, element by element.
         is_linear_time: It costs about one pass over its operands and results.
         runs_in_registers: The host can compute it, on single integers that the host knows.
         is_control_flow: Its regions are whole functions, which the passes visit.
@@ -24,6 +25,7 @@ class Traits(NamedTuple):
     is_elementwise: bool = False
     is_associative: bool = False
     is_view: bool = False
+    is_cipher: bool = False
     is_linear_time: bool = False
     runs_in_registers: bool = False
     is_control_flow: bool = False
@@ -75,8 +77,9 @@ _GROUPS = {
     to_host to_device load_from_host store_on_host allocate_on_host reshape_on_host
     """: Traits(passes_operands_on=True, dialect="aclnn"),
     "reinterpret": _ELEMENTWISE._replace(dialect="aclnn", passes_operands_on=True),
+    "threefry2x32 philox4x32": _PURE._replace(is_cipher=True, dialect="aclnn"),
     """
-    threefry2x32 argmax argmin biased_dot biased_convolution first_element split norm norm_gradient
+    argmax argmin biased_dot biased_convolution first_element split norm norm_gradient
     batch_norm batch_norm_gradient softmax softmax_gradient gelu gelu_gradient grouped_dot
     dequantising_dot cached_attention lu on_host fusion partial_reduce
     """: _PURE._replace(dialect="aclnn"),

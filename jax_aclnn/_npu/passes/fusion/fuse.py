@@ -30,8 +30,8 @@ MOST_ARGUMENTS, MOST_INSTANCES = 320, 64
 _SIBLINGS_TRIED = 4
 # The rules need several launches for each of these.
 _COMPOUND = (
-    "threefry2x32", "sign", "is_finite", "round_nearest_even", "round_nearest_afz", "fma",
-    "reduce_precision", "log2", "argmax", "argmin", "quotient", "remainder",
+    "threefry2x32", "philox4x32", "sign", "is_finite", "round_nearest_even", "round_nearest_afz",
+    "fma", "reduce_precision", "log2", "argmax", "argmin", "quotient", "remainder",
 )  # fmt: skip
 
 

@@ -7,12 +7,19 @@ key and then a counter. The vendor's generators would give other bits.
 import math
 from collections.abc import Sequence
 
-from jax_aclnn._npu.codegen.integers import THREEFRY_PARITY, THREEFRY_ROTATIONS
+from jax_aclnn._npu.codegen.integers import (
+    PHILOX_FACTORS,
+    PHILOX_KEY_STEPS,
+    PHILOX_ROUNDS,
+    THREEFRY_PARITY,
+    THREEFRY_ROTATIONS,
+)
+from jax_aclnn._npu.errors import NoKernelError
 from jax_aclnn._npu.ir.dtypes import INT64, UINT32, UINT64, unsigned
 from jax_aclnn._npu.ir.graph import Operation
 from jax_aclnn._npu.ir.program import ArrayType, Shape
 from jax_aclnn._npu.select.copies import reshape, retag, whole
-from jax_aclnn._npu.select.rules.arithmetic import add, bitwise_xor, less, multiply
+from jax_aclnn._npu.select.rules.arithmetic import add, bitwise_xor, multiply
 from jax_aclnn._npu.select.rules.elementwise import convert_integer
 from jax_aclnn._npu.select.rules.rows import arange
 from jax_aclnn._npu.select.rules.shapes import concatenate
@@ -25,9 +32,6 @@ from jax_aclnn._npu.select.values import (
     slice_axis,
     unbroadcast,
 )
-
-_PHILOX_FACTORS = 0xD2511F53, 0xCD9E8D57
-_PHILOX_KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 
 
 def _halves(x: Value) -> list[Value]:
@@ -67,18 +71,21 @@ def threefry(key: Sequence[Value], counter: Sequence[Value]) -> list[Value]:
     return [reshape(x, shape), reshape(y, shape)]
 
 
-@rule("threefry2x32")
-def _threefry2x32(op: Operation, *operands: Value) -> list[Value]:
-    return threefry(operands[:2], operands[2:])
-
-
 def _philox(key: Sequence[Value], counter: Sequence[Value]) -> list[Value]:
-    """Philox-4x32 with 10 rounds."""
-    for _ in range(10):
-        (low_0, high_0), (low_2, high_2) = map(_wide_product, counter[::2], _PHILOX_FACTORS)
+    """Philox-4x32."""
+    for _ in range(PHILOX_ROUNDS):
+        (low_0, high_0), (low_2, high_2) = map(_wide_product, counter[::2], PHILOX_FACTORS)
         first, third = map(bitwise_xor, map(bitwise_xor, (high_2, high_0), counter[1::2]), key)
-        counter, key = [first, low_2, third, low_0], list(map(add, key, _PHILOX_KEY_STEPS))
+        counter, key = [first, low_2, third, low_0], list(map(add, key, PHILOX_KEY_STEPS))
     return list(counter)
+
+
+CIPHERS = {"threefry2x32": threefry, "philox4x32": _philox}
+
+
+@rule(*CIPHERS)
+def _cipher(op: Operation, *operands: Value) -> list[Value]:
+    return CIPHERS[op.name](operands[:2], operands[2:])
 
 
 def _interleave(words: Sequence[Value], outer: int) -> Value:
@@ -107,29 +114,15 @@ def _threefry_words(state: Sequence[Value], shape: Shape, width: int) -> tuple[V
     return words, [key, add(start, count)]
 
 
-def _philox_words(state: Sequence[Value], shape: Shape, width: int) -> tuple[Value, list[Value]]:
-    # The counter has 128 bits. In a state of two numbers, the key serves as its high half.
-    key, low, high = (*state, state[0])[:3]
-    needed = math.prod(shape) * width
-    count = -(-needed // 4)
-
-    def carried(moved: Value) -> Value:
-        return add(high, convert_integer(less(moved, low), UINT64))
-
-    lows, next_low = _counters(low, count), add(low, count)
-    words = _interleave(_philox(_halves(key), [*_halves(lows), *_halves(carried(lows))]), count)
-    next_state = [key, next_low, carried(next_low)][: len(state)]
-    return slice_axis(reshape(words, (-1,)), 0, 0, needed), next_state
-
-
 @rule("rng_bit_generator")
 def _rng_bit_generator(op: Operation, state: Value) -> list[Value]:
     shape, dtype = result_type = op.results[1].type
     if result_type.size == 0:
         return [state, filling(b"", result_type)]
-    generate = _threefry_words if op["rng_algorithm"] == "THREE_FRY" else _philox_words
+    if op["rng_algorithm"] != "THREE_FRY":  # `expand_philox` has left it
+        raise NoKernelError("it draws too many numbers")
     numbers = [slice_axis(state, 0, i, i + 1) for i in range(state.size)]
-    words, numbers = generate(numbers, shape, width=2 if dtype.itemsize == 8 else 1)
+    words, numbers = _threefry_words(numbers, shape, width=2 if dtype.itemsize == 8 else 1)
     if dtype.itemsize == 8:
         bits = filling(whole(words).storage, ArrayType(shape, UINT64))
     else:
