@@ -16,7 +16,7 @@ _GROUP = 16
 def map_joined(formula: Callable[[Array], Array], arrays: Sequence[Array]) -> list[Array]:
     """An elementwise ``formula`` of each of ``arrays``, which have one dtype."""
     small = [i for i, x in enumerate(arrays) if 0 < size_on_single_cpu(x) <= _LARGEST_JOINED]
-    results = {}
+    results: dict[int, Array] = {}
     for start in range(0, len(small) - _GROUP + 1, _GROUP):
         group = {i: arrays[i] for i in small[start : start + _GROUP]}
         joined = on_stored(formula, lax.concatenate([x.ravel() for x in group.values()], 0))

@@ -59,11 +59,10 @@ void half_to_integer(Lane* result, const Lane* a, const Lane*, const Lane*, size
 }
 
 std::string key_of(const Statement& statement, Element operand, Element result) {
-  constexpr const char* kNames[] = {"i1", "i8", "i16", "i32", "i64", "index", "f16", "bf16", "f32"};
   std::string key(statement.name.substr(statement.name.find('.') + 1));
   if (key == "cmpf" || key == "cmpi") key = statement.words.at(0);
-  key += std::string(" ") + kNames[static_cast<int>(operand)];
-  return result == operand ? key : key + ' ' + kNames[static_cast<int>(result)];
+  key = key + ' ' + kElementNames[static_cast<int>(operand)];
+  return result == operand ? key : key + ' ' + kElementNames[static_cast<int>(result)];
 }
 
 const std::map<std::string, TileFunction>& tile_functions() {

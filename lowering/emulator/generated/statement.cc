@@ -9,11 +9,9 @@ namespace emulator::generated {
 namespace {
 
 std::optional<Element> element_named(std::string_view name) {
-  constexpr std::string_view kNames[] = {"i1",    "i8",  "i16",  "i32", "i64",
-                                         "index", "f16", "bf16", "f32"};
-  const auto found = std::find(std::begin(kNames), std::end(kNames), name);
-  if (found == std::end(kNames)) return std::nullopt;
-  return static_cast<Element>(found - kNames);
+  const auto found = std::find(std::begin(kElementNames), std::end(kElementNames), name);
+  if (found == std::end(kElementNames)) return std::nullopt;
+  return static_cast<Element>(found - kElementNames);
 }
 
 bool is_in_word(char c) {

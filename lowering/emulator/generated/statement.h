@@ -9,6 +9,8 @@
 namespace emulator::generated {
 
 enum class Element { kI1, kI8, kI16, kI32, kI64, kIndex, kF16, kBf16, kF32 };
+inline constexpr const char* kElementNames[] = {"i1",    "i8",  "i16",  "i32", "i64",
+                                                "index", "f16", "bf16", "f32"};
 int bit_width(Element element);
 inline bool is_float(Element element) { return element >= Element::kF16; }
 
