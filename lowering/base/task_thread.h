@@ -21,6 +21,11 @@ class TaskThread {
     changed_.notify_all();
   }
 
+  bool IsIdle() {
+    std::lock_guard lock(mutex_);
+    return tasks_.empty();
+  }
+
   void Drain() {
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [&] { return tasks_.empty(); });

@@ -55,7 +55,6 @@ constexpr int kRepeatedInit = 100002;
 constexpr int kBadParameter = 107000;
 constexpr int kNoContext = 107002;
 constexpr int kOptionNotSet = 107021;
-constexpr int kUnsupported = 207000;
 constexpr int kOutOfMemory = 207001;
 
 constexpr size_t kTensorAlignment = 32;

@@ -28,13 +28,6 @@ struct Close {
 };
 using Library = std::unique_ptr<void, Close>;
 
-void RefuseIfStub(const Path& path) {
-  if (!IsStub(path)) return;
-  throw Error(Error::kRefused,
-              path.string() + " is one of CANN's link-time stubs, which compute nothing",
-              "Point ASCEND_HOME_PATH at CANN's root, and take devlib out of LD_LIBRARY_PATH.");
-}
-
 Library Open(const Path& path, const Path& root) {
   std::error_code unreadable;
   if (!std::filesystem::exists(path, unreadable)) {

@@ -14,16 +14,10 @@
 namespace jax_aclnn {
 namespace {
 
-[[noreturn]] void RefuseStub(const Path& library) {
-  throw Error(Error::kRefused,
-              library.string() + " is one of CANN's link-time stubs, which compute nothing",
-              "Point ASCEND_HOME_PATH at CANN's root, and take devlib out of LD_LIBRARY_PATH.");
-}
-
 // dlsym also searches a library's dependencies, among which LD_LIBRARY_PATH may have put a stub.
 void* Symbol(void* handle, const std::string& name) {
   void* address = dlsym(handle, name.c_str());
-  if (address && IsStub(LibraryContaining(address))) RefuseStub(LibraryContaining(address));
+  if (address) RefuseIfStub(LibraryContaining(address));
   return address;
 }
 
@@ -95,7 +89,7 @@ Loader::Library Loader::Open(const Path& path) {
   for (const Library& library : open_) {
     if (library.path == path) return library;
   }
-  if (IsStub(path)) RefuseStub(path);
+  RefuseIfStub(path);
   void* handle = dlopen(path.c_str(), RTLD_LAZY | RTLD_LOCAL);
   if (!handle) {
     const std::string reason = dlerror();

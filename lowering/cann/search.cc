@@ -126,12 +126,16 @@ Path LibraryContaining(const void* address) {
   return dladdr(address, &info) ? info.dli_fname : "";
 }
 
-bool IsStub(const Path& library) {
+void RefuseIfStub(const Path& library) {
   std::error_code unreadable;
   const Path real = std::filesystem::canonical(library, unreadable);
   const Path directory = real.parent_path().filename();
-  return directory == "devlib" || directory == "stub" ||
-         real.native().find("-linux/devlib/") != std::string::npos;
+  const bool is_stub = directory == "devlib" || directory == "stub" ||
+                       real.native().find("-linux/devlib/") != std::string::npos;
+  if (!is_stub) return;
+  throw Error(Error::kRefused,
+              library.string() + " is one of CANN's link-time stubs, which compute nothing",
+              "Point ASCEND_HOME_PATH at CANN's root, and take devlib out of LD_LIBRARY_PATH.");
 }
 
 }  // namespace jax_aclnn

@@ -28,6 +28,6 @@ Path EmulatorLibrary();
 // The file that the code at `address` was loaded from.
 Path LibraryContaining(const void* address);
 // CANN ships link-time stubs under the real libraries' names. Their functions do nothing.
-bool IsStub(const Path& library);
+void RefuseIfStub(const Path& library);
 
 }  // namespace jax_aclnn

@@ -13,8 +13,7 @@ inline constexpr char kPackage[] =
     "try float16 or float32, or run this operator under jax_aclnn.backend(\"xla\").";
 inline constexpr char kPackagePath[] =
     "ASCEND_OPP_PATH is unset or leads nowhere, and CANN has no default for it. Run `source "
-    "<CANN's "
-    "root>/set_env.sh` before starting Python, or set it to <CANN's root>/opp.";
+    "<CANN's root>/set_env.sh` before starting Python, or set it to <CANN's root>/opp.";
 inline constexpr char kMemory[] =
     "The NPU is out of memory. Use smaller arrays, or free what other processes hold (`npu-smi "
     "info`) and what torch_npu has cached.";
@@ -103,12 +102,12 @@ inline constexpr char kGeneral[] =
   X(ACLNN_ERR_INNER_LOAD_JSON_FAILED, 561108, kPackage)   \
   X(ACLNN_ERR_INNER_OPP_KERNEL_PKG_NOT_FOUND, 561112, kPackage)
 
-struct Status {
+struct StatusDescription {
   const char* name;
   const char* fix;
 };
 
-inline Status DescribeStatus(int status) {
+inline StatusDescription DescribeStatus(int status) {
   switch (status) {
 #define JAX_ACLNN_CASE(name, number, advice) \
   case number:                               \

@@ -1,7 +1,5 @@
 #include "executor/collective.h"
 
-#include <algorithm>
-
 #include "executor/ragged.h"
 #include "runtime/runtime.h"
 
@@ -15,10 +13,6 @@ struct Request {
   hccl::Communicator communicator;
   acl::Stream stream;
 };
-
-uint32_t RankOf(int64_t position, const Group& group) {
-  return std::find(group.begin(), group.end(), position) - group.begin();
-}
 
 void Permute(Hccl& hccl, const Collective& collective, const Group& group, size_t position,
              const Request& request) {
@@ -65,91 +59,23 @@ void Call(Hccl& hccl, const Collective& collective, const Group& group, size_t p
   }
 }
 
-// The group's first device in this process does it for the others here.
-void FindRoot(Connection& connection, const Rank& rank) {
-  const Group &group = connection.group, &here = rank.team->everyone;
-  const auto is_here = [&](int64_t each) { return std::count(here.begin(), here.end(), each); };
-  const auto first = std::find_if(group.begin(), group.end(), is_here);
-  if (*first != static_cast<int64_t>(rank.position)) return;
-  auto& bytes = connection.root.bytes;
-  if (first != group.begin()) {
-    const auto check = [&] { rank.team->CheckNotFailed(); };
-    rank.job->Await(*rank.joint, connection.topic, check).copy(bytes, sizeof bytes);
-    return;
-  }
-  JAX_ACLNN_CALL_HCCL(rank.device.runtime.communicators.hccl, HcclGetRootInfo, &connection.root);
-  if (std::all_of(group.begin(), group.end(), is_here)) return;
-  rank.job->Publish(*rank.joint, connection.topic, {bytes, sizeof bytes});
-}
-
 }  // namespace
 
-void PrepareCollectives(const Rank& rank, bool is_deterministic) {
-  Communicators& communicators = rank.device.runtime.communicators;
-  communicators.SetDeterministic(is_deterministic);
-  // Otherwise the stream would go on after a fault, and send bad values to another process.
-  if (!rank.joint) return;
-  rank.device.stream.StopAtFaults(communicators.hccl.api().aclrtSetStreamFailureMode,
-                                  hccl::kStopOnFailure);
-  // Work that was enqueued before that may have faulted already.
-  if (rank.joint->is_first) rank.device.stream.Synchronize();
-}
-
-void Join(Connection& connection, const Rank& rank) {
-  const Group& group = connection.group;
-  const uint32_t own = RankOf(rank.position, group);
-  if (own == group.size()) return;
-  Hccl& hccl = rank.device.runtime.communicators.hccl;
-  Stream& stream = rank.device.stream;
-  const auto meet = [&] { rank.team->Meet(rank.position, group, 0); };
-  TurnRange turns;
-  rank.device.FinishWatching();
-  rank.device.Use(turns, [&] {
-    stream.Synchronize();  // If this fails, graphs must go with nothing queued.
-    const Memory numbers = stream.Allocate(2 * Padded(sizeof(int32_t)));
-    Noting("needed for", "HCCL's buffers, which take twice HCCL_BUFFSIZE megabytes",
-           [&] { stream.MakeRoom(hccl::BufferBytes()); });
-    // HcclCommInitAll does the same on threads of its own, but keeps their errors to itself.
-    meet();
-    rank.device.runtime.communicators.SetDeterministic(false);
-    FindRoot(connection, rank);
-    meet();
-    hccl::Communicator handle = nullptr;
-    try {
-      JAX_ACLNN_CALL_HCCL(hccl, HcclCommInitRootInfo, group.size(), &connection.root, own, &handle);
-    } catch (const Error& error) {
-      // A rank that only waited in vain lets the one that it waited for tell the cause.
-      if (error.status == hccl::kTimeout) meet();
-      throw;
-    }
-    connection.handles[own] = handle;
-    meet();
-    rank.team->Commit(Team::kCommunicators, [&] {
-      stream.EnqueueTask([&](acl::Stream on) {
-        void* const result = static_cast<char*>(numbers.get()) + Padded(sizeof(int32_t));
-        JAX_ACLNN_CALL_HCCL(hccl, HcclAllReduce, numbers.get(), result, 1, hccl::kInt32,
-                            hccl::kMaximum, handle, on);
-      });
-    });
-    // It is enqueued here, so it must be on all.
-    rank.team->Commit(Team::kDevices, meet);
-    stream.Synchronize();
-  });
-}
-
-void LeaveRoomForAlgorithms(Device& device) {
+void LeaveRoomForAlgorithms(Device& device, bool is_required) {
   try {
     device.stream.MakeRoom(hccl::BufferBytes());
   } catch (const Error& error) {
-    if (error.status != acl::kOutOfMemory) throw;  // Otherwise HCCL may well need none.
+    if (error.status != acl::kOutOfMemory) throw;
+    if (!is_required) return;  // HCCL may well need none.
+    throw CurrentFailure("needed for",
+                         "HCCL's scratch memory, which may take twice HCCL_BUFFSIZE megabytes");
   }
 }
 
 void EnqueueCollective(const Collective& collective, const std::vector<Group>& groups,
                        const std::vector<Buffer>& buffers, const Rank& rank) {
   Stream& stream = rank.device.stream;
-  const Tensor& input = std::get<Tensor>(collective.launch.arguments.at(0).value);
-  const Tensor& output = std::get<Tensor>(collective.launch.arguments.at(1).value);
+  const Tensor &input = collective.sent(), &output = collective.received();
   const Buffer &sent = buffers[input.buffer], &received = buffers[output.buffer];
   const int64_t index = collective.groups[rank.position];
   if (index < 0) {

@@ -6,21 +6,9 @@
 
 namespace jax_aclnn::executor {
 
-// What the devices of a group share while they make their communicator.
-struct Connection {
-  const Group group;
-  Communicators::Handles& handles;
-  const std::string topic;  // Under which the root's process tells any others of it.
-  hccl::RootInfo root = {};
-};
-
-// Every device of the team calls this at once, each on its own thread. When it returns, HCCL has
-// taken its buffers, so that no program's collective can fail for want of them.
-void Join(Connection& connection, const Rank& rank);
-// Call it in each run, before anything is enqueued.
-void PrepareCollectives(const Rank& rank, bool is_deterministic);
-// HCCL may take more memory when it first uses an algorithm, and knows nothing of our pool.
-void LeaveRoomForAlgorithms(Device& device);
+// HCCL may take more memory when it first uses an algorithm, and knows nothing of our pool. A
+// failure then loses the devices. Throws if the room `is_required` and cannot be had.
+void LeaveRoomForAlgorithms(Device& device, bool is_required);
 
 // Meets the group, and then enqueues.
 void EnqueueCollective(const Collective& collective, const std::vector<Group>& groups,

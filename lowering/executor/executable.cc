@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <shared_mutex>
 
-#include "base/text.h"
 #include "executor/team_run.h"
 
 namespace jax_aclnn::executor {
@@ -13,12 +12,7 @@ Executable::Executable(Program program, Placement placement, Host host)
   if (devices_.empty()) return;
   FindKernels();
   if (JoinsProcesses()) {
-    const std::set<int> processes(placement_.processes.begin(), placement_.processes.end());
-    const std::string ids = Join(placement_.ids, ",", [](int id) { return std::to_string(id); });
-    joint_ = {{processes.begin(), processes.end()},
-              devices_,
-              program_.name,
-              placement_.fingerprint + std::to_string(std::hash<std::string>()(ids))};
+    joint_ = placement_.Jointly(program_.name, program_.groups);
     // All ranks would have to capture a collective together, and so to ask each other.
     program_.is_all_stretches = std::exchange(program_.is_replayable, false);
     program_.has_stretches |= program_.is_all_stretches;
@@ -51,7 +45,7 @@ std::vector<Executable::Results> Executable::Run(std::vector<Arguments>& argumen
   const Profile::Run profiled = Profile::BeginRun(number_, program_.name);
   for (size_t i = 0; i < shards_.size(); ++i) {
     executions->emplace_back(program_, shards_[i], std::exchange(arguments[i], {}),
-                             is_deterministic, profiled);
+                             is_deterministic, /*is_first=*/!has_run_[is_deterministic], profiled);
   }
   try {
     placement_.devices.size() == 1 ? executions->front().Run({*devices_[0]}, host_)
@@ -59,19 +53,30 @@ std::vector<Executable::Results> Executable::Run(std::vector<Arguments>& argumen
   } catch (...) {
     for (Arguments& each : arguments) each.memory.resize(program_.parameter_count);
     // A thread that still has a share in them is stuck on a lost device.
-    if (executions.use_count() > 1) throw;
-    for (const size_t parameter : program_.donated) {
-      const auto is_whole = [&](const Execution& each) { return each.Unspoilt(parameter); };
-      if (!std::all_of(executions->begin(), executions->end(), is_whole)) continue;
-      for (size_t i = 0; i < arguments.size(); ++i) {
-        arguments[i].memory[parameter] = (*executions)[i].Unspoilt(parameter);
-      }
-    }
+    if (executions.use_count() == 1) GiveBack(*executions, arguments);
     throw;
   }
+  has_run_[is_deterministic] = true;
   std::vector<Results> results;
   for (const Execution& each : *executions) results.push_back({each.Results(), each.turns()});
   return results;
+}
+
+void Executable::GiveBack(Executions& executions, std::vector<Arguments>& arguments) const {
+  const bool is_held_up =
+      !program_.groups.empty() &&
+      !std::all_of(executions.begin(), executions.end(), std::mem_fn(&Execution::has_started));
+  FirstFailure ignored;  // The run's own failure is what matters.
+  for (Execution& each : executions) ignored.Try([&] { each.RestoreBackups(); });
+  for (const size_t parameter : program_.donated) {
+    const auto is_whole = [&](const Execution& each) {
+      return each.Unspoilt(parameter, is_held_up);
+    };
+    if (!std::all_of(executions.begin(), executions.end(), is_whole)) continue;
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      arguments[i].memory[parameter] = executions[i].Unspoilt(parameter, is_held_up);
+    }
+  }
 }
 
 void Executable::RunAsTeam(const std::shared_ptr<Executions>& executions, bool is_deterministic) {
@@ -80,7 +85,7 @@ void Executable::RunAsTeam(const std::shared_ptr<Executions>& executions, bool i
     (*executions)[std::find(own.begin(), own.end(), &rank.device) - own.begin()].Run(rank,
                                                                                      self->host_);
   };
-  std::optional<JointRun> joint = joint_;
+  std::optional<JointProgram> joint = joint_;
   if (joint && is_deterministic) {
     joint->name += " under deterministic()";
     joint->fingerprint += '!';

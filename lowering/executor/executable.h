@@ -30,6 +30,7 @@ class Executable : public std::enable_shared_from_this<Executable> {
 
   void FindKernels();
   bool JoinsProcesses() const;
+  void GiveBack(Executions& executions, std::vector<Arguments>& arguments) const;
   void RunAsTeam(const std::shared_ptr<Executions>& executions, bool is_deterministic);
 
   static inline std::atomic<uint64_t> count_{0};
@@ -37,9 +38,10 @@ class Executable : public std::enable_shared_from_this<Executable> {
   Program program_;
   const Placement placement_;
   const std::vector<Device*> devices_ = OwnDevices(placement_.devices);
-  std::optional<JointRun> joint_;  // What each run is, if its collectives join processes.
+  std::optional<JointProgram> joint_;
   const Host host_;
   std::deque<Shard> shards_;
+  std::atomic<bool> has_run_[2] = {};  // To its end, without and with the deterministic mode.
   std::atomic<bool> may_replay_{program_.is_replayable || program_.has_stretches};
 };
 

@@ -3,19 +3,9 @@
 #include <algorithm>
 
 #include "executor/collective.h"
+#include "executor/handshake.h"
 
 namespace jax_aclnn::executor {
-namespace {
-
-void MeetOtherProcesses(const Rank& rank) {
-  Team& team = *rank.team;
-  if (static_cast<int64_t>(rank.position) == team.everyone[0]) {
-    rank.job->MeetReady(*rank.joint, [&] { team.CheckNotFailed(); });
-  }
-  team.Meet(rank.position, team.everyone, 0);
-}
-
-}  // namespace
 
 // It waits, or a fault in unrelated work could spoil the constants for every later run.
 Shard::Shard(const Program& program, Device& device, std::atomic<bool>& may_replay)
@@ -33,11 +23,12 @@ Shard::Shard(const Program& program, Device& device, std::atomic<bool>& may_repl
 }
 
 Execution::Execution(const Program& program, Shard& shard, Arguments arguments,
-                     bool is_deterministic, Profile::Run profiled)
+                     bool is_deterministic, bool is_first, Profile::Run profiled)
     : program_(program),
       shard_(shard),
       inputs_(std::move(arguments.made_in)),
       is_deterministic_(is_deterministic),
+      is_first_(is_first),
       profiled_(std::move(profiled)),
       allocations_(std::move(arguments.memory)) {
   allocations_.insert(allocations_.end(), shard.constants.begin(), shard.constants.end());
@@ -85,6 +76,7 @@ void Execution::Begin(const Rank& rank) {
   }
   if (!program_.groups.empty()) PrepareCollectives(rank, is_deterministic_);
   TakeAllocations();
+  if (is_first_) BackUp();
   Bindings bindings;
   try {
     bindings = TakeScratch(rank);
@@ -100,10 +92,12 @@ void Execution::Begin(const Rank& rank) {
   const Replayer::Captured* captured = profiled_ ? nullptr : replayer.Prepare(rank, bindings);
 
   // No device may spend its share of the state until all have their memory.
-  if (rank.team && (!program_.donated.empty() || !program_.groups.empty())) {
-    rank.team->Meet(rank.position, rank.team->everyone, 0);
+  if (rank.team && (!program_.donated.empty() || !program_.groups.empty())) ShakeHands(rank);
+  if (rank.joint && profiled_) {
+    static const Launch& kHandshake = *new Launch{"HcclAllGather"};
+    profiled_.Collective(device_, kHandshake, "handshake");
   }
-  if (rank.joint && rank.joint->is_first) MeetOtherProcesses(rank);
+  if (captured && !program_.groups.empty()) is_written_early_ = captured->is_written_early;
   if (captured) replayer.Replay(rank, *captured, bindings, is_replayed_);
   if (is_replayed_) {
     results_ = captured->results;
@@ -146,6 +140,30 @@ Allocation Execution::Duplicate(const Buffer& original, const AllocationSize& si
   return copy;
 }
 
+// Only running an FFI handler tells how much scratch memory it takes. The copies are on the host,
+// where they cannot be what leaves it none.
+void Execution::BackUp() {
+  for (const size_t parameter : program_.DonationsWrittenBeforeAHandler()) {
+    Allocation& own = allocations_[parameter];
+    if (originals_.count(parameter)) continue;
+    if (const AllocationSize& size = program_.allocations[parameter]; size.is_on_host) {
+      originals_[parameter] = std::exchange(own, Duplicate(*own, size));
+      continue;
+    }
+    std::vector<char> bytes(own->bytes);
+    device_.stream.CopyToHost(bytes.data(), *own);
+    backups_[parameter] = std::move(bytes);
+  }
+}
+
+void Execution::RestoreBackups() {
+  for (const auto& backup : backups_) {
+    const Allocation& own = allocations_[backup.first];
+    device_.Use(turns_, [&] { device_.stream.CopyToDevice(*own, backup.second.data()); });
+    originals_[backup.first] = own;
+  }
+}
+
 // It comes last, because until then blocks that are larger than we need can still make way.
 Bindings Execution::TakeScratch(const Rank& rank) {
   const AllocationSize& arena = program_.allocations[program_.arena];
@@ -156,8 +174,7 @@ Bindings Execution::TakeScratch(const Rank& rank) {
   for (const Allocation& each : allocations_) bindings.allocations.push_back(*each);
 
   std::optional<uint64_t>& bytes = shard_.workspace_bytes[is_deterministic_];
-  const bool is_first = !bytes;
-  if (is_first) bytes = Interpreter(program_, rank, bindings).Rehearse();
+  if (!bytes) bytes = Interpreter(program_, rank, bindings).Rehearse();
   try {
     workspace_ = device_.TakeScratch(Device::kWorkspace, *bytes);
   } catch (...) {
@@ -165,7 +182,9 @@ Bindings Execution::TakeScratch(const Rank& rank) {
   }
   bindings.workspace = *workspace_;
   for (const Stream::Side side : program_.sides) device_.stream.Open(side);
-  if (is_first && !program_.groups.empty()) LeaveRoomForAlgorithms(device_);
+  if (is_first_ && !program_.groups.empty()) {
+    LeaveRoomForAlgorithms(device_, /*is_required=*/!program_.donated.empty());
+  }
   return bindings;
 }
 
@@ -209,12 +228,15 @@ std::vector<Allocation> Execution::Results() const {
   return results;
 }
 
-Allocation Execution::Unspoilt(size_t parameter) const {
+Allocation Execution::Unspoilt(size_t parameter, bool is_held_up) const {
   if (const auto copied = originals_.find(parameter); copied != originals_.end()) {
     return copied->second;
   }
-  const bool is_written = interpreter_ && interpreter_->tally().is_written[parameter];
-  return is_replayed_ || is_written ? nullptr : allocations_[parameter];
+  // Such a graph waits for good in its first collective of all the devices.
+  const bool is_written = is_replayed_
+                              ? !is_held_up || is_written_early_[parameter]
+                              : interpreter_ && interpreter_->tally().is_written[parameter];
+  return is_written ? nullptr : allocations_[parameter];
 }
 
 }  // namespace jax_aclnn::executor

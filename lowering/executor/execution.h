@@ -35,20 +35,27 @@ struct Arguments {
 
 class Execution {
  public:
+  // It `is_first` until a run has ended well, and so shown how much memory the program needs.
   Execution(const Program& program, Shard& shard, Arguments arguments, bool is_deterministic,
-            Profile::Run profiled);
+            bool is_first, Profile::Run profiled);
 
   // If it fails before it has enqueued anything, it may be called again.
   void Run(const Rank& rank, const Host& host);
 
   TurnRange turns() const { return turns_; }
   std::vector<Allocation> Results() const;
-  // After a failure, the parameter's elements if nothing can have touched them. Otherwise null.
-  Allocation Unspoilt(size_t parameter) const;
+
+  // These are for after a failure.
+  bool has_started() const { return is_replayed_ || interpreter_; }
+  void RestoreBackups();
+  // The parameter's elements if nothing can have touched them, or else null. The run `is_held_up`
+  // if a device that its collectives need never started.
+  Allocation Unspoilt(size_t parameter, bool is_held_up) const;
 
  private:
   void TakeAllocations();
   Allocation Duplicate(const Buffer& original, const AllocationSize& size);
+  void BackUp();
   Bindings TakeScratch(const Rank& rank);
   void Begin(const Rank& rank);
   void Continue();
@@ -59,14 +66,16 @@ class Execution {
   Shard& shard_;
   Device& device_ = shard_.device;
   const std::vector<TurnRange> inputs_;
-  const bool is_deterministic_;
+  const bool is_deterministic_, is_first_;
   const Profile::Run profiled_;
   std::vector<Allocation> allocations_;
-  std::map<size_t, Allocation> originals_;  // Of the donated parameters that had to be copied.
+  std::map<size_t, Allocation> originals_;       // Of the donated parameters that had to be copied.
+  std::map<size_t, std::vector<char>> backups_;  // The same, on the host.
   Allocation workspace_;
   std::optional<Device::InUse> arena_in_use_;
   std::optional<Interpreter> interpreter_;
   bool is_replayed_ = false;
+  std::vector<bool> is_written_early_;          // By the graph, if it has collectives.
   std::optional<std::vector<size_t>> results_;  // Their allocations, once all is enqueued.
   TurnRange turns_;
 };

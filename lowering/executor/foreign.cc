@@ -13,8 +13,10 @@ struct XLA_FFI_Error : jax_aclnn::executor::Failure {
 
 struct XLA_FFI_ExecutionContext {
   jax_aclnn::Device& device;
-  void* stream;
-  std::vector<jax_aclnn::Allocation> scratch = {};  // Reused in stream order after the call.
+  const jax_aclnn::Buffer workspace;
+  void* stream = nullptr;
+  size_t taken_bytes = 0;
+  std::vector<jax_aclnn::Allocation> more = {};  // Reused in stream order after the call.
 };
 
 namespace jax_aclnn::executor {
@@ -30,11 +32,19 @@ XLA_FFI_Error* Unsupported(Arguments*) {
 XLA_FFI_Error* AllocateScratch(XLA_FFI_DeviceMemory_Allocate_Args* call) {
   try {
     constexpr size_t kAlignment = 64;  // Of aclrtMalloc.
+    XLA_FFI_ExecutionContext& context = *call->ctx;
     const size_t alignment = std::max(call->alignment, kAlignment);
-    const Allocation memory = call->ctx->device.Allocate(call->size + alignment - kAlignment);
-    const uintptr_t address = reinterpret_cast<uintptr_t>(memory->data);
+    if (std::max(call->size, alignment) > SIZE_MAX / 4) {
+      throw Failure(kResourceExhausted, "No NPU has so much memory.");
+    }
+    const size_t bytes = call->size + alignment - kAlignment;
+    uintptr_t address = reinterpret_cast<uintptr_t>(context.workspace.data) + context.taken_bytes;
+    if (context.taken_bytes + Padded(bytes) > context.workspace.bytes) {
+      const Allocation& more = context.more.emplace_back(context.device.Allocate(bytes));
+      address = reinterpret_cast<uintptr_t>(more->data);
+    }
+    context.taken_bytes += Padded(bytes);
     call->data = reinterpret_cast<void*>((address + alignment - 1) / alignment * alignment);
-    call->ctx->scratch.push_back(memory);
     return nullptr;
   } catch (...) {
     return new XLA_FFI_Error(CurrentFailure());
@@ -134,7 +144,8 @@ class EncodedAttributes {
 
 }  // namespace
 
-void CallForeignHandler(const ForeignCall& call, const std::vector<Buffer>& slots, Device& device) {
+uint64_t CallForeignHandler(const ForeignCall& call, const std::vector<Buffer>& slots,
+                            Buffer workspace, Device& device) {
   static const FfiTable table;
   std::deque<XLA_FFI_Buffer> buffers;
   const auto encode = [&](const std::vector<ForeignBuffer>& list) {
@@ -152,8 +163,9 @@ void CallForeignHandler(const ForeignCall& call, const std::vector<Buffer>& slot
   std::vector result_kinds(results.size(), XLA_FFI_RetType_BUFFER);
   const EncodedAttributes attributes(call.attributes);
 
+  XLA_FFI_ExecutionContext context{device, workspace};
   device.stream.EnqueueForeign([&](acl::Stream handle) {
-    XLA_FFI_ExecutionContext context{device, handle};
+    context.stream = handle;
     XLA_FFI_CallFrame frame = {
         XLA_FFI_CallFrame_STRUCT_SIZE,
         nullptr,
@@ -170,6 +182,7 @@ void CallForeignHandler(const ForeignCall& call, const std::vector<Buffer>& slot
         reinterpret_cast<XLA_FFI_Handler*>(call.handler)(&frame));
     if (error) throw Failure(error->code, call.target + ": " + error->message);
   });
+  return context.taken_bytes;
 }
 
 }  // namespace jax_aclnn::executor

@@ -32,7 +32,9 @@ struct ForeignCall {
   std::string source;
 };
 
-// Only from within Device::Use. Throws what the handler reports.
-void CallForeignHandler(const ForeignCall& call, const std::vector<Buffer>& slots, Device& device);
+// Only from within Device::Use. Throws what the handler reports. Its scratch memory comes from the
+// workspace, and then from the pool. Returns the size of a workspace that would hold it all.
+uint64_t CallForeignHandler(const ForeignCall& call, const std::vector<Buffer>& slots,
+                            Buffer workspace, Device& device);
 
 }  // namespace jax_aclnn::executor

@@ -81,7 +81,7 @@ Interpreter::Interpreter(const Program& program, const Rank& rank, Bindings bind
       slices_(program.slot_count, {program.arena, 0}),
       buffers_(program.slot_count),
       registers_(program.registers) {
-  tally_.is_written.resize(program.allocations.size());
+  tally_.is_written = tally_.is_written_early = std::vector<bool>(program.allocations.size());
   for (size_t i = 0; i < program.arena; ++i) {
     const size_t parameters = program.parameter_count;
     const Slot slot = i < parameters ? i : program.constants[i - parameters].first;
@@ -89,13 +89,16 @@ Interpreter::Interpreter(const Program& program, const Rank& rank, Bindings bind
   }
 }
 
+void Interpreter::NeedWorkspace(uint64_t bytes) {
+  tally_.largest_workspace = std::max(tally_.largest_workspace, bytes);
+}
+
 uint64_t Interpreter::Rehearse() {
   for (const Instruction& instruction : program_.body) {
     if (const auto* assign = std::get_if<Assign>(&instruction)) {
       Point(assign->slot, Choose(*assign), assign->bytes);
       if (assign->keeps_contents && program_.allocations[assign->slices[0].allocation].is_on_host) {
-        tally_.largest_workspace =
-            std::max<uint64_t>(tally_.largest_workspace, std::min(assign->bytes, kLargestPiece));
+        NeedWorkspace(std::min(assign->bytes, kLargestPiece));
       }
     } else if (const auto* share = std::get_if<Share>(&instruction)) {
       Step(*share);
@@ -115,8 +118,7 @@ void Interpreter::Rehearse(const KernelLaunch& instruction) {
         Patched(instruction.launch, instruction.patches, [=](Register) { return value; });
     Explaining(launch, rank_.device.runtime, [&] {
       try {
-        tally_.largest_workspace =
-            std::max(tally_.largest_workspace, stream_.Plan(launch, buffers_));
+        NeedWorkspace(stream_.Plan(launch, buffers_));
       } catch (const Error& error) {
         if (!is_patched || (value == 0 && error.kind == Error::kCann)) throw;
       }
@@ -184,6 +186,7 @@ void Interpreter::Step(const Assign& instruction) {
   void* const before = buffers_[instruction.slot].data;
   const Slice slice = Choose(instruction);
   tally_.is_written[slice.allocation] = true;
+  if (!has_heard_from_all_) tally_.is_written_early[slice.allocation] = true;
   Point(instruction.slot, slice, instruction.bytes);
   const Buffer& after = buffers_[instruction.slot];
   if (!instruction.keeps_contents || after.data == before) return;
@@ -261,7 +264,7 @@ void Interpreter::Record(const Launch& original, const std::vector<Patch>& patch
     RecordLaunch(launch, outcome);
   }
   ++tally_.launches;
-  tally_.largest_workspace = std::max(tally_.largest_workspace, outcome.workspace_bytes);
+  NeedWorkspace(outcome.workspace_bytes);
   if (log_) log_->push_back({&original, outcome.workspace_bytes});
 }
 
@@ -361,11 +364,18 @@ void Interpreter::Step(const Collective& instruction) {
   if (profiled && instruction.groups[rank_.position] >= 0) {
     profiled.Collective(rank_.device, instruction.launch, instruction.scope);
   }
+  const int64_t group = instruction.groups[rank_.position];
+  const Slot received = instruction.received().buffer;
+  const bool needs_all = group >= 0 && program_.groups[group].size() == instruction.groups.size() &&
+                         instruction.kind != Collective::kPermute && buffers_[received].bytes > 0;
+  if (needs_all && !instruction.overlaps) has_heard_from_all_ = true;
+  if (needs_all && !awaited_from_all_) awaited_from_all_ = received;
 }
 
 void Interpreter::Step(const Done& instruction) {
   EndStretch();
   stream_.Finish(instruction.target);
+  has_heard_from_all_ |= awaited_from_all_ == instruction.target;
 }
 
 void Interpreter::Step(const Compute& instruction) {
@@ -404,8 +414,9 @@ void Interpreter::Step(const HostOperation& instruction) {
 
 void Interpreter::Step(const ForeignCall& instruction) {
   EndStretch();
-  Noting("called from", instruction.source,
-         [&] { CallForeignHandler(instruction, buffers_, rank_.device); });
+  Noting("called from", instruction.source, [&] {
+    NeedWorkspace(CallForeignHandler(instruction, buffers_, bindings_.workspace, rank_.device));
+  });
 }
 
 }  // namespace jax_aclnn::executor

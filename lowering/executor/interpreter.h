@@ -55,7 +55,8 @@ class Interpreter {
   struct Tally {
     uint64_t launches = 0, loop_steps = 0, largest_workspace = 0;
     uint64_t bytes_to_device = 0, bytes_to_host = 0;
-    std::vector<bool> is_written;  // By allocation.
+    // By allocation. It is early until a collective that needs every device has ended.
+    std::vector<bool> is_written, is_written_early;
   };
 
   Interpreter(const Program& program, const Rank& rank, Bindings bindings);
@@ -82,6 +83,7 @@ class Interpreter {
 
  private:
   bool IsTooLongForGraph() const;
+  void NeedWorkspace(uint64_t bytes);
   void Point(Slot slot, Slice slice, size_t bytes);
   Slice Choose(const Assign& instruction) const;
   // The launch with each patch's `value` in it, and in this run's mode.
@@ -125,6 +127,8 @@ class Interpreter {
   std::vector<int64_t> registers_;
   size_t next_ = 0;
   Tally tally_;
+  std::optional<Slot> awaited_from_all_;
+  bool has_heard_from_all_ = false;
   Launch patched_;
   bool holds_back_ = false;
   Stretch stretch_;

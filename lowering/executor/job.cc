@@ -6,6 +6,7 @@
 
 #include "base/reader.h"
 #include "base/text.h"
+#include "base/writer.h"
 
 namespace jax_aclnn::executor {
 namespace {
@@ -27,10 +28,6 @@ std::string Topic(const char* kind, uint64_t number) {
 std::string AnswerKey(uint64_t call, int process) {
   return Topic("answer", call) + Topic("", process);
 }
-
-// These two write what Reader reads.
-std::string Word(uint64_t value) { return {reinterpret_cast<const char*>(&value), sizeof value}; }
-std::string Text(const std::string& text) { return Word(text.size()) + text; }
 
 std::string Disagreement(const std::string& one, const std::string& its_program,
                          const std::string& other, const std::string& others_program) {
@@ -67,11 +64,11 @@ bool Job::Put(const std::string& key, const std::string& value) {
   return !has_left_ && store_.put(key, value);
 }
 
-std::shared_ptr<JointRun> Job::Begin(JointRun given) {
+std::shared_ptr<JointRun> Job::Begin(JointProgram program) {
   CheckNotFailed();
   if (has_left_)
     throw Failure(kFailedPrecondition, "This process is exiting, and has left its job.");
-  const auto run = std::make_shared<JointRun>(std::move(given));
+  const auto run = std::make_shared<JointRun>(std::move(program));
   run->circle = run->processes.size() == hosts_.size()
                     ? "all"
                     : Join(run->processes, ",", [](int each) { return std::to_string(each); });
@@ -84,7 +81,7 @@ std::shared_ptr<JointRun> Job::Begin(JointRun given) {
   for (Device* device : run->devices) {
     if (!std::count(devices_.begin(), devices_.end(), device)) devices_.push_back(device);
   }
-  OldestRun();
+  OldestRun();  // Forgets those that have ended.
   return runs_.emplace_back(run);
 }
 
@@ -101,52 +98,42 @@ std::string Job::Await(const JointRun& run, const std::string& topic, const Chec
   }
 }
 
-// It hears all before it judges. One that is warm, and so never comes, will be waiting for good.
-void Job::ComparePrograms(JointRun& run, const Check& check) {
-  Publish(run, Topic("program", process), Text(run.fingerprint) + Text(run.name));
-  std::string problem;
+// It hears all before it judges. One that never comes is waiting for good in another run.
+std::optional<Failure> Job::Confer(const JointRun& run, const char* occasion,
+                                   std::optional<Failure> obstacle, const Check& check) {
+  Writer own;
+  own.Text(run.fingerprint).Text(run.name).Word(obstacle ? obstacle->code : 0);
+  Publish(run, Topic(occasion, process), own.Text(obstacle ? obstacle->message : "").bytes);
   for (const int other : run.processes) {
     if (other == process) continue;
-    const std::string bytes = Await(run, Topic("program", other), check);
+    const std::string bytes = Await(run, Topic(occasion, other), check);
+    if (obstacle) continue;
     Reader reader(bytes);
-    if (reader.Text() == run.fingerprint || !problem.empty()) continue;
-    problem = Disagreement(NameOf(process), run.name, NameOf(other), reader.Text());
-  }
-  if (problem.empty()) return;
-  std::lock_guard lock(mutex_);
-  run.is_called_off = true;
-  throw Failure(kFailedPrecondition, problem);
-}
-
-void Job::MeetReady(JointRun& run, const Check& check) {
-  {
-    std::lock_guard lock(mutex_);
-    if (std::exchange(run.has_reported, true)) throw Failure(kCancelled, "It was called off.");
-  }
-  Publish(run, Topic("ready", process), Word(0));
-  for (const int other : run.processes) {
-    if (other == process) continue;
-    const std::string bytes = Await(run, Topic("ready", other), check);
-    Reader reader(bytes);
-    if (const auto code = static_cast<Code>(reader.Word())) {
-      std::lock_guard lock(mutex_);
-      run.is_called_off = true;
-      throw Failure(code == kCancelled ? kFailedPrecondition : code,
-                    "In " + NameOf(other) + ", " + run.name + " could not start: " + reader.Text());
+    const std::string fingerprint = reader.Text(), name = reader.Text();
+    if (fingerprint != run.fingerprint) {
+      obstacle.emplace(kFailedPrecondition,
+                       Disagreement(NameOf(process), run.name, NameOf(other), name));
+    } else if (const auto code = static_cast<Code>(reader.Word())) {
+      obstacle.emplace(code == kCancelled ? kFailedPrecondition : code,
+                       "In " + NameOf(other) + ", " + name + " could not start: " + reader.Text());
     }
   }
   std::lock_guard lock(mutex_);
-  agreed_.insert(run.fingerprint);
+  if (!obstacle) agreed_.insert(run.fingerprint);
+  return obstacle;
 }
 
-void Job::CallOff(JointRun& run, const Failure& cause) {
-  {
-    std::lock_guard lock(mutex_);
-    if (!run.is_first || std::exchange(run.has_reported, true)) return;
-  }
-  Publish(run, Topic("ready", process), Word(cause.code) + Text(cause.message));
+Buffer Job::Reserve(Device& device, size_t bytes) {
+  std::unique_lock lock(mutex_);
+  Allocation& memory = reserved_[&device];
+  lock.unlock();
+  if (!memory || memory->bytes < bytes) memory = device.Allocate(bytes);
+  return *memory;
+}
+
+void Job::End(JointRun& run) {
   std::lock_guard lock(mutex_);
-  run.is_called_off = true;
+  run.has_returned = true;
 }
 
 void Job::NoteEnqueued(JointRun& run, Device& device, TurnRange turns) {
@@ -159,9 +146,8 @@ std::shared_ptr<JointRun> Job::OldestRun() {
     return part.first->stream.turns().HaveFinished(part.second);
   };
   runs_.remove_if([&](const auto& run) {
-    return run->is_called_off ||
-           (run->enqueued.size() == run->devices.size() &&
-            std::all_of(run->enqueued.begin(), run->enqueued.end(), has_finished));
+    return run->has_returned &&
+           std::all_of(run->enqueued.begin(), run->enqueued.end(), has_finished);
   });
   return runs_.empty() ? nullptr : runs_.front();
 }
@@ -305,13 +291,13 @@ bool Job::HasReached(const JointRun& run, int other, const Answer& answer) {
 
 std::string Job::WriteAnswer() {
   std::lock_guard lock(mutex_);
-  std::string bytes = Word(compilations > 0) + Word(OldestRun() != nullptr) + Word(latest_.size());
+  Writer answer;
+  answer.Word(compilations > 0).Word(OldestRun() != nullptr).Word(latest_.size());
   for (const auto& [circle, latest] : latest_) {
-    bytes += Text(circle) + Word(latest.size());
-    for (const Past& past : latest)
-      bytes += Word(past.number) + Text(past.name) + Text(past.fingerprint);
+    answer.Text(circle).Word(latest.size());
+    for (const Past& past : latest) answer.Word(past.number).Text(past.name).Text(past.fingerprint);
   }
-  return bytes;
+  return answer.bytes;
 }
 
 Job::Answer Job::ReadAnswer(const std::string& bytes, const std::string& circle) {

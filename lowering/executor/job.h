@@ -1,8 +1,8 @@
 // This process's part in a job of several, which talk through JAX's key-value store.
 //
-// They meet there only before a program's first run. Afterwards each enqueues on its own, and HCCL
-// tells none that another has failed. So a failure is published, and a thread looks for that. It
-// also calls the roll when a run does not end, to find who has died or has never arrived.
+// They meet there only before a program's first run, and to learn why a run did not start. Once it
+// has, HCCL tells none that another has failed. So a failure is published, and a thread looks for
+// that. It also calls the roll when a run does not end, to find who has died or has never arrived.
 #pragma once
 
 #include <chrono>
@@ -11,8 +11,7 @@
 #include <set>
 #include <shared_mutex>
 
-#include "executor/failure.h"
-#include "runtime/device.h"
+#include "executor/team.h"
 
 namespace jax_aclnn::executor {
 
@@ -23,18 +22,26 @@ struct Store {
   std::function<bool(const std::string& key, const std::string& value)> put;
 };
 
-// One run of a program whose collectives join several processes.
-struct JointRun {
+// A program whose collectives join several processes.
+struct JointProgram {
   std::vector<int> processes;    // Sorted, and with this one.
   std::vector<Device*> devices;  // This process's.
+  Group everyone;                // All its positions.
   std::string name, fingerprint;
+};
 
+struct JointRun : JointProgram {
+  enum Stage { kBeforeHandshake, kRefused, kStarted };
+
+  explicit JointRun(JointProgram program) : JointProgram(std::move(program)) {}
+
+  std::atomic<Stage> stage{kBeforeHandshake};
   // The job fills in the rest.
-  std::string circle = {};  // Stands for the processes.
-  uint64_t number = 0;      // Among the runs of that circle, from 1.
-  bool is_first = false;    // Whether they have yet to agree on this program.
-  bool has_reported = false, is_called_off = false;
-  std::vector<std::pair<Device*, TurnRange>> enqueued = {};
+  std::string circle;     // Stands for the processes.
+  uint64_t number = 0;    // Among the runs of that circle, from 1.
+  bool is_first = false;  // Whether they have yet to agree on this program.
+  bool has_returned = false;
+  std::vector<std::pair<Device*, TurnRange>> enqueued;
 };
 
 // It is never destroyed, because its thread may outlive everything else.
@@ -48,14 +55,15 @@ class Job {
   Job(int process, std::vector<std::string> hosts, Clock::duration patience, Store store);
 
   // All its processes must call this in the same order. Throws if the job has failed.
-  std::shared_ptr<JointRun> Begin(JointRun run);
-  // These three are for a first run. If they call it off, they do so in all its processes, and
-  // nothing is harmed. This one does if the programs differ.
-  void ComparePrograms(JointRun& run, const Check& check);
-  // Waits until the others have their memory too. It calls the run off if one cannot start.
-  void MeetReady(JointRun& run, const Check& check);
-  // In place of that.
-  void CallOff(JointRun& run, const Failure& cause);
+  std::shared_ptr<JointRun> Begin(JointProgram program);
+  // It will enqueue nothing more.
+  void End(JointRun& run);
+  // Each of the run's processes tells the others its program, and its `obstacle` if it has one.
+  // Returns why the run cannot start, and then does so in all of them.
+  std::optional<Failure> Confer(const JointRun& run, const char* occasion,
+                                std::optional<Failure> obstacle, const Check& check);
+  // At least so many bytes, which stay for the next call. Only from within Device::Use.
+  Buffer Reserve(Device& device, size_t bytes);
 
   // For what one process of a run has to tell the others.
   void Publish(const JointRun& run, const std::string& topic, const std::string& value);
@@ -117,7 +125,8 @@ class Job {
   std::list<std::shared_ptr<JointRun>> runs_;       // Those that may not have ended.
   std::map<std::string, std::deque<Past>> latest_;  // By circle.
   std::set<std::string> agreed_;                    // Fingerprints.
-  std::vector<Device*> devices_;
+  std::vector<Device*> devices_;                    // Those that have been in a joint run.
+  std::map<const Device*, Allocation> reserved_;
 
   // Only the watching thread has these.
   std::vector<Clock::time_point> calls_;  // When each roll call was seen.

@@ -13,6 +13,9 @@ struct Placement {
     for (size_t i = 0; i < ids.size(); ++i) ids[i] = devices[i]->hardware_id;
   }
 
+  // `groups` are those of its collectives.
+  JointProgram Jointly(std::string name, const std::vector<Group>& groups) const;
+
   std::vector<Device*> devices;  // Null for one of another process.
   std::vector<int> ids;          // Among the devices of all processes.
 

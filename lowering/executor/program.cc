@@ -212,6 +212,23 @@ size_t Program::CommunicatorCount(size_t position) const {
   });
 }
 
+std::set<size_t> Program::DonationsWrittenBeforeAHandler() const {
+  size_t end = 0;  // No call can follow an instruction from here on.
+  for (size_t i = 0; i < body.size(); ++i) {
+    const auto* jump = std::get_if<JumpIfEqual>(&body[i]);
+    if (std::holds_alternative<ForeignCall>(body[i]) || (jump && jump->target < end)) end = i + 1;
+  }
+  std::set<size_t> written;
+  for (size_t i = 0; i < end; ++i) {
+    const auto* assign = std::get_if<Assign>(&body[i]);
+    if (!assign) continue;
+    for (const Slice& slice : assign->slices) {
+      if (slice.allocation < parameter_count) written.insert(slice.allocation);
+    }
+  }
+  return written;
+}
+
 Program ReadProgram(std::string_view bytes, size_t device_count,
                     const std::vector<void*>& handlers) {
   return ProgramReader(bytes, device_count, handlers).ReadAll();

@@ -47,7 +47,12 @@ struct KernelLaunch {
 // Each list has an entry for each position. -1 stands for none.
 struct Collective {
   enum Kind { kAllReduce, kReduceScatter, kAllGather, kAllToAll, kPermute, kRagged, kKindCount };
-  Launch launch;  // Its first two tensors are what is sent and what is received.
+
+  const Tensor& tensor(size_t i) const { return std::get<Tensor>(launch.arguments.at(i).value); }
+  const Tensor& sent() const { return tensor(0); }
+  const Tensor& received() const { return tensor(1); }
+
+  Launch launch;
   Kind kind;
   int reduction;
   std::vector<int64_t> groups;  // Indices into the program's. A device that has none is alone.
@@ -127,6 +132,8 @@ struct AllocationSize {
 struct Program {
   // How many of the groups have the device at this position.
   size_t CommunicatorCount(size_t position) const;
+  // The donated parameters that may be written before a foreign call has returned.
+  std::set<size_t> DonationsWrittenBeforeAHandler() const;
 
   std::string name;
   std::vector<Group> groups;

@@ -29,10 +29,8 @@ int64_t CheckInside(int64_t offset, int64_t size, const Tensor& array, const cha
 
 std::vector<RaggedRound> ReadRounds(const Collective& collective,
                                     const std::vector<Buffer>& buffers, Stream& stream) {
-  const auto tensor = [&](size_t i) -> const Tensor& {
-    return std::get<Tensor>(collective.launch.arguments.at(i).value);
-  };
-  const Tensor &operand = tensor(0), &output = tensor(1), &table = tensor(2);
+  const Tensor &operand = collective.sent(), &output = collective.received();
+  const Tensor& table = collective.tensor(2);
   const size_t ranks = table.shape.at(1), slices = table.shape.at(2);
   std::vector<int64_t> numbers(buffers[table.buffer].bytes / sizeof(int64_t));
   stream.CopyToHost(numbers.data(), {buffers[table.buffer].data, numbers.size() * sizeof(int64_t)});

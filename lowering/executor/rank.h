@@ -12,7 +12,8 @@ struct Rank {
   // The rest is for a program on several devices.
   size_t position = 0;
   Team* team = nullptr;
-  std::vector<Communicators::Handles> communicators = {};  // For each of the program's groups.
+  // For each of the program's groups. A joint run has one more, for all its devices.
+  std::vector<Communicators::Handles> communicators = {};
   // And these for one whose collectives join several processes.
   Job* job = nullptr;
   std::shared_ptr<JointRun> joint = nullptr;

@@ -112,6 +112,7 @@ const Replayer::Captured* Replayer::Capture(const Rank& rank, Freezing freezing,
     return nullptr;
   }
   made.results = interpreter.Results();
+  made.is_written_early = interpreter.tally().is_written_early;
   made.bytes_to_device = interpreter.tally().bytes_to_device;
   made.bytes_to_host = interpreter.tally().bytes_to_host;
   for (const size_t i : made.freezing.copied) {
@@ -135,7 +136,8 @@ std::optional<Failure> TryToStart(Device& device, Graph& graph, bool is_first) {
 }
 
 // Once one device has started, the others must. So with a new graph one goes ahead alone.
-std::optional<Failure> Replayer::StartInTeam(const Rank& rank, Graph& graph, bool is_first) {
+std::optional<Failure> Replayer::StartInTeam(const Rank& rank, Graph& graph, bool is_first,
+                                             bool& has_begun) {
   std::optional<Failure> failure;
   const bool leads = is_first && static_cast<int64_t>(rank.position) == rank.team->everyone[0];
   if (leads) failure = TryToStart(rank.device, graph, is_first);
@@ -147,8 +149,11 @@ std::optional<Failure> Replayer::StartInTeam(const Rank& rank, Graph& graph, boo
     if (leads || !TryToStart(rank.device, graph, is_first)) return;
     rank.device.graphs.DropAll(/*except=*/&graph);
     rank.device.graphs.Tidy();
-    Noting("while replaying", program_.name + ". JAX_ACLNN_REPLAY=0 turns replay off",
-           [&] { rank.device.graphs.Replay(graph); });
+    Noting("while replaying", program_.name + ". JAX_ACLNN_REPLAY=0 turns replay off", [&] {
+      const auto again = TryToStart(rank.device, graph, is_first);
+      has_begun = !again;
+      if (again) throw *again;
+    });
   });
   return std::nullopt;
 }
@@ -161,7 +166,7 @@ void Replayer::Replay(const Rank& rank, const Captured& captured, const Bindings
   has_begun = true;
   Noting("while replaying", program_.name, [&] {
     const auto failure = program_.groups.empty() ? TryToStart(rank.device, graph, is_first)
-                                                 : StartInTeam(rank, graph, is_first);
+                                                 : StartInTeam(rank, graph, is_first, has_begun);
     if (failure) {
       has_begun = false;
       rank.device.stream.Synchronize();  // Which fails too, if the trouble was the stream's.

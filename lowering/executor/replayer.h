@@ -31,6 +31,7 @@ class Replayer {
     Bindings bindings;  // With the fixed slots in place of the allocations that are copied.
     std::vector<size_t> results = {};
     std::vector<size_t> copied_out = {};
+    std::vector<bool> is_written_early = {};  // As the interpreter tallies it.
     std::vector<Launched> launches = {};
     uint64_t bytes_to_device = 0, bytes_to_host = 0;
     std::shared_ptr<Graph> graph = nullptr;
@@ -53,7 +54,8 @@ class Replayer {
   // Whether every device brings this value. With no collectives each decides alone.
   bool AllAgree(const Rank& rank, uint64_t value) const;
   const Captured* Capture(const Rank& rank, Freezing freezing, const Bindings& bindings);
-  std::optional<Failure> StartInTeam(const Rank& rank, Graph& graph, bool is_first);
+  std::optional<Failure> StartInTeam(const Rank& rank, Graph& graph, bool is_first,
+                                     bool& has_begun);
   void GiveUp(const Rank& rank, const Failure& cause);
 
   const Program& program_;

@@ -18,6 +18,10 @@ std::atomic<uint64_t> team_count{0};
 
 }  // namespace
 
+uint32_t RankOf(int64_t position, const Group& group) {
+  return std::find(group.begin(), group.end(), position) - group.begin();
+}
+
 std::vector<Device*> OwnDevices(std::vector<Device*> members) {
   members.erase(std::remove(members.begin(), members.end(), nullptr), members.end());
   return members;

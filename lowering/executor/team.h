@@ -18,6 +18,9 @@ namespace jax_aclnn::executor {
 // Positions among a program's devices, by rank.
 using Group = std::vector<int64_t>;
 
+// The group's size, if the position is not in it.
+uint32_t RankOf(int64_t position, const Group& group);
+
 // Those that are not null.
 std::vector<Device*> OwnDevices(std::vector<Device*> members);
 

@@ -2,7 +2,8 @@
 
 #include <algorithm>
 
-#include "executor/collective.h"
+#include "executor/connection.h"
+#include "executor/handshake.h"
 #include "runtime/runtime.h"
 
 namespace jax_aclnn::executor {
@@ -17,15 +18,19 @@ constexpr milliseconds kGrace(1000);
 
 thread_local bool is_device_thread = false;
 
+Failure Interruption() { return {kCancelled, "The program was interrupted."}; }
+
 class TeamRun {
  public:
   TeamRun(const Placement& placement, const std::function<bool()>& was_interrupted)
       : placement_(placement), was_interrupted_(was_interrupted) {}
 
   std::optional<Failure> Run(const std::vector<Group>& groups, const Task& task);
-  void RunJointly(const JointRun& joint, const std::vector<Group>& groups, const Task& task);
+  void RunJointly(const JointProgram& joint, const std::vector<Group>& groups, const Task& task);
 
  private:
+  // Returns why the run did not start, in any process. It throws what must end the job.
+  std::optional<Failure> TryJointly(const std::vector<Group>& groups, const Task& task);
   void Connect(const Group& group);
   // Returns the team once all its threads have left, or a failure has done damage.
   std::shared_ptr<Team> Start(const Task& task, bool may_interrupt);
@@ -37,6 +42,7 @@ class TeamRun {
   const std::vector<Device*> devices_ = OwnDevices(placement_.devices);
   Communicators& communicators_ = devices_[0]->runtime.communicators;
   std::shared_ptr<JointRun> joint_;
+  std::shared_ptr<Team> latest_team_;
   std::vector<Communicators::Devices> groups_;
   std::vector<Communicators::Handles> handles_;
 };
@@ -50,8 +56,8 @@ void TeamRun::Connect(const Group& group) {
     communicators_.hccl.api();  // Loads it.
     const auto connection = std::make_shared<Connection>(
         Connection{group, communicators_.Get(members), "root/" + std::to_string(groups_.size())});
-    const auto team =
-        Start([connection](const Rank& rank) { Join(*connection, rank); }, /*may_interrupt=*/false);
+    const auto team = Start([connection](const Rank& rank) { JoinCommunicator(*connection, rank); },
+                            /*may_interrupt=*/false);
     if (const auto failure = team->failure()) {
       if (joint_) throw *failure;
       team->Fail(*failure, Team::kCommunicators);
@@ -62,29 +68,43 @@ void TeamRun::Connect(const Group& group) {
   handles_.push_back(communicators_.Get(members));
 }
 
-void TeamRun::RunJointly(const JointRun& joint, const std::vector<Group>& groups,
+void TeamRun::RunJointly(const JointProgram& joint, const std::vector<Group>& groups,
                          const Task& task) {
   Job& job = *placement_.job;
   joint_ = job.Begin(joint);
+  Cleanup end([&] { job.End(*joint_); });
+  std::optional<Failure> refusal;
   try {
-    const auto check = [&] {
-      if (was_interrupted_()) throw Failure(kCancelled, "The program was interrupted.");
-    };
-    if (joint_->is_first) job.ComparePrograms(*joint_, check);
-    for (const Group& group : groups) Connect(group);
-    const auto team = Start(task, /*may_interrupt=*/true);
-    if (const auto failure = team->failure()) {
-      if (team->damage() == Team::kNone) job.CallOff(*joint_, *failure);
-      throw *failure;
-    }
+    refusal = TryJointly(groups, task);
   } catch (...) {
     const Failure failure = CurrentFailure();
-    if (joint_->is_called_off) throw;
     job.Fail(failure.message);
+    if (latest_team_) latest_team_->AwaitAll(kGrace);  // Then what it never touched is given back.
     if (failure.code == kCancelled) throw;
     for (const Device* device : devices_) device->stream.CheckNotLost();
     job.CheckNotFailed();
   }
+  if (refusal) throw *refusal;
+}
+
+std::optional<Failure> TeamRun::TryJointly(const std::vector<Group>& groups, const Task& task) {
+  Job& job = *placement_.job;
+  const auto check = [&] {
+    if (was_interrupted_()) throw Interruption();
+  };
+  // Processes whose programs differ could not even make their communicators.
+  if (joint_->is_first) {
+    if (auto refusal = job.Confer(*joint_, "program", std::nullopt, check)) return refusal;
+  }
+  for (const Group& group : groups) Connect(group);
+  Connect(joint_->everyone);
+  const auto team = Start(task, /*may_interrupt=*/true);
+  const auto failure = team->failure();
+  if (!failure) return std::nullopt;
+  if (team->damage() != Team::kNone) throw *failure;
+  const bool is_ours = joint_->stage == JointRun::kBeforeHandshake;
+  if (is_ours && Start(Decline, /*may_interrupt=*/true)->failure()) throw *failure;
+  return job.Confer(*joint_, "refusal", is_ours ? failure : std::nullopt, check).value_or(*failure);
 }
 
 std::optional<Failure> TeamRun::Run(const std::vector<Group>& groups, const Task& task) {
@@ -100,21 +120,23 @@ std::optional<Failure> TeamRun::Run(const std::vector<Group>& groups, const Task
 
 std::shared_ptr<Team> TeamRun::Start(const Task& task, bool may_interrupt) {
   // Shared, because a thread still holds the team's mutex when it has been seen to leave.
-  const auto team = std::make_shared<Team>(placement_.devices);
+  const auto team = latest_team_ = std::make_shared<Team>(placement_.devices);
   for (const size_t position : team->everyone) {
     Device& device = *placement_.devices[position];
-    const auto take_part =
-        [rank = Rank{device, position, team.get(), handles_, placement_.job, joint_}, team,
-         own = std::make_shared<Task>(task)] {
-          is_device_thread = true;
-          try {
-            (*own)(rank);
-          } catch (...) {
-            team->Fail(CurrentFailure("on", rank.device.name));
-          }
-          *own = nullptr;  // So that the caller alone holds what the task refers to.
-          team->Leave();
-        };
+    const auto take_part = [rank = Rank{device, position, team.get(), handles_, placement_.job,
+                                        joint_},
+                            team, own = std::make_shared<Task>(task)] {
+      is_device_thread = true;
+      try {
+        (*own)(rank);
+      } catch (...) {
+        // Its other threads may be waiting for a process that waits for this one.
+        const bool ends_job = rank.joint && rank.joint->stage == JointRun::kStarted;
+        team->Fail(CurrentFailure("on", rank.device.name), ends_job ? Team::kDevices : Team::kNone);
+      }
+      *own = nullptr;  // So that the caller alone holds what the task refers to.
+      team->Leave();
+    };
     try {
       device.worker.Post(take_part);
     } catch (...) {
@@ -130,7 +152,7 @@ std::shared_ptr<Team> TeamRun::Start(const Task& task, bool may_interrupt) {
     }
     if (!may_interrupt || !was_interrupted_()) continue;
     may_interrupt = false;
-    team->Fail({kCancelled, "The program was interrupted."});
+    team->Fail(Interruption(), joint_ ? Team::kDevices : Team::kNone);
   }
   return team;
 }
@@ -150,7 +172,8 @@ void TeamRun::Recover(Team& team, const std::vector<Communicators::Devices>& gro
 
 }  // namespace
 
-std::optional<Failure> RunOnEach(const Placement& placement, const std::optional<JointRun>& joint,
+std::optional<Failure> RunOnEach(const Placement& placement,
+                                 const std::optional<JointProgram>& joint,
                                  const std::vector<Group>& groups,
                                  const std::function<bool()>& was_interrupted,
                                  const Task& enqueue) {

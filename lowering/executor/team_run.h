@@ -10,8 +10,9 @@ namespace jax_aclnn::executor {
 // finished `enqueue`. It throws the first failure, except that it returns one of `enqueue` that
 // cost only the communicators. The threads of lost devices may go on, with a copy of `enqueue`.
 //
-// If `joint` is given, any failure ends the job, unless the run is a first and has yet to start.
-std::optional<Failure> RunOnEach(const Placement& placement, const std::optional<JointRun>& joint,
+// If `joint` is given, `enqueue` must shake hands. A failure after that ends the job.
+std::optional<Failure> RunOnEach(const Placement& placement,
+                                 const std::optional<JointProgram>& joint,
                                  const std::vector<Group>& groups,
                                  const std::function<bool()>& was_interrupted,
                                  const std::function<void(const Rank&)>& enqueue);

@@ -143,7 +143,7 @@ int32_t jax_aclnn_package_version(const char* library, const char* package) {
   std::string name = OrEmpty(package);
   int32_t version = 0;
   if (runtime->api().aclsysGetVersionNum(name.data(), &version) == 0) return version;
-  runtime->api().aclGetRecentErrMsg();  // which clears it, so that no later error quotes it
+  ForgetCannMessage(runtime->api());
   return 0;
 }
 

@@ -21,8 +21,8 @@ void jax_aclnn_ffi_version(int* major, int* minor);
 
 // Loads and initialises `library`, "cann" or "emulator", and looks for the space-separated kernels.
 // JSON: {"error", "root", "searched", "libraries", "soc", "chip", "bfloat16", "devices",
-//        "acl_version": [major, minor], "kernels": {name: library or null}, "pool":
-//        {"cached_bytes", "limit_bytes"}}
+//        "acl_version": [major, minor], "vector_cores", "kernels": {name: library or null},
+//        "pool": {"cached_bytes", "limit_bytes"}}
 const char* jax_aclnn_describe(const char* library, const char* kernels);
 
 // The version of one of a loaded library's packages, such as 90100000 for 9.1.0. 0 if unknown.
@@ -32,7 +32,7 @@ int32_t jax_aclnn_package_version(const char* library, const char* package);
 uint64_t jax_aclnn_trace_begin(void);
 // JSON: {"bytes_to_device", "bytes_to_host", "launches": [{"kernel", "library", "device",
 //        "inputs": [{"name", "dtype", "shape"}], "outputs", "workspace_bytes", "seconds",
-//        "deterministic"}]}
+//        "deterministic", "replayed"}]}
 const char* jax_aclnn_trace_end(uint64_t id);
 
 // Empties the pool and destroys our streams and events. The next call asks afresh for the chip,

@@ -13,11 +13,8 @@ NamedValue ReadCost(Reader& reader) {
   const std::string_view name = reader.Take(reader.Size());
   const double value = reader.Number<double>();
   const bool is_count = value == std::floor(value) && value < 0x1p63;
-  NamedValue cost{{sizeof cost, nullptr},     name.data(), name.size(),
-                  is_count ? kInt64 : kFloat, nullptr,     1};
-  const auto set = [&](auto number) { std::memcpy(&cost.string_value, &number, sizeof number); };
-  is_count ? set(static_cast<int64_t>(value)) : set(static_cast<float>(value));
-  return cost;
+  return is_count ? Named(name, kInt64, static_cast<int64_t>(value))
+                  : Named(name, kFloat, static_cast<float>(value));
 }
 
 }  // namespace

@@ -33,26 +33,15 @@ enum Code : int {
   kInternal = 13,
 };
 
-enum ElementType : int {
-  kPred = 1,
-  kS8 = 2,
-  kS16 = 3,
-  kS32 = 4,
-  kS64 = 5,
-  kU8 = 6,
-  kU16 = 7,
-  kU32 = 8,
-  kU64 = 9,
-  kF16 = 10,
-  kF32 = 11,
-  kF64 = 12,
-  kBf16 = 13,
-  kC64 = 14,
-  kC128 = 15,
-  kToken = 23,
-};
+enum ElementType : int { kF32 = 11 };  // array.cc lists them all.
+enum ValueType : int { kString = 0, kInt64 = 1, kInt64List = 2, kFloat = 3, kBool = 4 };
+enum Extension_Type : int { kProfiler = 1, kCrossHostTransfers = 12 };
 
-enum ValueType : int { kString = 0, kInt64 = 1, kInt64List = 2, kFloat = 3 };
+struct Extension_Base {
+  size_t struct_size;
+  Extension_Type type;
+  Extension_Base* next;
+};
 
 // An older JAX passes some structs shorter, so a late field may be written only if it fits.
 struct Head {

@@ -88,10 +88,6 @@ void Pack(const char* from, const int64_t* dims, const int64_t* strides, size_t 
   }
 }
 
-std::string Describe(const ArrayType& type) {
-  return ElementOf(type.element).name + FormatShape(type.dims);
-}
-
 Array* Upload(Device& device, ArrayType type, const void* data) {
   Event ready{&device};
   Allocation memory;
@@ -108,7 +104,7 @@ Array* Upload(Device& device, ArrayType type, const void* data) {
       ready.turns = {};
     }
   } catch (...) {
-    throw CurrentStatus("copying to " + device.name, Describe(type));
+    throw CurrentStatus("copying to " + device.name, type.Describe());
   }
   return new Array(std::move(type), std::move(memory), ready);
 }
@@ -202,21 +198,6 @@ Array* CopyDirectly(const Array& array, const Allocation& memory, Device& target
   return new Array(type, Peers::Copy(source, *memory, target.npu()), {&target});
 }
 
-void CopyToMemory(Buffer_CopyToMemory& call) {
-  const Array& array = *call.buffer;
-  const Allocation memory = array.memory();
-  Device& target = *call.dst_memory->device;
-  const ArrayType type{array.type.element, array.type.dims, call.dst_memory->is_on_host};
-  try {
-    if ((call.dst_buffer = CopyDirectly(array, memory, target, type))) return;
-  } catch (...) {
-    throw CurrentStatus("copying to " + target.name, Describe(type));
-  }
-  std::vector<char> bytes(memory->bytes);
-  Read(array.device(), array.type.is_on_host, *memory, bytes.data());
-  call.dst_buffer = Upload(target, type, bytes.data());
-}
-
 }  // namespace
 
 ElementType ElementNamed(std::string_view name) {
@@ -230,6 +211,22 @@ size_t ArrayType::bytes() const {
   size_t bytes = ElementBytes(element);
   for (const int64_t size : dims) bytes *= size;
   return bytes;
+}
+
+std::string ArrayType::Describe() const { return ElementOf(element).name + FormatShape(dims); }
+
+Array* Array::CopyTo(const MemorySpace& space) const {
+  const Allocation held = memory();
+  Device& target = *space.device;
+  const ArrayType moved{type.element, type.dims, space.is_on_host};
+  try {
+    if (Array* copy = CopyDirectly(*this, held, target, moved)) return copy;
+  } catch (...) {
+    throw CurrentStatus("copying to " + target.name, moved.Describe());
+  }
+  std::vector<char> bytes(held->bytes);
+  Read(device(), type.is_on_host, *held, bytes.data());
+  return Upload(target, moved, bytes.data());
 }
 
 Allocation Array::memory() const {
@@ -256,7 +253,8 @@ void Array::Restore(Allocation memory) {
 void AddArrayFunctions(Table& table) {
   table.Set(FromHost);
   table.Set(ToHost);
-  table.Set(CopyToMemory);
+  table.Set(
+      +[](Buffer_CopyToMemory& call) { call.dst_buffer = call.buffer->CopyTo(*call.dst_memory); });
   table.Set(+[](Buffer_Destroy& call) { delete call.buffer; });
   table.Set(+[](Buffer_Delete& call) { call.buffer->Delete(); });
   table.Set(+[](Buffer_IsDeleted& call) { call.is_deleted = call.buffer->IsDeleted(); });

@@ -13,6 +13,7 @@ ElementType ElementNamed(std::string_view name);
 struct ArrayType {
   // Refuses an element type that the platform lacks.
   size_t bytes() const;
+  std::string Describe() const;
 
   ElementType element;
   std::vector<int64_t> dims;
@@ -27,6 +28,8 @@ class Array {
   Device& device() const { return *ready.device; }
   // Throws if the array was deleted or donated.
   Allocation memory() const;
+  // The caller owns the result.
+  Array* CopyTo(const MemorySpace& space) const;
   bool IsDeleted() const;
   void Delete();
   // Takes back a donation that was never used.

@@ -106,19 +106,25 @@ Device& Client::Lookup(int64_t id, int Device::Ids::* kind) const {
   throw Status(kInvalidArgument, "There is no NPU " + std::to_string(id) + '.');
 }
 
+executor::Placement Client::Place(const std::vector<Device*>& members) const {
+  executor::Placement placement;
+  placement.job = job;
+  for (Device* device : members) {
+    placement.devices.push_back(device->is_own() ? &device->npu() : nullptr);
+    placement.ids.push_back(device->ids.global);
+    placement.processes.push_back(device->ids.process);
+  }
+  return placement;
+}
+
 void AddClientFunctions(Table& table) {
   table.Set(+[](Plugin_Initialize&) {});
   table.Set(+[](Plugin_Attributes& call) {
-    // Without this JAX writes an old version of StableHLO, which lacks operations that it uses.
-    static constexpr std::string_view kName = "stablehlo_current_version";
-    static const NamedValue version = {{sizeof version, nullptr},
-                                       kName.data(),
-                                       kName.size(),
-                                       kInt64List,
-                                       python::StablehloVersion().data(),
-                                       3};
-    call.attributes = &version;
-    call.num_attributes = 1;
+    static const std::array attributes = {
+        // Without this JAX writes an old version of StableHLO, which lacks operations that it uses.
+        Named("stablehlo_current_version", kInt64List, python::StablehloVersion().data(), 3),
+        Named("supports_cross_host_transfers", kBool, python::ShipsArrays())};
+    Lend(attributes, call.attributes, call.num_attributes);
   });
 
   table.Set(+[](Client_Create& call) { call.client = new Client(call); });

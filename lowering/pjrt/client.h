@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "executor/job.h"
+#include "executor/placement.h"
 #include "pjrt/device.h"
 
 namespace jax_aclnn::pjrt {
@@ -12,6 +12,8 @@ struct Client {
   explicit Client(const Client_Create& call);
   // By one of its numbers.
   Device& Lookup(int64_t id, int Device::Ids::* kind = &Device::Ids::global) const;
+  // It has no fingerprint yet.
+  executor::Placement Place(const std::vector<Device*>& members) const;
 
   const std::string library;  // "cann" or "emulator".
   std::string version;

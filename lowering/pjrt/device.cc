@@ -1,6 +1,5 @@
 #include "pjrt/device.h"
 
-#include <cstring>
 #include <shared_mutex>
 
 #include "pjrt/table.h"
@@ -31,11 +30,7 @@ Device::Device(Runtime& runtime, Ids ids, std::string soc)
       name("npu:" + std::to_string(ids.global)),
       description("NpuDevice(id=" + std::to_string(ids.global) +
                   (runtime.loader.is_emulator() ? ", emulated)" : ")")) {
-  if (ids.slice < 0) return;
-  static constexpr std::string_view kName = "slice_index";
-  NamedValue slice{{sizeof slice, nullptr}, kName.data(), kName.size(), kInt64, nullptr, 1};
-  std::memcpy(&slice.string_value, &ids.slice, sizeof ids.slice);
-  attributes.push_back(slice);
+  if (ids.slice >= 0) attributes.push_back(Named("slice_index", kInt64, ids.slice));
 }
 
 jax_aclnn::Device& Device::npu() {

@@ -53,8 +53,9 @@ void AddEventFunctions(Table& table) {
   table.Set(+[](Event_Destroy& call) { delete call.event; });
   table.Set(+[](Event_IsReady& call) {
     call.is_ready = call.event->IsReady();
-    // Progress is seen only by waiting, so a caller that polls needs the waiter to do that.
-    if (call.is_ready) return;
+    // Progress is seen only by waiting, so a caller that polls needs the waiter to do that. It
+    // will ask again if that is busy.
+    if (call.is_ready || !call.event->device->waiter.IsIdle()) return;
     call.event->device->waiter.Post(
         [event = *call.event] { delete Attempt([&] { event.Await(); }); });
   });

@@ -85,14 +85,10 @@ LoadedProgram::LoadedProgram(const Client& client, std::string reply) : bytes(st
   }
   for (const size_t i : program.results_on_host) results_[i].is_on_host = true;
 
-  executor::Placement placement;
-  placement.job = client.job;
+  executor::Placement placement = client.Place(members);
   placement.fingerprint = fingerprint;
   for (int position = 0; position < static_cast<int>(device_count); ++position) {
     Device& device = *members[position];
-    placement.devices.push_back(device.is_own() ? &device.npu() : nullptr);
-    placement.ids.push_back(device.ids.global);
-    placement.processes.push_back(device.ids.process);
     if (!device.is_own()) continue;
     devices.push_back(&device);
     logical_ids.push_back(are_replicas ? LogicalDeviceIds{position, 0}

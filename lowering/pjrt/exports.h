@@ -21,9 +21,9 @@ typedef void JaxAclnnRunOnHost(int64_t program, int64_t operation, void* const* 
 // `code` is 0, or PJRT's code for the failure that `bytes` describes.
 void jax_aclnn_npu_reply(void* reply, int code, const char* bytes, size_t size);
 
-// Call this before JAX loads the plugin.
+// Call this before JAX loads the plugin. jaxlib `ships_arrays` if it can use pjrt/cross_host.cc.
 void jax_aclnn_npu_connect(JaxAclnnLoad* load, JaxAclnnRunOnHost* run_on_host,
-                           const int64_t stablehlo_version[3]);
+                           const int64_t stablehlo_version[3], bool ships_arrays);
 // The number of a program that JAX has dropped, or 0 if all have been reported.
 int64_t jax_aclnn_npu_take_dropped_program(void);
 // Whether the programs that this thread runs use CANN's deterministic mode. Returns what it was.

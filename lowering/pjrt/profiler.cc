@@ -48,7 +48,7 @@ void Destroy(Profiler_Destroy& call) {
 
 }  // namespace
 
-void* ProfilerExtension() {
+Extension_Base* ProfilerExtension() {
   static const Profiler_Api api = {
       {sizeof api, nullptr},
       Guarded(+[](Profiler_Error_Destroy& call) { delete call.error; }),
@@ -64,7 +64,7 @@ void* ProfilerExtension() {
         Lend(call.profiler->xspace, call.buffer, call.buffer_size_in_bytes);
       })};
   static Profiler_Extension extension{{sizeof extension, kProfiler, nullptr}, &api, 0};
-  return &extension;
+  return &extension.base;
 }
 
 }  // namespace jax_aclnn::pjrt

@@ -62,13 +62,6 @@ struct Profiler_Api {
   Function collect_data;
 };
 
-enum Extension_Type : int { kProfiler = 1 };
-
-struct Extension_Base {
-  size_t struct_size;
-  Extension_Type type;
-  Extension_Base* next;
-};
 struct Profiler_Extension {
   Extension_Base base;
   const Profiler_Api* profiler_api;

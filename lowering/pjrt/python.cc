@@ -29,6 +29,7 @@ struct Connection {
   JaxAclnnLoad* load = nullptr;
   JaxAclnnRunOnHost* run_on_host = nullptr;
   std::array<int64_t, 3> stablehlo_version{};
+  bool ships_arrays = false;
   std::mutex mutex;
   std::vector<int64_t> dropped_programs;
 };
@@ -54,6 +55,7 @@ struct Reply {
 }  // namespace
 
 const std::array<int64_t, 3>& StablehloVersion() { return connection().stablehlo_version; }
+bool ShipsArrays() { return connection().ships_arrays; }
 
 std::string Load(const std::string& library, bool is_stored, std::string_view code,
                  std::string_view options) {
@@ -111,8 +113,9 @@ void jax_aclnn_npu_reply(void* reply, int code, const char* bytes, size_t size) 
 }
 
 void jax_aclnn_npu_connect(JaxAclnnLoad* load, JaxAclnnRunOnHost* run_on_host,
-                           const int64_t stablehlo_version[3]) {
+                           const int64_t stablehlo_version[3], bool ships_arrays) {
   connection().load = load;
+  connection().ships_arrays = ships_arrays;
   connection().run_on_host = run_on_host;
   std::copy_n(stablehlo_version, 3, connection().stablehlo_version.begin());
 }

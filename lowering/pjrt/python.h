@@ -9,6 +9,7 @@
 namespace jax_aclnn::pjrt::python {
 
 const std::array<int64_t, 3>& StablehloVersion();
+bool ShipsArrays();
 
 // These throw what Python reports.
 std::string Load(const std::string& library, bool is_stored, std::string_view code,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstring>
 #include <string_view>
 
 #include "pjrt/status.h"
@@ -18,7 +19,8 @@ auto Guarded(void (*body)(Arguments&)) {
   };
 }
 
-void* ProfilerExtension();
+Extension_Base* ProfilerExtension();
+Extension_Base* CrossHostExtension(Extension_Base* next);
 
 class Table {
  public:
@@ -30,7 +32,7 @@ class Table {
   }
 
  private:
-  [[maybe_unused]] Head head_{sizeof(Table), ProfilerExtension()};
+  [[maybe_unused]] Head head_{sizeof(Table), CrossHostExtension(ProfilerExtension())};
   [[maybe_unused]] Head version_head_{sizeof(Head) + 2 * sizeof(int), nullptr};
   [[maybe_unused]] int major_version_ = kMajorVersion, minor_version_ = kMinorVersion;
   Status* (*slots_[kSlotCount])(void* arguments);
@@ -48,6 +50,14 @@ template <typename Arguments, typename Field>
 void ClearFrom(Arguments& call, Field& first_output) {
   std::fill(reinterpret_cast<char*>(&first_output),
             reinterpret_cast<char*>(&call) + call.head.struct_size, 0);
+}
+
+// `value` is a number, or points to `count` of them. The name must outlive the result.
+template <typename Value>
+NamedValue Named(std::string_view name, ValueType type, Value value, size_t count = 1) {
+  NamedValue named{{sizeof named, nullptr}, name.data(), name.size(), type, nullptr, count};
+  std::memcpy(&named.string_value, &value, sizeof value);
+  return named;
 }
 
 // Lends JAX a string or a vector, which must outlive the call.

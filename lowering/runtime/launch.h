@@ -25,7 +25,7 @@ struct Buffer {
 
 // A view of a buffer. An output that is the same view as an input is computed in place.
 struct Tensor {
-  enum Access { kRead = 1, kWrite = 2, kReadWrite = kRead | kWrite };
+  enum Access { kRead = 1, kWrite = 2 };
 
   size_t buffer;
   Access access;

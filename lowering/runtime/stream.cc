@@ -153,9 +153,9 @@ void Stream::EnqueueTask(const std::function<void(acl::Stream)>& body) {
 }
 
 void Stream::StopAtFaults(acl::Pointer<int(void*, uint64_t)> set_failure_mode, uint64_t mode) {
-  if (stopping_handle_ == handle_) return;
+  if (stops_at_faults_) return;
   Check(api_, "aclrtSetStreamFailureMode", set_failure_mode(handle_, mode));
-  stopping_handle_ = handle_;
+  stops_at_faults_ = true;
 }
 
 void Stream::EnqueueAside(Side side, size_t name, const std::function<void(acl::Stream)>& body) {
@@ -305,6 +305,7 @@ void Stream::Release(FirstFailure& failure, const std::function<void()>& when_id
       WaitForDevice();
       Cleanup destroy(
           [&] { JAX_ACLNN_CALL(api_, aclrtDestroyStream, std::exchange(handle_, nullptr)); });
+      stops_at_faults_ = false;
       when_idle();
       for (SideStream& side : sides_) side.Close();
     });

@@ -59,8 +59,6 @@ class Stream {
   void EnqueueTask(const std::function<void(acl::Stream)>& body);
   // The same for code that may launch kernels of its own.
   void EnqueueForeign(const std::function<void(acl::Stream)>& body);
-  // From now on nothing runs after a fault, on any stream of the context.
-  void StopAtFaults(acl::Pointer<int(void*, uint64_t)> set_failure_mode, uint64_t mode);
   // The same beside the kernels, after those that are enqueued now. The side must be open, and be
   // joined before the turn ends. `name` stands for the work until then.
   void EnqueueAside(Side side, size_t name, const std::function<void(acl::Stream)>& body);
@@ -68,6 +66,8 @@ class Stream {
   void Finish(size_t name);
   void Join(Side side);
   void Open(Side side) { sides_[side].Open(); }
+  // From now on nothing runs after a fault, on any stream of the context.
+  void StopAtFaults(acl::Pointer<int(void*, uint64_t)> set_failure_mode, uint64_t mode);
   // Lets later turns see that all that is enqueued now has run, even if nobody waits for it.
   void MarkProgress();
 
@@ -127,7 +127,7 @@ class Stream {
   std::mutex wait_mutex_;
   std::atomic<uint64_t> synchronized_{0};  // So many tasks are known to have run without a fault.
   acl::Stream handle_ = nullptr;
-  acl::Stream stopping_handle_ = nullptr;  // A stream's failure mode can be set only once.
+  bool stops_at_faults_ = false;  // A stream's failure mode can be set only once.
   const bool borrowed_ = false;
   std::deque<Mark> marks_;
   std::array<SideStream, kSideCount> sides_{SideStream(api_), SideStream(api_)};

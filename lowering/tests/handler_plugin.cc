@@ -169,7 +169,7 @@ class Jax {
 
   Jax() {
     const int64_t version[] = {1, 0, 0};
-    jax_aclnn_npu_connect(CompileToItself, AddOne, version);
+    jax_aclnn_npu_connect(CompileToItself, AddOne, version, /*ships_arrays=*/true);
     const pjrt::NamedValue options[] = {{{}, "library", 7, pjrt::kString, "emulator", 8},
                                         {{}, "build", 5, pjrt::kString, "test", 4}};
     pjrt::Client_Create create{};

@@ -15,7 +15,9 @@ ffi::Error Pick(aclrtStream stream, ffi::ScratchAllocator scratch, ffi::Buffer<f
     return ffi::Error::InvalidArgument(std::string(complaint) + " at level " + level);
   }
   const size_t bytes = out->size_bytes();
-  float* const spare = static_cast<float*>(*scratch.Allocate(bytes, 256));
+  const auto memory = scratch.Allocate(bytes, 256);
+  if (!memory) return ffi::Error(ffi::ErrorCode::kResourceExhausted, "no scratch memory");
+  float* const spare = static_cast<float*>(*memory);
   for (size_t i = 0; i < order.size(); ++i) {
     aclrtMemcpyAsync(spare + 16 * i, 64, x.typed_data() + 16 * order[i], 64, ACL_MEMCPY_DEVICE_TO_DEVICE, stream);
   }

@@ -1,6 +1,7 @@
 """Our operators, `define`d and stored ones, and other people's handlers, as launches."""
 
 import ctypes
+import itertools
 import subprocess
 import warnings
 from pathlib import Path
@@ -20,6 +21,7 @@ from jax_aclnn._core.samples import Draw
 from jax_aclnn._kernels import encoding
 from jax_aclnn._native import library
 from jax_aclnn._settings import Settings
+from jax_aclnn.testing import emulator
 
 CORE = [
     "mse_loss()",
@@ -173,6 +175,34 @@ def test_another_handler_gets_its_layouts_and_aliases(pick):
     assert_close(pick(by_columns, range(6), output_layouts=(1, 0, 2)), x)
     assert_close(pick(x, [5] * 6, input_output_aliases={0: 0}), blocks([[5] * 3] * 2))
     assert x[0, 0, 0] == 0
+
+
+@pytest.mark.parametrize("kind", ["device", "pinned_host"])
+@pytest.mark.parametrize("is_warm", [False, True])
+def test_donated_state_survives_when_another_handler_finds_no_scratch_memory(pick, is_warm, kind):
+    def update(state, x):
+        early = jax.device_put(state[0], jax.memory.Space.Device) + 1
+        early, x = jax.lax.optimization_barrier((jax.device_put(early, places[0]), x + early))
+        return early, state[1] + pick(x, [2, 0, 1])
+
+    x = jnp.asarray(blocks([1, 2, 3]))
+    places, failures = (x.sharding.with_memory_kind(kind), x.sharding), ""
+    for n in itertools.count(1):
+        state, spare = jax.device_put([(blocks([4, 5, 6]),) * 2] * 2, [places] * 2)
+        step = jax.jit(lambda *args: update(*args), donate_argnums=0, out_shardings=places)
+        step = step.lower(state, x).compile()
+        jax.block_until_ready([step(spare, x) if is_warm else spare, state])
+        emulator.release()
+        emulator.exhaust_memory(n)
+        try:
+            state, expected = step(state, x), blocks([[5, 6, 7], [14, 11, 14]])
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            failures, expected = failures + str(error), blocks([[4, 5, 6]] * 2)
+        is_done = emulator.cancel_failures()
+        assert_close(np.stack(state), expected)
+        if is_done:
+            break
+    assert ("workspace" if is_warm else "pick: no scratch memory") in failures
 
 
 def test_the_error_of_another_handler_reaches_python(pick):

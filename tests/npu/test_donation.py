@@ -121,6 +121,28 @@ def test_whichever_allocation_fails_on_one_device_of_several(function, position)
     assert f"on: npu:{PAIR[position].id}" in messages
 
 
+@pytest.mark.parametrize(("mebibytes", "has_room"), [(590, False), (1024, True)])
+def test_the_scratch_memory_of_an_algorithm_of_hccl(mebibytes, has_room):
+    """A reduce-scatter of int64 takes 200 MiB, after the communicator's 401."""
+
+    def step(state):
+        state += 1
+        return state, lax.psum_scatter(state, "i", tiled=True)
+
+    mesh, values = Mesh(PAIR, ("i",)), np.arange(4)
+    step = jax.shard_map(step, mesh=mesh, in_specs=P("i"), out_specs=P("i"))
+    step = jax.jit(step, donate_argnums=0)
+    with emulator.configured(memory=mebibytes * 2**20), jax.enable_x64():
+        state = jax.device_put(values, NamedSharding(mesh, P("i")))
+        if has_room:
+            assert step(state)[1].tolist() == [4, 6]
+        for _ in range(0 if has_room else 2):
+            with pytest.raises(FAILURES, match=r"(?s)RESOURCE_EXHAUSTED.*HCCL's scratch memory"):
+                step(state)
+            assert_whole([state], [values])
+        del state
+
+
 def test_a_state_that_another_array_shares_and_that_cannot_be_copied():
     state = jax.device_put(STATE)
     step = jax.jit(update, donate_argnums=0).lower(state, state[0]).compile()

@@ -98,6 +98,28 @@ report(error_of(lambda: step(x)), step, x)
     assert "restart the process" in collective and "restart the process" in replay
 
 
+def test_a_graph_that_one_device_cannot_start_costs_only_what_precedes_its_collectives(run_python):
+    program = """
+def update(early, late):
+    early = early + 1
+    return early, late + chain(early)
+
+step, x = jax.jit(update, donate_argnums=(0, 1)), put(devices[:2])
+state = put(devices[:2]), put(devices[:2])
+for _ in range(3):
+    state = step(*state)
+expected = np.asarray(state[1] + 0)
+# Each tries twice, so one of them starts, whichever comes first.
+for _ in range(3):
+    emulator.fail_next("aclmdlRIExecuteAsync", 207005)
+first = error_of(lambda: step(*state))
+assert state[0].is_deleted() and np.array_equal(state[1], expected)
+report(first, jax.jit(chain), x)
+"""
+    [error] = errors_of(run_python, program)
+    assert "RESOURCE_ALLOC_FAIL" in error and "restart the process" in error
+
+
 @pytest.mark.long
 def test_a_thread_that_is_stuck_inside_hccl_is_left_behind(run_python):
     program = """

@@ -81,6 +81,33 @@ for i in range(8):
 assert keys_in_store() == keys > 0
 assert shares[0] == 0 and min(shares[5], shares[7]) > 0.6 and (shares[6] == 0) == me, shares
 assert list(map(float, losses)) == [8] * 8 and np.array_equal(w, swap)
+
+# Nor does a warm run start, if the processes swap two programs with the same collectives,
+@functools.partial(jax.jit, donate_argnums=0)
+def lower(x):
+    return x - x.sum()
+
+@functools.partial(jax.jit, donate_argnums=0)
+def lift(x):
+    return x + (2 * x).sum()
+
+x = lift(lower(sharded(np.ones(4, np.float32))))
+report([error_of(lambda: each(x)) for each in (lower, lift)[:: 1 - 2 * me]])
+with jax_aclnn.deterministic():
+    x = lower(x)
+with jax_aclnn.deterministic() if me else contextlib.nullcontext():
+    report(error_of(lambda: lower(x)))
+assert np.asarray(x.addressable_data(0)) == 81
+
+# or if one of them has no memory.
+kept = [step(sharded(np.arange(8, dtype=np.float32)))]
+if me:
+    emulator.exhaust_memory(1, 1)
+while not (error := error_of(lambda: kept.append(step(kept[-1][0])))):
+    pass
+report(error)
+emulator.cancel_failures()
+assert np.asarray(step(kept[-1][0])[0].addressable_data(0))[0] == 4 * me - 3.5
 """
 
 
@@ -92,11 +119,47 @@ def test_two_processes_of_two_npus(tmp_path):
     first, second = jobs.run(TOUR, 2, tmp_path, devices=2, each=chosen)
     assert first[0] == [[0, 0, 0], [1, 0, 1], [2, 1, None], [3, 1, None]]
     assert second[0] == [[0, 0, None], [1, 0, None], [2, 1, 2], [3, 1, 1]]
-    for _, exchanged, different, full in (first, second):
+    for _, exchanged, different, full, swapped, modes, full_when_warm in (first, second):
         assert exchanged == expected
         assert "different programs" in different and "process 1 (on " in different
-        assert "RESOURCE_EXHAUSTED" in full
-    assert "In process 1 (on " in first[3]
+        for error in swapped:
+            assert all(words in error for words in ("different programs", "jit_lower", "jit_lift"))
+        assert "jit_lower under deterministic()" in modes
+        assert all("RESOURCE_EXHAUSTED" in error for error in (full, full_when_warm))
+    assert all("In process 1 (on " in first[i] for i in (3, 6))
+
+
+def test_device_put_to_the_devices_of_another_process():
+    program = """
+pairs = np.reshape(jax.devices(), (2, 2))
+there = [jax.NamedSharding(jax.sharding.Mesh(pair, "i"), jax.P("i")) for pair in pairs]
+sent = [np.arange(6, dtype=np.float32), -np.arange(6), np.zeros((2, 0)), np.array([True, False])]
+
+def there_and_back():
+    for source, target in (0, 1), (1, 0):
+        for kind in "device", "pinned_host":
+            arrays = jax.device_put(sent, there[source].with_memory_kind(kind))
+            for array, values in zip(jax.device_put(arrays, there[target]), sent, strict=True):
+                parts = [shard.data.tolist() for shard in array.addressable_shards]
+                assert parts == [half.tolist() for half in np.split(values, 2)] * (me == target)
+
+report(error_of(there_and_back))
+source, target = map(jax.sharding.SingleDeviceSharding, pairs[:, 0])
+large = jax.device_put(np.ones(2**19, np.float32), source)
+if me:
+    emulator.exhaust_memory()
+report(error_of(lambda: jax.device_put(large, target)))
+emulator.cancel_failures()
+report(error_of(lambda: jax.device_put(jax.device_put(sent[me], source), target)))
+report(error_of(there_and_back))
+"""
+    for errors in jobs.run(program, 2, devices=2):
+        if jax.__version_info__ < (0, 10):
+            assert all("needs JAX 0.10 or later" in error for error in errors), errors
+            continue
+        before, full, different, after = errors
+        assert before is None and after is None and "RESOURCE_EXHAUSTED" in full
+        assert "different programs" in different and "device_put from npu:0 to npu:2" in different
 
 
 FAILING = """
@@ -168,6 +231,16 @@ def test_a_fault_in_other_work_sends_nothing_bad():
     )
     [error] = errors_when(failure)
     assert "injected fault" in error
+
+
+@pytest.mark.long
+def test_a_step_that_a_dead_process_never_joins_leaves_its_donated_state():
+    failure = "pass\nlower = jax.jit(lambda x: x - x.sum() / 8, donate_argnums=0)\n"
+    failure += (
+        "x = lower(lower(x + 1)) + 1\nx.block_until_ready()\nif me == 1: os.kill(os.getpid(), 9)"
+    )
+    [error] = errors_when(failure, "lower(x)")
+    assert "does not answer" in error
 
 
 @pytest.mark.long

@@ -8,10 +8,12 @@ import ctypes
 import dataclasses
 import functools
 import itertools
+import math
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax.extend.mlir.dialects import stablehlo
 
@@ -32,6 +34,10 @@ from jax_aclnn._npu.select.targets import FFI_HANDLERS
 from jax_aclnn._npu.target import planning_for
 
 _CALLS_PYTHON = "This program calls back into Python, so no other process could load it."
+_CANNOT_SHIP = (
+    "On the npu platform, device_put to the devices of other processes needs JAX 0.10 or later. "
+    "Upgrade, or pass its values with jax.experimental.multihost_utils.broadcast_one_to_all."
+)
 
 # PJRT's codes.
 _OK, _CANCELLED, _INVALID_ARGUMENT, _UNIMPLEMENTED, _INTERNAL = 0, 1, 3, 12, 13
@@ -47,7 +53,11 @@ _program_numbers = itertools.count(1)
 def connect() -> None:
     plugin = library.load("handler")
     version = (_INT64 * 3)(*map(int, stablehlo.get_current_version().split(".")))
-    plugin.jax_aclnn_npu_connect(_on_load, _on_run_on_host, version)
+    # An older jaxlib knows only another way to copy between processes, which the plugin lacks.
+    ships_arrays = jax.__version_info__ >= (0, 10)
+    plugin.jax_aclnn_npu_connect(_on_load, _on_run_on_host, version, ctypes.c_bool(ships_arrays))
+    if not ships_arrays:
+        private_jax.reword_refusal_of_cross_host_copies("npu", _CANNOT_SHIP)
     plugin.jax_aclnn_npu_take_dropped_program.restype = _INT64
     atexit.register(plugin.jax_aclnn_npu_shut_down)
 
@@ -156,6 +166,6 @@ def _on_run_on_host(program: int, position: int, addresses: Any, reply: int) -> 
 def _array_at(address: int | None, tensor: ArrayType) -> np.ndarray:
     if not address:
         return np.empty(tensor.shape, tensor.dtype)
-    nbytes = int(np.prod(tensor.shape)) * tensor.dtype.itemsize
+    nbytes = math.prod(tensor.shape) * tensor.dtype.itemsize
     memory: Any = (ctypes.c_char * nbytes).from_address(address)
     return np.ndarray(tensor.shape, tensor.dtype, memory)

@@ -20,15 +20,14 @@ struct Root {
   char address[64];
 };
 
-// Each rank holds one buffer to send from and one to receive into, and a MiB more.
-uint64_t staging_bytes() {
+uint64_t bytes_of_a_buffer() {
   const char* text = std::getenv("HCCL_BUFFSIZE");
   const std::string megabytes = text && *text ? text : "200";
   const bool is_number =
       megabytes.size() < 10 && megabytes.find_first_not_of("0123456789") == megabytes.npos;
   require(is_number && std::stoull(megabytes) > 0, "HCCL_BUFFSIZE is no positive integer",
           HCCL_E_PARA);
-  return (2 * std::stoull(megabytes) + 1) << 20;
+  return std::stoull(megabytes) << 20;
 }
 
 void require_idle(int32_t device) {
@@ -103,14 +102,22 @@ Links& links() {
   return *machine().links;
 }
 
-void take_buffers(Rank& rank) {
-  if (rank.buffer_bytes > 0) return;
+// A rank holds one buffer to send from and one to receive into, and a MiB more. A reduce-scatter
+// that the copy engines cannot compute takes a third as scratch memory.
+void take_buffers(Rank& rank, const Request& request) {
+  const bool needs_scratch =
+      request.reduction && request.is_scattered &&
+      (request.reduction == HCCL_REDUCE_PROD || request.sends[0].dtype == ACL_INT64);
+  const uint64_t needed = (2 + needs_scratch) * bytes_of_a_buffer() + (1 << 20);
+  if (needed <= rank.buffer_bytes) return;
+  const uint64_t more = needed - rank.buffer_bytes;
   uint64_t& in_use = machine().memory_in_use[rank.device];
-  require(may_allocate(rank.device) && in_use + staging_bytes() <= machine().memory_per_device,
-          "out of device memory for the communicator's " + std::to_string(staging_bytes()) +
+  require(may_allocate(rank.device) && in_use + more <= machine().memory_per_device,
+          "out of device memory for the communicator's " + std::to_string(more) +
               " bytes of buffers on device " + std::to_string(rank.device),
           HCCL_E_OOM);
-  in_use += rank.buffer_bytes = staging_bytes();
+  in_use += more;
+  rank.buffer_bytes = needed;
 }
 
 // Each has resources of its own. CANN 8.5 frees them only with the communicator.
@@ -193,7 +200,7 @@ HcclResult HcclCommInitAll(uint32_t ndev, int32_t* devices, HcclComm* comms) {
             HCCL_E_PARA);
     // HCCL makes each rank on a thread of its own. A failure there is reported as internal, and
     // its message stays on that thread.
-    staging_bytes();
+    bytes_of_a_buffer();
     for (const int32_t device : group->devices) {
       require(device >= 0 && static_cast<uint32_t>(device) < machine().device_count &&
                   take_planned_failure("HcclCommInitRootInfo") == 0,
@@ -231,7 +238,7 @@ HcclResult HcclCommInitRootInfo(uint32_t nRanks, const HcclRootInfo* rootInfo, u
     require_pointer(comm, "comm", HCCL_E_PTR);
     const std::shared_ptr<Group> group = find_root(*rootInfo);
     require_idle(device);
-    staging_bytes();
+    bytes_of_a_buffer();
     group->root == own_address() ? join(function, *group, nRanks, rank, device)
                                  : tell_join(*group, nRanks, rank, device);
     // Another process learns of the ranks only when all have joined.

@@ -307,7 +307,7 @@ void submit(const std::shared_ptr<Rank>& rank, Request request, aclrtStream hand
     check_follows_latest(*rank, *stream, function);
   }
   require_unbroken(group);
-  take_buffers(*rank);
+  take_buffers(*rank, request);
   request.is_deterministic = request.reduction && rank->is_deterministic;
   const auto exchange = offer(*rank, std::make_shared<const Request>(std::move(request)),
                               stream->capture ? Offer::kCaptured : Offer::kDirect, nullptr);

@@ -4,31 +4,21 @@
 
 #include "base/reader.h"
 #include "base/task_thread.h"
+#include "base/writer.h"
 #include "emulator/hccl/sockets.h"
 
 namespace emulator {
 namespace {
 
 using jax_aclnn::Reader;
+using jax_aclnn::Writer;
 
 enum Topic { kJoin, kGroup, kCall, kSent, kWanted };
 
-// In the form that Reader takes. Every message starts with its sender, its group and its topic.
-struct Message {
-  Message(const Group& group, Topic topic) {
-    text(own_address()).text(group.root).word(group.number).word(topic);
-  }
-  Message& word(int64_t value) {
-    bytes.append(reinterpret_cast<const char*>(&value), sizeof value);
-    return *this;
-  }
-  template <class Bytes>
-  Message& text(const Bytes& value) {
-    word(value.size()).bytes.append(value.begin(), value.end());
-    return *this;
-  }
-  std::string bytes;
-};
+// Every message starts with its sender, its group and its topic.
+Writer begin_message(const Group& group, Topic topic) {
+  return Writer().Text(own_address()).Text(group.root).Word(group.number).Word(topic);
+}
 
 using Place = std::pair<std::string, int32_t>;  // a process's address, and a device there
 
@@ -65,11 +55,11 @@ std::set<std::string> partner_processes(const Exchange& exchange) {
   return processes_of(devices);
 }
 
-Message describe(const Group& group) {
-  Message message(group, kGroup);
-  message.text(group.failure).word(group.failure_status).word(group.devices.size());
+Writer describe(const Group& group) {
+  Writer message = begin_message(group, kGroup);
+  message.Text(group.failure).Word(group.failure_status).Word(group.devices.size());
   for (const int32_t device : group.devices) {
-    message.text(place_of(device).first).word(place_of(device).second);
+    message.Text(place_of(device).first).Word(place_of(device).second);
   }
   return message;
 }
@@ -194,7 +184,7 @@ std::shared_ptr<Group> group_at(const std::string& root, uint64_t number) {
 }
 
 void tell_join(const Group& group, uint32_t count, uint32_t rank, int32_t device) {
-  const Message message = Message(group, kJoin).word(count).word(rank).word(device);
+  const Writer message = begin_message(group, kJoin).Word(count).Word(rank).Word(device);
   require(send_message(group.root, message.bytes), "the root's process cannot be reached",
           HCCL_E_TCP_CONNECT);
 }
@@ -210,14 +200,14 @@ void tell_call(const Exchange& exchange) {
   if (processes.empty()) return;
   const Offer& own = *exchange.own;
   const Request& request = *own.request;
-  Message message(*own.group, kCall);
-  message.text(std::string_view(request.function)).word(request.count);
-  message.word(request.reduction ? *request.reduction : -1).word(request.is_deterministic);
+  Writer message = begin_message(*own.group, kCall);
+  message.Text(request.function).Word(request.count);
+  message.Word(request.reduction ? *request.reduction : -1).Word(request.is_deterministic);
   for (const auto* side : {&request.sends, &request.receives}) {
-    message.word(side->size());
-    for (const Piece& piece : *side) message.word(piece.bytes).word(piece.dtype).word(piece.peer);
+    message.Word(side->size());
+    for (const Piece& piece : *side) message.Word(piece.bytes).Word(piece.dtype).Word(piece.peer);
   }
-  message.word(own.rank).word(own.mode).word(own.serial).word(own.captured_as);
+  message.Word(own.rank).Word(own.mode).Word(own.serial).Word(own.captured_as);
   if (own.mode != Offer::kCaptured) links().under_way[{own_address(), own.serial}] = exchange.own;
   for (const std::string& process : processes) send_message(process, message.bytes);
 }
@@ -227,16 +217,18 @@ void tell_sent(const Exchange& exchange) {
   if (processes.empty()) return;
   const Offer& own = *exchange.own;
   take_under_way(own_address(), own.serial);
-  Message message(*own.group, kSent);
-  message.word(own.serial).word(own.sent.size());
-  for (const auto& bytes : own.sent) message.text(bytes);
+  Writer message = begin_message(*own.group, kSent);
+  message.Word(own.serial).Word(own.sent.size());
+  for (const auto& bytes : own.sent) {
+    message.Text({reinterpret_cast<const char*>(bytes.data()), bytes.size()});
+  }
   for (const std::string& process : processes) send_message(process, message.bytes);
 }
 
 void ask_to_arrive(const Offer& partner) {
   if (std::exchange(partner.is_wanted, true)) return;
   send_message(place_of(partner.group->devices[partner.rank]).first,
-               Message(*partner.group, kWanted).word(partner.serial).bytes);
+               begin_message(*partner.group, kWanted).Word(partner.serial).bytes);
 }
 
 }  // namespace emulator

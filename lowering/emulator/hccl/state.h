@@ -117,8 +117,8 @@ void join(const char* function, Group& group, uint32_t count, uint32_t rank, int
 std::shared_ptr<Exchange> announce(const std::shared_ptr<Offer>& own,
                                    std::shared_ptr<Exchange> captured_as = nullptr);
 
-// Takes the rank's buffers, unless it has them.
-void take_buffers(Rank& rank);
+// Takes the buffers that the rank needs for this call, unless it has them.
+void take_buffers(Rank& rank, const Request& request);
 // Queues or captures a call whose arguments are valid.
 void submit(const std::shared_ptr<Rank>& rank, Request request, aclrtStream stream);
 // The data's part in the two tasks. `turn` chooses the order of a reduction.
