@@ -55,7 +55,8 @@ def reduce(source, x, y):
             wide, source.randrange(x.ndim), keepdims=True
         )
     axes = source.choice([-1, 0, source.sample(range(x.ndim), source.randint(1, x.ndim))])
-    return source.choice([jnp.sum, jnp.max, jnp.min])(wide, axes, keepdims=True)
+    function = source.choice([jnp.sum, jnp.max, jnp.min])
+    return function(wide if function is jnp.sum else source.choice([wide, x]), axes, keepdims=True)
 
 
 @operation(1)

@@ -25,7 +25,8 @@ def layer(x, weights):
 def test_the_launches_are_those_that_run():
     args = array((3, 4)), array((4, 5))
     report = jax_aclnn.explain(layer, *args)
-    assert emulator.calls() == []
+    # A process asks once what its chip is.
+    assert [name for name in emulator.calls() if not name.startswith("aclrtGet")] == []
     with jax_aclnn.trace() as calls:
         jax.jit(layer)(*args).block_until_ready()
     assert [launch.kernel for launch in report.launches] == [call.kernel for call in calls]
