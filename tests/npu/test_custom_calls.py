@@ -205,6 +205,24 @@ def test_donated_state_survives_when_another_handler_finds_no_scratch_memory(pic
     assert ("workspace" if is_warm else "pick: no scratch memory") in failures
 
 
+@pytest.mark.parametrize(("steps", "backed_up"), [(1, 0), (3, 192)])
+def test_only_a_first_run_backs_up_what_is_written_before_a_handler(pick, steps, backed_up):
+    """In a loop, one step's write comes before the next one's handler."""
+
+    def update(state, x):
+        for_each = lambda _, state: state + pick(x, [2, 0, 1])  # noqa: E731
+        return jax.lax.fori_loop(0, steps, for_each, state) if steps > 1 else for_each(0, state)
+
+    step, x = jax.jit(update, donate_argnums=0), jnp.asarray(blocks([1, 2, 3]))
+    state = jnp.zeros_like(x)
+    step = step.lower(state, x).compile()
+    for expected in (backed_up, 0):
+        with jax_aclnn.trace() as calls:
+            state = step(state, x)
+        assert calls.bytes_to_host == expected
+    assert_close(state, 2 * steps * blocks([3, 1, 2]))
+
+
 def test_the_error_of_another_handler_reaches_python(pick):
     message = r"(?s)pick: no such luck at level 200.*test_custom_calls.py"
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):

@@ -96,7 +96,7 @@ def _schedule(block: Block, bound: int) -> list[Instruction]:
     units = _units(x for each in block for x in (each, _done_of(each)) if x)
     for unit in units:
         if _brings_in(unit.last):  # It must overtake none of its stream that is needed sooner.
-            unit.writes.add(type(unit.last))
+            unit.writes.add(type(unit.last).__name__)
     units = _delay(units[::-1], _is_start, _is_fixed, sizes, bound)[::-1]
     units = _delay(
         units, lambda x: isinstance(x, Done), lambda x: _is_start(x) or _is_fixed(x), sizes, bound
