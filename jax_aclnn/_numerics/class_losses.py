@@ -53,7 +53,7 @@ def nll_loss(
     picked = negated_scores(scores, labels, axis)
     loss = loss_of_picked(picked, scores, labels, weight, axis, batch_rank, reduction)
     # Two classes need no gather, and `sum_over_labels` vectorizes them.
-    is_gathered = x.shape[axis] > 2 and can_gather(x) and is_large_on_cpu(x)
+    is_gathered = can_gather(x) and is_large_on_cpu(x) and x.shape[axis] > 2
     if reduction == MEAN and not batch_rank and is_gathered:
         x, weight = lax.stop_gradient((x, weight))
         mean = mean_score(x, target, is_counted(target, ignore_index), weight, axis)

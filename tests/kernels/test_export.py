@@ -92,6 +92,16 @@ def test_a_layer_with_a_symbolic_batch(name, on_emulator):
     assert_close(loaded.call(*args), table.reference_of(sample)(*args))
 
 
+@pytest.mark.parametrize("name", ["nll_loss", "cross_entropy"])
+def test_a_symbolic_number_of_classes(name):
+    function, labels = jax.jit(getattr(jax_aclnn, name)), np.int32([2, 0])
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("2, classes"), np.float32)
+    with jax_aclnn.backend("xla"):
+        loaded = round_trip(function, spec, labels, platforms=("cpu",))
+    x = np.log(np.float32([[0.25, 0.25, 0.5], [0.125, 0.375, 0.5]]))
+    assert_close(loaded.call(x, labels), np.log(4))
+
+
 def test_an_export_for_npu_alone():
     sample = table.BY_NAME["nll_loss2d()"]
     loaded = round_trip(with_gradients(sample), *sample.arrays(Draw()), platforms=("npu",))
