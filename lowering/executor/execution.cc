@@ -183,7 +183,8 @@ Bindings Execution::TakeScratch(const Rank& rank) {
   bindings.workspace = *workspace_;
   for (const Stream::Side side : program_.sides) device_.stream.Open(side);
   if (is_first_ && !program_.groups.empty()) {
-    LeaveRoomForAlgorithms(device_, /*is_required=*/!program_.donated.empty());
+    const bool is_required = !program_.donated.empty() && program_.MayNeedScratchForHccl();
+    LeaveRoomForAlgorithms(device_, is_required);
   }
   return bindings;
 }

@@ -212,6 +212,14 @@ size_t Program::CommunicatorCount(size_t position) const {
   });
 }
 
+bool Program::MayNeedScratchForHccl() const {
+  return std::any_of(body.begin(), body.end(), [](const Instruction& instruction) {
+    const auto* each = std::get_if<Collective>(&instruction);
+    return each && (each->kind == Collective::kReduceScatter ||
+                    each->kind == Collective::kAllToAll || each->kind == Collective::kRagged);
+  });
+}
+
 std::set<size_t> Program::DonationsWrittenBeforeAHandler() const {
   size_t end = 0;  // No call can follow an instruction from here on.
   for (size_t i = 0; i < body.size(); ++i) {

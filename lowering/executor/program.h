@@ -132,6 +132,8 @@ struct AllocationSize {
 struct Program {
   // How many of the groups have the device at this position.
   size_t CommunicatorCount(size_t position) const;
+  // Outside its graph mode, only reduce-scatters and all-to-alls are known to take any.
+  bool MayNeedScratchForHccl() const;
   // The donated parameters that may be written before a foreign call has returned.
   std::set<size_t> DonationsWrittenBeforeAHandler() const;
 

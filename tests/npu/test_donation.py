@@ -143,6 +143,19 @@ def test_the_scratch_memory_of_an_algorithm_of_hccl(mebibytes, has_room):
         del state
 
 
+def test_other_collectives_need_no_room_for_scratch_memory():
+    def step(state):
+        swapped = lax.ppermute(state, "i", [(0, 1), (1, 0)])
+        return swapped + lax.psum(state, "i") + lax.all_gather(state, "i")[0]
+
+    mesh = Mesh(PAIR, ("i",))
+    step = jax.shard_map(step, mesh=mesh, in_specs=P("i"), out_specs=P("i"))
+    with emulator.configured(memory=590 * 2**20):
+        state = jax.device_put(np.float32([1, 2]), NamedSharding(mesh, P("i")))
+        assert jax.jit(step, donate_argnums=0)(state).tolist() == [6, 5]
+        assert state.is_deleted()
+
+
 def test_a_state_that_another_array_shares_and_that_cannot_be_copied():
     state = jax.device_put(STATE)
     step = jax.jit(update, donate_argnums=0).lower(state, state[0]).compile()
