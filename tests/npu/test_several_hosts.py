@@ -144,7 +144,7 @@ def there_and_back():
                 assert parts == [half.tolist() for half in np.split(values, 2)] * (me == target)
 
 report(error_of(there_and_back))
-source, target = map(jax.sharding.SingleDeviceSharding, pairs[:, 0])
+source, target = (jax.NamedSharding(jax.sharding.Mesh(pair[:1], "i"), jax.P()) for pair in pairs)
 large = jax.device_put(np.ones(2**19, np.float32), source)
 if me:
     emulator.exhaust_memory()

@@ -136,8 +136,9 @@ def test_the_mean_of_many_labels(shape, dtype, label_dtype, ignore_index, is_wei
     labels[:, 0], x[:, :, 0] = ignore_index, np.nan
     weight = (0.5 + abs(normal(classes))).astype(dtype) if is_weighted else None
     loss = jax.jit(functools.partial(ja.nll_loss2d, weight=weight, ignore_index=ignore_index))
-    close = functools.partial(assert_close, rtol=2 * float(jnp.finfo(dtype).eps), atol=0)
-    close(loss(x, labels), mean_nll(x, labels, weight, ignore_index))
+    # A float32 sum of thousands of terms rounds many times, in an order that is XLA's choice.
+    rtol = max(2 * float(jnp.finfo(dtype).eps), 4e-6)
+    assert_close(loss(x, labels), mean_nll(x, labels, weight, ignore_index), rtol, 0)
     lowest = np.full_like(x, jnp.finfo(dtype).min / 2)  # their sum overflows
     assert_close(loss(lowest, labels), -lowest.flat[0], 2**-7 if dtype != np.float32 else 1e-5)
     assert np.isnan(loss(x, np.full_like(labels, ignore_index)))
