@@ -155,7 +155,7 @@ report(error_of(there_and_back))
 """
     for errors in jobs.run(program, 2, devices=2):
         if jax.__version_info__ < (0, 10):
-            assert all("needs JAX 0.10 or later" in error for error in errors), errors
+            assert all("cross-host" in error for error in errors), errors
             continue
         before, full, different, after = errors
         assert before is None and after is None and "RESOURCE_EXHAUSTED" in full

@@ -34,10 +34,6 @@ from jax_aclnn._npu.select.targets import FFI_HANDLERS
 from jax_aclnn._npu.target import planning_for
 
 _CALLS_PYTHON = "This program calls back into Python, so no other process could load it."
-_CANNOT_SHIP = (
-    "On the npu platform, device_put to the devices of other processes needs JAX 0.10 or later. "
-    "Upgrade, or pass its values with jax.experimental.multihost_utils.broadcast_one_to_all."
-)
 
 # PJRT's codes.
 _OK, _CANCELLED, _INVALID_ARGUMENT, _UNIMPLEMENTED, _INTERNAL = 0, 1, 3, 12, 13
@@ -56,8 +52,6 @@ def connect() -> None:
     # An older jaxlib knows only another way to copy between processes, which the plugin lacks.
     ships_arrays = jax.__version_info__ >= (0, 10)
     plugin.jax_aclnn_npu_connect(_on_load, _on_run_on_host, version, ctypes.c_bool(ships_arrays))
-    if not ships_arrays:
-        private_jax.reword_refusal_of_cross_host_copies("npu", _CANNOT_SHIP)
     plugin.jax_aclnn_npu_take_dropped_program.restype = _INT64
     atexit.register(plugin.jax_aclnn_npu_shut_down)
 

@@ -12,7 +12,6 @@ from jax._src import (
     checkify,  # noqa: F401 (it registers its primitive)
     compilation_cache,
     compiler,
-    dispatch,
     distributed,
     xla_bridge,
 )
@@ -174,21 +173,6 @@ def to_portable_artifact(module: Any, version: str) -> bytes:
 def distributed_state() -> Any:
     """It has the key-value store. `jax.process_count` would initialise the backends."""
     return distributed.global_state
-
-
-def reword_refusal_of_cross_host_copies(platform: str, message: str) -> None:
-    """JAX's own suggests a transfer over sockets, which needs more of PJRT than we serve."""
-    is_supported = dispatch._is_supported_cross_host_transfer
-
-    def reworded(ndim: int, source: Any, target: Any) -> bool:
-        try:
-            return is_supported(ndim, source, target)
-        except ValueError:
-            if next(iter(source.device_set)).platform != platform:
-                raise
-            raise ValueError(message) from None
-
-    vars(dispatch).update(_is_supported_cross_host_transfer=reworded)
 
 
 def local_device_ids() -> list[int]:
