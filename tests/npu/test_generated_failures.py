@@ -206,15 +206,19 @@ def test_the_check_finds_other_errors(function, script, toolkit):
 
 
 @pytest.mark.long
-def test_a_term_that_rounds_the_other_way_is_no_error(toolkit, monkeypatch):
-    """In one of this kernel's sums, that happens where the nudges of other terms cancel."""
+@pytest.mark.parametrize(("shape", "dtype"), [((8192, 3072), "bfloat16"), ((256, 128), "float32")])
+def test_a_step_that_rounds_the_other_way_is_no_error(shape, dtype, toolkit, monkeypatch):
+    """That happens where no nudge shows it.
+
+    In bfloat16 the nudges of a sum's terms cancel. In float32 the slope is flat in its gate.
+    """
 
     def gradients(x, cotangent):
         [dx] = jax.vjp(jax.nn.gelu, x)[1](cotangent)
         return dx, jax.lax.reduce_sum(dx, (0,))
 
     monkeypatch.setattr(samples, "TILES_FOR_A_CORE", 3)
-    jax.jit(gradients).lower(*[jax.ShapeDtypeStruct((8192, 3072), "bfloat16")] * 2).compile()
+    jax.jit(gradients).lower(*[jax.ShapeDtypeStruct(shape, dtype)] * 2).compile()
     assert any("reduce_add_logistic" in name for name in toolkit.compiled())
 
 

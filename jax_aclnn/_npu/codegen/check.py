@@ -18,7 +18,7 @@ from jax_aclnn._npu.codegen.plans import Loops
 from jax_aclnn._npu.codegen.target import Use
 from jax_aclnn._npu.codegen.unfused import emit_unfused, reduce_like
 from jax_aclnn._npu.ir.dtypes import FLOAT32, identity_of, is_float
-from jax_aclnn._npu.ir.nests import REDUCTIONS, inputs_of, stored_node
+from jax_aclnn._npu.ir.nests import REDUCTIONS, ancestors_of, inputs_of, stored_node
 from jax_aclnn._npu.ir.program import ArrayType, Generated, Launch, Program
 from jax_aclnn._npu.memory.buffer_assignment import assign_buffers
 from jax_aclnn._npu.select import builder
@@ -87,14 +87,11 @@ class Check:
         run: Run,
         inputs: list[np.ndarray],
     ) -> str | None:
-        smallest = [jnp.finfo(x.dtype).tiny if is_float(x.dtype) else 0 for x in expected]
-        for (loops, i), x in zip(self._stores, actual, strict=True):
+        excess = []
+        for (loops, i), x, y in zip(self._stores, actual, expected, strict=True):
             if i in loops.part_strides:
                 _combine_parts(loops, i, x)
-        excess = [
-            _distance(*pair) - float(tiny)
-            for *pair, tiny in zip(actual, expected, smallest, strict=True)
-        ]
+            excess.append(_distance(x, y) - _slack(loops, i, y))
         nudges = self._nudges()
         while any((each > 0).any() for each in excess) and (nudge := next(nudges, None)):
             moved = run(self._unfused(nudge), inputs, 1)[0]
@@ -166,9 +163,27 @@ def _is_inexact(loops: Loops, i: int) -> bool:
     return is_float(dtype) and (RULES[name].is_inexact if name in RULES else attribute == "add")
 
 
+def _slack(loops: Loops, store: int, expected: np.ndarray) -> np.ndarray | float:
+    """What is allowed before any nudge, which moves nothing where a result is flat.
+
+    The plain arithmetic after an inexact step may round the other way even there.
+    """
+    if not is_float(expected.dtype):
+        return 0
+    limits = jnp.finfo(expected.dtype)
+    if not any(_is_inexact(loops, i) for i in ancestors_of(loops.body, store)):
+        return float(limits.tiny)
+    sizes = np.nan_to_num(abs(expected.astype(np.float64)), posinf=0)
+    return float(limits.tiny) + sizes * _smallest_step(expected.dtype)
+
+
+def _smallest_step(dtype: np.dtype) -> float:
+    return max(float(jnp.finfo(dtype).eps), _SMALLEST_NUDGE)
+
+
 def _nudged(loops: Loops, i: int, x: Value, operands: list[Value], sign: int) -> Value:
     """Some aclnn kernels are accurate only absolutely, and a sum only relative to its terms."""
-    wide, step = convert(x, FLOAT32), sign * max(float(jnp.finfo(x.dtype).eps), _SMALLEST_NUDGE)
+    wide, step = convert(x, FLOAT32), sign * _smallest_step(x.dtype)
     nudged = select(less(wide, 0), multiply(wide, 1 - step), multiply(wide, 1 + step))
     error = full(x.shape, _SMALLEST_NUDGE, FLOAT32)
     if loops.body[i].name not in RULES:

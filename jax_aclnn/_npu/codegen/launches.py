@@ -9,7 +9,7 @@ from jax_aclnn._npu.codegen.layouts import lay_out
 from jax_aclnn._npu.codegen.plans import Loops
 from jax_aclnn._npu.codegen.unfused import emit_unfused
 from jax_aclnn._npu.ir.graph import Operation
-from jax_aclnn._npu.ir.nests import Body, inputs_of
+from jax_aclnn._npu.ir.nests import Body, ancestors_of, inputs_of
 from jax_aclnn._npu.ir.program import Generated, Launch, Slot
 from jax_aclnn._npu.select import builder
 from jax_aclnn._npu.select.copies import copy_into, writable
@@ -114,12 +114,9 @@ def _waits_for_all_sweeps(body: Body, store: int, load: int) -> bool:
     depths: list[int] = []
     for node in body:
         depths.append(max((depths[j] for j in node.operands), default=0) + (node.name == "reduce"))
-    needed = {store}
-    for i in range(store, -1, -1):
-        needed.update(body[i].operands if i in needed else ())
     readers = {
         i
         for i, node in enumerate(body)
         if node.name == "reduce" and any(load in inputs_of(body, j) for j in node.operands)
     }
-    return {depths[i] for i in readers} == {depths[i] for i in readers & needed}
+    return {depths[i] for i in readers} == {depths[i] for i in readers & ancestors_of(body, store)}

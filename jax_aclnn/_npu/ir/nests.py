@@ -1,6 +1,6 @@
 """What a `fusion` operation holds: loop nests, each a function of scalars run at every position."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,10 +76,15 @@ def stores_parts(body: Sequence[Node], node: int) -> bool:
     return body[node].name == "store" and stored_node(body, node).name == "partial_reduce"
 
 
-def inputs_of(body: Sequence[Node], node: int) -> set[int]:
-    """The nodes from which it is computed at the same position, with no reduction between."""
+def ancestors_of(body: Sequence[Node], node: int, stops: Container[str] = ()) -> set[int]:
+    """It and the nodes from which it is computed, back to those that are named in ``stops``."""
     found = {node}
     for i in range(node, -1, -1):
-        if i in found and body[i].name not in REDUCTIONS:
+        if i in found and body[i].name not in stops:
             found.update(body[i].operands)
     return found
+
+
+def inputs_of(body: Sequence[Node], node: int) -> set[int]:
+    """The nodes from which it is computed at the same position, with no reduction between."""
+    return ancestors_of(body, node, stops=REDUCTIONS)
