@@ -23,6 +23,7 @@ from jax_aclnn._families.kernel_rule import select
 from jax_aclnn._kernels.launcher import Launcher
 from jax_aclnn._numerics import normalisation
 from jax_aclnn._numerics.context import can_branch
+from jax_aclnn._numerics.cpu.fusion import on_stored
 from jax_aclnn._numerics.extremes import SHRINK, divide, is_out_of_range, rescued
 from jax_aclnn._numerics.labels import (
     SKIPPED,
@@ -184,7 +185,9 @@ class ClassLoss(Operator):
     def _careful_mean(self, call: Call, operands: Mapping[str, Array], rough: Array) -> Array:
         """For a sum that overflows, as with two labels that are masked by the lowest float."""
         call = call.with_operands(operands)
-        total = _with_all_batch_axes(call, _total_weight(call))
+        # Apart, or XLA would store the masks of the labels, which both sums use.
+        total = on_stored(lambda _: _total_weight(call), call["target"])
+        total = _with_all_batch_axes(call, total)
         if (weight := _class_weights(call)) is None:
             shares = self._loss(call, None, NONE) * SHRINK
             return sum_over_labels(shares, len(call.batch), _classes(call)) / (total * SHRINK)

@@ -114,9 +114,12 @@ def test_the_gradient_of_nll_is_one_pass_without_a_scatter():
     assert " scatter(" not in program.as_text()
 
 
-def test_a_long_list_is_traced_once_for_each_shape():
-    members = [array(shape=(1 + i % 2,)) for i in range(40)]
-    assert jax.jit(jax_aclnn.foreach_acos).lower(members).as_text().count("stablehlo.sqrt") == 2
+@pytest.mark.parametrize(("size", "shapes"), [(5000, 2), (1, 3)])
+def test_a_long_list_is_traced_once_for_each_shape(size, shapes):
+    """Small members have one more, that of sixteen which are joined."""
+    members = [array(shape=(size + i % 2,)) for i in range(40)]
+    text = jax.jit(jax_aclnn.foreach_acos).lower(members).as_text()
+    assert text.count("stablehlo.sqrt") == shapes
 
 
 def uniform(shape, low=-4, high=4, seed=0):

@@ -4,7 +4,6 @@ import json
 import os
 import socket
 import time
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jax_aclnn._native import handler
+from jax_aclnn._npu.errors import warn
 from jax_aclnn._npu.plugin import private_jax
 from jax_aclnn._npu.plugin.conditions import KERNEL_COMPILER, NATIVE_BUILD, conditions, difference
 
@@ -125,11 +125,10 @@ def _check(own: _Member, members: Sequence[_Member]) -> None:
     for process, member in enumerate(members):
         # Only a warning, since containers may hide that their NPUs differ.
         if others := {owners.setdefault(place, process) for place in member.places} - {process}:
-            warnings.warn(
+            warn(
                 f"Processes {min(others)} and {process} seem to use the same NPU of {member.host}, "
                 "which HCCL refuses. Give each its own, with local_device_ids in "
                 "jax.distributed.initialize or with ASCEND_RT_VISIBLE_DEVICES.",
                 RuntimeWarning,
-                stacklevel=1,
             )
             return
