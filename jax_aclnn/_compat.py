@@ -8,6 +8,7 @@ import jaxlib.version
 from jax import Array, lax
 
 VECTORIZES_TRIGONOMETRY = jax.__version_info__ >= (0, 12)
+SUMS_MATRICES_ROUGHLY = jax.__version_info__ < (0, 10)
 # A function that is lowered once and called twice has the traceback of its first call.
 CALLEES_KEEP_THEIR_FIRST_CALLER = jax.__version_info__ < (0, 9)
 SHARDY_MIXES_UP_FRAMES = jax.__version_info__ < (0, 9)

@@ -23,7 +23,6 @@ from jax_aclnn._families.kernel_rule import select
 from jax_aclnn._kernels.launcher import Launcher
 from jax_aclnn._numerics import normalisation
 from jax_aclnn._numerics.context import can_branch
-from jax_aclnn._numerics.cpu.fusion import on_stored
 from jax_aclnn._numerics.extremes import SHRINK, divide, is_out_of_range, rescued
 from jax_aclnn._numerics.labels import (
     SKIPPED,
@@ -168,12 +167,17 @@ class ClassLoss(Operator):
         return _results(call, loss, total) + residuals * with_residuals
 
     def formula(self, call: Call, with_residuals: bool = False) -> list[Array]:
+        own = call.restricted_to(("target", "weight"))
+        labels = classify(own.broadcast_to_batch("target"), _classes(call), call["ignore_index"])
+        total = total_weight(labels, _class_weights(own), len(own.batch))
         loss = self._loss(call, _class_weights(call), call["reduction"])
         if call["reduction"] == MEAN and can_branch():
-            is_lost = is_out_of_range(loss) if "weight" in call.operands else jnp.isinf(loss)
+            is_lost = jnp.isinf(loss)
+            if "weight" in call.operands:
+                is_lost = is_out_of_range(loss) & (_with_all_batch_axes(call, total) != 0)
             careful = functools.partial(self._careful_mean, call)
-            loss = rescued(loss, is_lost, careful, call.operands, loss)
-        results = _results(call, loss, _total_weight(call))
+            loss = rescued(loss, is_lost, careful, call.operands, total)
+        results = _results(call, loss, total)
         if not with_residuals:
             return results
         labels, weights, _ = _weigh_labels(call)
@@ -182,18 +186,15 @@ class ClassLoss(Operator):
         )
         return [*results, *labels, weights, *scores]
 
-    def _careful_mean(self, call: Call, operands: Mapping[str, Array], rough: Array) -> Array:
+    def _careful_mean(self, call: Call, operands: Mapping[str, Array], total: Array) -> Array:
         """For a sum that overflows, as with two labels that are masked by the lowest float."""
-        call = call.with_operands(operands)
-        # Apart, or XLA would store the masks of the labels, which both sums use.
-        total = on_stored(lambda _: _total_weight(call), call["target"])
-        total = _with_all_batch_axes(call, total)
+        call, total = call.with_operands(operands), _with_all_batch_axes(call, total)
         if (weight := _class_weights(call)) is None:
             shares = self._loss(call, None, NONE) * SHRINK
             return sum_over_labels(shares, len(call.batch), _classes(call)) / (total * SHRINK)
         # A loss times its weight can leave the range too, so divide the weights first.
-        shares = divide(*jnp.broadcast_arrays(weight.astype(FLOAT32), total[..., None]))
-        return jnp.where(total == 0, rough, self._loss(call, shares, SUM))
+        weight, total = jnp.broadcast_arrays(weight.astype(FLOAT32), total[..., None])
+        return self._loss(call, divide(weight, total), SUM)
 
     def _loss(self, call: Call, weight: Array | None, reduction: int) -> Array:
         smoothing = {"label_smoothing": _smoothing(call)} if self._log_softmax else {}
@@ -279,12 +280,6 @@ def _axis(call: Call) -> int:
 
 def _classes(call: Call) -> Any:
     return call.example_shape("x")[_axis(call) - len(call.batch)]
-
-
-def _total_weight(call: Call) -> Array:
-    own = call.restricted_to(("target", "weight"))
-    labels = classify(own.broadcast_to_batch("target"), _classes(call), call["ignore_index"])
-    return total_weight(labels, _class_weights(own), len(own.batch))
 
 
 def _scores(call: Call) -> Array:

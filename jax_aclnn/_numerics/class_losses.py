@@ -14,14 +14,11 @@ import numpy as np
 from jax import Array, lax
 
 from jax_aclnn._numerics.arithmetic import at_least
-from jax_aclnn._numerics.cpu.gather import can_gather, mean_score
-from jax_aclnn._numerics.cpu.sizes import is_large_on_cpu
-from jax_aclnn._numerics.derivatives import replace_value, with_derivatives
+from jax_aclnn._numerics.derivatives import with_derivatives
 from jax_aclnn._numerics.extremes import headroom, mean_of
 from jax_aclnn._numerics.labels import (
     Labels,
     classify,
-    is_counted,
     is_label,
     label_weights,
     negated_scores,
@@ -49,16 +46,9 @@ def nll_loss(
     ignore_index: int,
 ) -> Array:
     labels = classify(target, x.shape[axis], ignore_index)
-    scores = to_float32(x)
-    picked = negated_scores(scores, labels, axis)
-    loss = loss_of_picked(picked, scores, labels, weight, axis, batch_rank, reduction)
-    # Two classes need no gather, and `sum_over_labels` vectorizes them.
-    is_gathered = can_gather(x) and is_large_on_cpu(x) and x.shape[axis] > 2
-    if reduction == MEAN and not batch_rank and is_gathered:
-        x, weight = lax.stop_gradient((x, weight))
-        mean = mean_score(x, target, is_counted(target, ignore_index), weight, axis)
-        return replace_value(loss, 0 - mean)
-    return loss
+    x = to_float32(x)
+    picked = negated_scores(x, labels, axis)
+    return loss_of_picked(picked, x, labels, weight, axis, batch_rank, reduction)
 
 
 def cross_entropy(
@@ -153,7 +143,9 @@ def _slopes(x: Array, as_given: Array, labels: Labels, axis: int) -> Array:
 
     @with_derivatives(rule, None, None)
     def value(x: Array, as_given: Array, labels: Labels) -> Array:
-        slopes = softmax_minus_one_hot(as_given, is_label(x, labels.index, axis), axis)
+        slopes = softmax_minus_one_hot(
+            as_given, is_label(x, labels.index, axis), axis, labels.index
+        )
         return without_ignored(slopes, labels, axis)
 
     return value(x, as_given, labels)
@@ -171,7 +163,8 @@ def _surprisals(x: Array, as_given: Array, labels: Labels, axis: int) -> Array:
 
     @with_derivatives(rule, None, None)
     def value(_: Array, as_given: Array, labels: Labels) -> Array:
-        peak, excess = (statistic.squeeze(axis) for statistic in peak_and_excess(as_given, axis))
+        statistics = peak_and_excess(as_given, axis, labels.index)
+        peak, excess = (statistic.squeeze(axis) for statistic in statistics)
         picked = negated_scores(as_given, labels, axis)
         return jnp.where(labels.kept, at_least(peak + picked, 0) + jnp.log1p(excess), picked)
 

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax_aclnn._numerics.context import on_npu
 from jax_aclnn._numerics.cpu.gather import can_gather, gather_scores
 from jax_aclnn._numerics.cpu.sizes import single_cpu
-from jax_aclnn._numerics.cpu.sums import sum_over
+from jax_aclnn._numerics.cpu.sums import plain_sum, sum_over
 from jax_aclnn._numerics.derivatives import with_derivatives
 from jax_aclnn._numerics.rounding import to_float32
 
@@ -69,7 +69,7 @@ def label_weights(labels: Labels, weight: Array | None) -> Array:
 def sum_over_labels(values: Array, batch_rank: int, classes: Any) -> Array:
     """A value for each label is worth keeping out of memory only beside very few classes."""
     axes = tuple(range(batch_rank, values.ndim))
-    return sum_over(values, axes, parts=4) if classes == 2 else lax.reduce_sum(values, axes)
+    return sum_over(values, axes, parts=4) if classes == 2 else plain_sum(values, axes)
 
 
 def total_weight(labels: Labels, weight: Array | None, batch_rank: int) -> Array:
@@ -101,7 +101,7 @@ def negated_scores(scores: Array, labels: Labels, axis: int) -> Array:
     @with_derivatives(rule, None, None)
     def pick(scores: Array, index: Array, invalid: Array) -> Array:
         if can_gather(scores):
-            picked = jnp.where(index >= 0, -gather_scores(scores, jnp.maximum(index, 0), axis), 0)
+            picked = jnp.where(index >= 0, -gather_scores(scores, index, axis), 0)
         else:
             picked = jnp.where(is_label(scores, index, axis), -to_float32(scores), 0).sum(axis)
         return jnp.where(invalid, jnp.nan, picked)

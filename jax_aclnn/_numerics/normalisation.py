@@ -24,14 +24,15 @@ _CONFIDENT = 1 / 16
 _EXPM1_SERIES = (1, 1 / 2, 1 / 6, 1 / 24, 1 / 120)
 
 
-def peak_and_excess(x: Array, axis: int) -> tuple[Array, Array]:
+def peak_and_excess(x: Array, axis: int, label: Array | None = None) -> tuple[Array, Array]:
     """``max(x)`` and ``sum(exp(x - max(x))) - 1``, which keeps its digits when it is tiny.
 
-    Both are float32 and have no derivative. ``axis`` stays, with size 1.
+    Both are float32 and have no derivative. ``axis`` stays, with size 1. Given a ``label`` for each
+    row, the digits need only be kept where that class has the maximum.
     """
     x = lax.stop_gradient(x)
     if is_large_on_cpu(x):
-        return rows.peak_and_excess(x, axis)
+        return rows.peak_and_excess(x, axis, label)
     peak = jnp.max(end_of_loop(to_float32(x)), axis, initial=-math.inf, keepdims=True)
     shifted = _shifted(x, peak)
     ties = jnp.sum(shifted == 0, axis, jnp.float32, keepdims=True) - 1
@@ -44,9 +45,12 @@ def _shifted(x: Array, peak: Array) -> Array:
     return at_most(to_float32(x), peak) - peak
 
 
-def softmax_minus_one_hot(x: Array, is_hot: Array, axis: int) -> Array:
-    """The value only. The subtraction loses nothing for a confident class."""
-    peak, excess = peak_and_excess(x, axis)
+def softmax_minus_one_hot(x: Array, is_hot: Array, axis: int, label: Array | None = None) -> Array:
+    """The value only. The subtraction loses nothing for a confident class.
+
+    ``label`` is the index of each row's hot class, if it is at hand.
+    """
+    peak, excess = peak_and_excess(x, axis, label)
     terms = exp_neg(-_shifted(x, peak))
     return end_of_loop(jnp.where(is_hot, (terms - 1) - excess, terms) * (1 / (1 + excess)))
 

@@ -124,7 +124,7 @@ def mean_nll(x, labels, weight, ignore_index):
     ("shape", "dtype", "label_dtype", "ignore_index", "is_weighted"),
     [
         ((2, 4, 64, 64), np.float32, np.int32, -100, True),
-        ((2, 4, 64, 63), np.float32, np.int32, -100, True),  # too few for the one loop
+        ((2, 4, 64, 63), np.float32, np.int32, -100, True),  # not yet large
         ((1, 255, 13, 11), jnp.bfloat16, np.uint8, 255, True),
         ((3, 127, 10, 9), np.float16, np.int8, 2, False),
     ],
@@ -231,6 +231,40 @@ def test_the_gradient_at_a_confident_class_keeps_its_digits(classes, dtype):
     g[:, 1:] = 0
     gradient = np.float64(with_gradient(ja.log_softmax, x, g)[1])
     np.testing.assert_allclose(gradient[:, 0], 8 * p[:, 1:].sum(1), rtol)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((1024, 32), np.float32), ((1024, 33), np.float32), ((16, 70, 6, 5), jnp.bfloat16)],
+)
+def test_cross_entropy_wherever_the_label_and_the_peak_are(shape, dtype):
+    x = np.float64(normal(*shape, dtype=dtype))
+    labels = np.ones((shape[0], *shape[2:]), np.int32)
+    x[0, 1] = x[1, 2] = x[2, 1] = x[2, 2] = 30  # right, wrong and tied
+    x[3, 1], x[4, 2], x[5, 1], x[6, 2] = np.nan, np.nan, np.inf, np.inf
+    x[7, 1] = x[8, 2] = -np.inf
+    x[9], labels[9], labels[10] = np.nan, -100, shape[1]
+    is_label = np.arange(shape[1]).reshape(-1, *[1] * len(shape[2:])) == 1
+    with np.errstate(invalid="ignore"):
+        p = special.softmax(x, 1)
+        rest = np.where(is_label, 0, p).sum(1)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        losses = np.where(rest < 0.5, -np.log1p(-rest), -np.log(p[:, 1]))
+    slopes = np.where(is_label, -rest[:, None], p)
+    losses[9], slopes[9], losses[10], slopes[10] = 0, 0, np.nan, np.nan
+    function = functools.partial(ja.cross_entropy, target=labels, reduction="none")
+    results = with_gradient(function, x.astype(dtype), np.ones(labels.shape, dtype))
+    for result, expected in zip(results, (losses, slopes), strict=True):
+        np.testing.assert_allclose(
+            np.float64(result), expected, 1e-5 if dtype == np.float32 else 2**-7
+        )
+
+
+@pytest.mark.parametrize("classes", [2**24, 2**24 + 2])
+def test_cross_entropy_tells_apart_more_classes_than_float32_can(classes):
+    x = np.full((1, classes), -np.inf, np.float32)
+    x[0, -2:] = 0, 20
+    assert_close(ja.cross_entropy(x, np.int32([classes - 1])), np.log1p(np.exp(-20.0)), atol=0)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, *BFLOAT16_AND_LONG])

@@ -4,9 +4,10 @@ import functools
 import math
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jax_aclnn._numerics.cpu.fusion import computed_once, end_of_loop, on_stored
+from jax_aclnn._numerics.cpu.gather import can_gather, gather_scores
 from jax_aclnn._numerics.cpu.sizes import is_large_on_cpu
 from jax_aclnn._numerics.cpu.sums import add_up
 from jax_aclnn._numerics.derivatives import with_derivatives
@@ -16,15 +17,18 @@ from jax_aclnn._numerics.rounding import to_float32
 # XLA's library is slow on many short rows, so rows up to this long are spelled out by columns. The
 # limit is lower for softmax, whose whole result the library can compute in one pass.
 _LONGEST_UNROLLED, LONGEST_UNROLLED_SOFTMAX = 32, 15
+_EXACT_INTEGERS = 2**24  # in float32
 
 
 def has_many_long_rows(x: Array, axis: int, longest_short: int = _LONGEST_UNROLLED) -> bool:
     return is_large_on_cpu(x) and not 1 < x.shape[axis] <= longest_short
 
 
-def peak_and_excess(x: Array, axis: int) -> tuple[Array, Array]:
+def peak_and_excess(x: Array, axis: int, label: Array | None) -> tuple[Array, Array]:
     """As in `normalisation.py`."""
     if has_many_long_rows(x, axis):
+        if label is not None and can_gather(x) and x.shape[axis] <= _EXACT_INTEGERS:
+            return on_stored(functools.partial(_peak_and_excess_beside, axis=axis), x, label)
         return on_stored(functools.partial(_peak_and_excess_of_stored, axis=axis), x)
     peak, *columns = jnp.split(to_float32(x), x.shape[axis], axis)
     others = []
@@ -48,6 +52,18 @@ def _peak_and_excess_of_stored(x: Array, axis: int) -> tuple[Array, Array]:
     others = library_sum(terms - jnp.floor(terms), axis)
     ones = jnp.round(library_sum(terms, axis) - others)
     return peak, others + (ones - 1)
+
+
+def _peak_and_excess_beside(x: Array, label: Array, axis: int) -> tuple[Array, Array]:
+    """Only the label's term is added apart, which takes one sum and not two."""
+    peak = _peak(x, axis)
+    # A select would leave the library, and its minimum drops a NaN, so the mask is a factor.
+    shape = [size if i == axis else 1 for i, size in enumerate(x.shape)]
+    classes = end_of_loop(lax.broadcasted_iota(jnp.float32, shape, axis))
+    distance = classes - end_of_loop(jnp.expand_dims(label, axis).astype(jnp.float32))
+    others = library_sum(jnp.exp(x - peak) * jnp.minimum(distance * distance, 1), axis)
+    own = jnp.exp(jnp.expand_dims(gather_scores(x, label, axis), axis) - peak)
+    return peak, others + end_of_loop(own - 1)
 
 
 def softmax_of_stored(x: Array, axis: int) -> Array:
