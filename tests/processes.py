@@ -17,6 +17,11 @@ from pathlib import Path
 
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(["ml_dtypes", "jaxlib.xla_client"])
+# Puts a program's last argument first on the path, where an editable install's finder would win.
+FIRST_ON_PATH = """import sys
+sys.meta_path[:] = [finder for finder in sys.meta_path if isinstance(finder, type)]
+sys.path.insert(0, sys.argv.pop())
+"""
 
 
 def run(program, arguments=(), *, environment, timeout=300):

@@ -45,16 +45,9 @@ print(json.dumps(seen))
 """
 
 
-# An editable install's finder would put the real package before a copy.
-FIRST_ON_PATH = """import sys
-sys.meta_path[:] = [finder for finder in sys.meta_path if isinstance(finder, type)]
-sys.path.insert(0, sys.argv.pop())
-"""
-
-
 def python(source, *first_on_path, **environment):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("ASCEND", "JAX_ACLNN"))}
-    source = FIRST_ON_PATH + source if first_on_path else source
+    source = processes.FIRST_ON_PATH + source if first_on_path else source
     process = processes.run(source, first_on_path, environment=inherited | environment)
     assert process.returncode == 0, process.stderr
     return json.loads(process.stdout)

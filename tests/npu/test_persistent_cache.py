@@ -9,6 +9,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import processes
 import pytest
 from jax._src import compilation_cache
 from jax.experimental import serialize_executable
@@ -168,8 +169,6 @@ def test_a_damaged_entry_is_a_miss(cache, compilations):
 
 
 COUNTING = """
-import sys
-sys.path[:0] = sys.argv[1:]
 import jax, numpy as np
 from jax_aclnn._npu.plugin import bridge
 calls, compile_stablehlo = [], bridge.compile_stablehlo
@@ -184,7 +183,8 @@ def count_in_new_process(run_python, tmp_path):
         settings |= {"JAX_PLATFORMS": "npu,cpu", "JAX_ACLNN_BACKEND": "emulator"}
         settings["JAX_COMPILATION_CACHE_DIR"] = tmp_path / "cache"
         settings["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = 0
-        result, calls = json.loads(run_python(COUNTING, *path, **settings))
+        program = processes.FIRST_ON_PATH + COUNTING if path else COUNTING
+        result, calls = json.loads(run_python(program, *path, **settings))
         assert result == 14
         return calls
 
