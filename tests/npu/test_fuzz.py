@@ -8,6 +8,7 @@ import os
 import random
 
 import jax
+import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -56,6 +57,17 @@ def without_passes(function, arguments, monkeypatch):
     return jax.device_get(jax.jit(lambda *arrays: function(*arrays))(*arguments))
 
 
+def assert_as_on_cpu(actual, function, arguments):
+    """JAX 0.10 miscompiles a few programs for the CPU. Then its single operations judge."""
+    try:
+        assert_same(actual, on_cpu(function, *arguments))
+    except AssertionError:
+        # Tracing comes first, since a program is drawn as its loops' bodies are called.
+        program = jax.extend.core.jaxpr_as_fun(jax.make_jaxpr(function)(*arguments))
+        with jax.default_device(jax.devices("cpu")[0]), jax.disable_jit():
+            assert_same(actual, jax.device_get(program(*arguments)))
+
+
 @pytest.mark.parametrize("kind", [random_programs, random_kernels], ids=["small", "tiled"])
 def test_a_random_program(kind, seed, monkeypatch):
     function, first, donated = kind.draw(seed)
@@ -71,7 +83,7 @@ def test_a_random_program(kind, seed, monkeypatch):
             raise
         pytest.skip("this JAX's partitioner gets it wrong, so it is refused")
     for arguments, placed, result in zip(rounds, on_device, results, strict=True):
-        assert_same(jax.device_get(result), on_cpu(function, *arguments))
+        assert_as_on_cpu(jax.device_get(result), function, arguments)
         kept = [i for i in range(len(arguments)) if i not in donated]
         assert_same([np.asarray(placed[i]) for i in kept], [arguments[i] for i in kept])
     assert_same(without_passes(function, first, monkeypatch), jax.device_get(results[0]))

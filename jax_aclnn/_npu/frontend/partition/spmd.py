@@ -15,7 +15,7 @@ from jax.extend.mlir import hlo_to_stablehlo, ir
 
 from jax_aclnn import _compat
 from jax_aclnn._npu.errors import UnimplementedError
-from jax_aclnn._npu.frontend.partition import early_stop, locations, protobuf, stand_ins
+from jax_aclnn._npu.frontend.partition import early_stop, locations, protobuf, stand_ins, starts
 from jax_aclnn._npu.frontend.partition.editing import untuple_custom_calls
 from jax_aclnn._npu.frontend.partition.mistakes import refuse_known_mistakes
 from jax_aclnn._npu.frontend.partition.padding import simplify_padding
@@ -44,6 +44,7 @@ def run_partitioner(module: ir.Module, options: Any) -> tuple[ir.Module, bytes]:
 def _partition(module: ir.Module, options: Any) -> tuple[ir.Module, bytes]:
     list_named_groups(module)
     simplify_padding(module)
+    starts.clamp_starts(module)
     hidden = stand_ins.hide(module)
     lines = locations.number(module) if _compat.SHARDY_MIXES_UP_FRAMES else []
     early_stop.add(module, options.executable_build_options)
@@ -61,6 +62,7 @@ def _partition(module: ir.Module, options: Any) -> tuple[ir.Module, bytes]:
     if lines:
         locations.restore(partitioned, lines)
     tidy(partitioned, 1, options.num_partitions)
+    starts.remove_needless_clamps(partitioned)
     refuse_known_mistakes(partitioned)
     optimized = io.BytesIO()
     partitioned.operation.write_bytecode(optimized)

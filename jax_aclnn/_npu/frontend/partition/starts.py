@@ -1,0 +1,57 @@
+"""Keep the start of each `dynamic_update_slice` in range while the partitioner runs.
+
+StableHLO clamps such a start. On a split axis the partitioner does not, and the update is lost.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
+
+from jax_aclnn._npu.frontend.partition.editing import find, insert_before
+from jax_aclnn._npu.ir.attributes import read_attribute, read_type
+
+
+def clamp_starts(module: ir.Module) -> None:
+    for op, position, most in _starts(module):
+        start = op.operands[position]
+        # A constant must stay one, since the partitioner then needs less communication.
+        if (value := _value_of(start)) is None:
+            operands = [_constant(op, start, 0), start, _constant(op, start, most)]
+            [op.operands[position]] = insert_before(
+                op, "stablehlo.clamp", operands, [start.type], {}
+            )
+        elif not 0 <= value <= most:
+            op.operands[position] = _constant(op, start, min(max(value, 0), most))
+
+
+def remove_needless_clamps(module: ir.Module) -> None:
+    """Those on axes that were not split would hide a loop's counter from the passes."""
+    for op, position, most in _starts(module):
+        clamp = op.operands[position].owner
+        if getattr(clamp, "name", "") == "stablehlo.clamp":
+            low, start, high = clamp.operands
+            if (_value_of(low), _value_of(high)) == (0, most):
+                op.operands[position] = start
+
+
+def _starts(module: ir.Module) -> Iterator[tuple[Any, int, int]]:
+    """Each start's operation, position and highest value, if the update is short of its axis."""
+    for op in find(module, ("stablehlo.dynamic_update_slice",)):
+        x, update, *starts = op.operands
+        for axis, start in enumerate(starts):
+            if most := x.type.shape[axis] - update.type.shape[axis]:
+                yield op, 2 + axis, min(most, np.iinfo(read_type(start.type)[1]).max)
+
+
+def _value_of(scalar: Any) -> int | None:
+    if getattr(scalar.owner, "name", "") != "stablehlo.constant":
+        return None
+    return int(read_attribute(scalar.owner.attributes["value"]))
+
+
+def _constant(op: Any, like: Any, value: int) -> Any:
+    with ir.InsertionPoint(op), op.location:
+        return mlir.ir_constant(np.asarray(value, read_type(like.type)[1]))
