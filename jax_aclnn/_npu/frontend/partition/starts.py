@@ -15,6 +15,7 @@ from jax_aclnn._npu.ir.attributes import read_attribute, read_type
 
 
 def clamp_starts(module: ir.Module) -> None:
+    _widen_starts(module)
     for op, position, most in _starts(module):
         start = op.operands[position]
         # A constant must stay one, since the partitioner then needs less communication.
@@ -35,6 +36,15 @@ def remove_needless_clamps(module: ir.Module) -> None:
             low, start, high = clamp.operands
             if (_value_of(low), _value_of(high)) == (0, most):
                 op.operands[position] = start
+
+
+def _widen_starts(module: ir.Module) -> None:
+    """JAX 0.12's partitioner computes a shard's bounds in the start's dtype, which may overflow."""
+    for op in find(module, ("stablehlo.dynamic_update_slice",)):
+        for position, start in enumerate(list(op.operands)[2:], 2):
+            if read_type(start.type)[1].itemsize < 4:
+                wide = [ir.Type.parse("tensor<i32>")]
+                [op.operands[position]] = insert_before(op, "stablehlo.convert", [start], wide, {})
 
 
 def _starts(module: ir.Module) -> Iterator[tuple[Any, int, int]]:
