@@ -3,7 +3,9 @@
 from collections.abc import Container, Sequence
 from typing import Any
 
+import numpy as np
 from jax.extend.mlir import ir
+from jax.interpreters import mlir
 
 from jax_aclnn._npu.ir.attributes import by_name
 
@@ -33,6 +35,16 @@ def insert_before(
         name, list(types), list(operands), attributes, loc=op.location, ip=ir.InsertionPoint(op)
     )
     return list(created.results)
+
+
+def constant_before(op: Any, value: np.ndarray) -> Any:
+    with ir.InsertionPoint(op), op.location:
+        return mlir.ir_constant(value)
+
+
+def name_of_maker(value: Any) -> str:
+    """It is empty for an argument."""
+    return getattr(value.owner, "name", "")
 
 
 def replace(op: Any, values: Sequence[Any]) -> None:

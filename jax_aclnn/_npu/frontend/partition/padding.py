@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 from jax.extend.mlir import ir
-from jax.interpreters import mlir
 
-from jax_aclnn._npu.frontend.partition.editing import find, insert_before, replace
+from jax_aclnn._npu.frontend.partition.editing import constant_before, find, insert_before, replace
 from jax_aclnn._npu.ir.attributes import by_name, read_attribute, read_type, write_attribute
 
 _DILATIONS = {"stablehlo.convolution": "lhs_dilation", "stablehlo.reduce_window": "base_dilations"}
@@ -33,8 +32,7 @@ def simplify_padding(module: ir.Module) -> None:
 
 
 def _zeros(op: Any, shape: tuple[int, ...], dtype: np.dtype) -> Any:
-    with ir.InsertionPoint(op), op.location:
-        return mlir.ir_constant(np.zeros(shape, dtype))
+    return constant_before(op, np.zeros(shape, dtype))
 
 
 def _pad_beforehand(op: Any) -> None:

@@ -8,9 +8,13 @@ from typing import Any
 
 import numpy as np
 from jax.extend.mlir import ir
-from jax.interpreters import mlir
 
-from jax_aclnn._npu.frontend.partition.editing import find, insert_before
+from jax_aclnn._npu.frontend.partition.editing import (
+    constant_before,
+    find,
+    insert_before,
+    name_of_maker,
+)
 from jax_aclnn._npu.ir.attributes import read_attribute, read_type
 
 
@@ -31,9 +35,8 @@ def clamp_starts(module: ir.Module) -> None:
 def remove_needless_clamps(module: ir.Module) -> None:
     """Those on axes that were not split would hide a loop's counter from the passes."""
     for op, position, most in _starts(module):
-        clamp = op.operands[position].owner
-        if getattr(clamp, "name", "") == "stablehlo.clamp":
-            low, start, high = clamp.operands
+        if name_of_maker(op.operands[position]) == "stablehlo.clamp":
+            low, start, high = op.operands[position].owner.operands
             if (_value_of(low), _value_of(high)) == (0, most):
                 op.operands[position] = start
 
@@ -57,11 +60,10 @@ def _starts(module: ir.Module) -> Iterator[tuple[Any, int, int]]:
 
 
 def _value_of(scalar: Any) -> int | None:
-    if getattr(scalar.owner, "name", "") != "stablehlo.constant":
+    if name_of_maker(scalar) != "stablehlo.constant":
         return None
     return int(read_attribute(scalar.owner.attributes["value"]))
 
 
 def _constant(op: Any, like: Any, value: int) -> Any:
-    with ir.InsertionPoint(op), op.location:
-        return mlir.ir_constant(np.asarray(value, read_type(like.type)[1]))
+    return constant_before(op, np.asarray(value, read_type(like.type)[1]))
